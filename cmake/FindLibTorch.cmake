@@ -1,0 +1,20 @@
+# Defines LibTorch::cpu from an unpacked LibTorch, a conda environment, or the `torch` package of the Python on PATH.
+# PyTorch's own TorchConfig.cmake is not used: from a CUDA wheel it demands a CUDA toolkit even for CPU code.
+find_program(LibTorch_PYTHON NAMES python3 python)
+execute_process(
+  COMMAND ${LibTorch_PYTHON} -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  OUTPUT_VARIABLE _package OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+
+find_path(LibTorch_INCLUDE_DIR torch/library.h HINTS ${_package}/include)
+find_library(LibTorch_CPU_LIBRARY torch_cpu HINTS ${_package}/lib)
+find_library(LibTorch_C10_LIBRARY c10 HINTS ${_package}/lib)
+
+include(FindPackageHandleStandardArgs)
+find_package_handle_standard_args(LibTorch REQUIRED_VARS LibTorch_CPU_LIBRARY LibTorch_C10_LIBRARY LibTorch_INCLUDE_DIR)
+
+if(LibTorch_FOUND AND NOT TARGET LibTorch::cpu)
+  add_library(LibTorch::cpu INTERFACE IMPORTED)
+  target_include_directories(LibTorch::cpu INTERFACE
+    ${LibTorch_INCLUDE_DIR} ${LibTorch_INCLUDE_DIR}/torch/csrc/api/include)
+  target_link_libraries(LibTorch::cpu INTERFACE ${LibTorch_CPU_LIBRARY} ${LibTorch_C10_LIBRARY})
+endif()

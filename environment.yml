@@ -1,0 +1,29 @@
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
+  - pytorch-cpu=2.14
+  - libtorch
+  - numpy
+  - cxx-compiler
+  - cmake
+  - ninja
+  - ccache
+  - cli11
+  - nlohmann_json
+  - libhwy
+  - tomlplusplus
+  - openssl
+  - zlib
+  - gtest
+  - openmpi
+  - clang-tools=22
+  - pytest
+  - mypy
+  - ruff=0.16
+  - safetensors
+  - nanobind
+  - scikit-build-core
+  - dlpack
+  - keras

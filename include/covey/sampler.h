@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+namespace covey {
+
+struct SamplerOptions {
+  std::int64_t batch_size = 1;  ///< The global batch, over all workers.
+  bool shuffle = false;
+  std::uint64_t seed = 0;
+  bool drop_last = false;
+  std::vector<double> shares;  ///< Each worker's part of a batch, in any unit; equal if empty.
+};
+
+struct Position {
+  std::int64_t epoch = 0;
+  std::int64_t offset = 0;  ///< Samples of this epoch that have been handed out.
+
+  bool operator==(const Position&) const = default;
+};
+
+/// One worker's share of a global batch.
+struct Share {
+  std::vector<std::int64_t> indices;  ///< May be empty.
+  std::int64_t total = 0;             ///< Samples in the global batch.
+};
+
+/// Deals out global batches that depend on the seed and the epoch, and never on the number of workers.
+/// No sample is repeated to fill a batch.
+class Sampler {
+ public:
+  Sampler(int rank, int size, std::int64_t samples, SamplerOptions options);
+
+  /// The next share; or nothing at the end of an epoch, after which the next epoch begins.
+  std::optional<Share> next();
+  /// The share of the batch that begins at `position`, without moving.
+  std::optional<Share> at(Position position);
+
+  [[nodiscard]] Position position() const { return position_; }
+  void seek(Position position);
+  [[nodiscard]] std::int64_t samples() const { return samples_; }
+  [[nodiscard]] std::int64_t batches_per_epoch() const;
+  [[nodiscard]] const SamplerOptions& options() const { return options_; }
+  /// Takes over a saved run's order and position.
+  void resume(std::uint64_t seed, Position position);
+
+ private:
+  int rank_;
+  std::int64_t samples_;
+  SamplerOptions options_;
+  Position position_;
+  std::vector<std::int64_t> order_;
+  std::int64_t order_epoch_ = -1;
+};
+
+}  // namespace covey

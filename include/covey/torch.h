@@ -1,0 +1,121 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "covey/group.h"
+#include "covey/optimizers.h"
+#include "covey/sampler.h"
+#include "covey/training.h"
+
+namespace covey::torch {
+
+struct ParameterGroup {
+  std::vector<::torch::Tensor> parameters;
+  Rule rule;
+};
+
+/// Combines the workers' gradients and updates every worker's weights. Made by distribute().
+class Optimizer {
+ public:
+  struct State;
+
+  /// While one lives, backward passes send nothing. It only saves traffic: passes add up without it too.
+  using NoSync = std::shared_ptr<void>;
+
+  explicit Optimizer(std::shared_ptr<State> state);
+  Optimizer(Optimizer&&) noexcept = default;
+  Optimizer& operator=(Optimizer&&) = delete;
+  /// Calls join(), unless an exception is unwinding.
+  ~Optimizer();
+
+  /// Returns with the new weights in place. `loss` is needed for Combine::best and for StepResult::loss.
+  StepResult step(std::optional<double> loss = std::nullopt);
+  void zero_grad();
+
+  /// The next backward pass is a mean over this many samples. Without it, a sampler's rows count, else all workers
+  /// count equally. A second call within one step waits for the other workers.
+  void set_samples(double samples);
+  /// Replaces each parameter's grad(), which is this worker's own, with the combined gradient.
+  void reduce_gradients();
+  [[nodiscard]] NoSync no_sync();
+  /// For a worker that has no batches left: takes part in the others' steps until all have called it.
+  void join();
+
+  /// May be changed between steps, alike on all workers.
+  Rule& rule(std::size_t group = 0);
+  /// Multiplies every learning rate by `schedule(steps())`.
+  void set_schedule(std::function<double(std::int64_t)> schedule);
+  /// Of the next step.
+  [[nodiscard]] double learning_rate(std::size_t group = 0) const;
+  [[nodiscard]] std::int64_t steps() const;
+
+  /// Makes the sampler whose position checkpoints hold and whose rows weigh this worker's gradients.
+  Sampler& use_sampler(std::int64_t samples, SamplerOptions options);
+  /// That sampler's next share; nothing at the end of an epoch.
+  std::optional<Share> next_share();
+
+  /// Rank 0 writes the model, the optimizer's state, the sampler's position and the JSON `extra`; other ranks need not
+  /// call it. A crash at any point leaves the folder's old checkpoint or the new one.
+  void save(const std::filesystem::path& folder, const std::string& extra = "{}");
+  /// Collective. Returns the saved `extra`. Only rank 0 needs the folder.
+  std::string load(const std::filesystem::path& folder);
+  /// Collective: load() if rank 0 finds a checkpoint there.
+  std::optional<std::string> resume(const std::filesystem::path& folder);
+  /// After any worker gets SIGTERM, the next step() saves to `folder` and ends every process with status 143.
+  void save_on_sigterm(const std::filesystem::path& folder);
+  /// Makes StepResult::stop true on all workers.
+  void request_stop();
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+/// Collective. Moves the model's parameters into Covey's arena and gives every worker rank 0's values.
+Optimizer distribute(const Group& group, ::torch::nn::Module& model, const Rule& rule,
+                     const TrainingOptions& options = {});
+/// Parameters that are in no group are not trained.
+Optimizer distribute(const Group& group, ::torch::nn::Module& model, const std::vector<ParameterGroup>& groups,
+                     const TrainingOptions& options = {});
+
+/// Collective. Loads a checkpoint's weights and buffers alone, and returns its `extra`.
+std::string load_weights(const Group& group, ::torch::nn::Module& model, const std::filesystem::path& folder);
+
+/// Iterates over this worker's shares of one epoch of two tensors, from where the optimizer's sampler stands.
+class Loader {
+ public:
+  using Batch = std::pair<::torch::Tensor, ::torch::Tensor>;
+
+  class Iterator {
+   public:
+    explicit Iterator(Loader& loader) : loader_(&loader), batch_(loader.next()) {}
+    Batch& operator*() { return batch_; }
+    void operator++() { batch_ = loader_->next(); }
+    bool operator==(std::default_sentinel_t /*end*/) const { return !batch_.first.defined(); }
+
+   private:
+    Loader* loader_;
+    Batch batch_;
+  };
+
+  Loader(Optimizer& optimizer, ::torch::Tensor inputs, ::torch::Tensor targets, SamplerOptions options);
+
+  Iterator begin() { return Iterator(*this); }
+  static std::default_sentinel_t end() { return {}; }
+  /// Epochs finished, those before a resume included.
+  [[nodiscard]] std::int64_t epoch() const { return sampler_->position().epoch; }
+
+ private:
+  Batch next();
+
+  Optimizer* optimizer_;
+  Sampler* sampler_;
+  ::torch::Tensor inputs_;
+  ::torch::Tensor targets_;
+};
+
+}  // namespace covey::torch

@@ -1,0 +1,52 @@
+# One target for each folder. A folder links only those above it, so a wrong dependency fails to link.
+function(covey_library folder)
+  cmake_parse_arguments(ARG "" "" "PUBLIC;PRIVATE" ${ARGN})
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_library(covey_${folder} STATIC ${sources})
+  target_compile_features(covey_${folder} PUBLIC cxx_std_20)
+  target_include_directories(covey_${folder} PUBLIC
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  # Only for "quoted" includes: src/torch must not shadow <torch/...>.
+  target_compile_options(covey_${folder} PUBLIC $<BUILD_INTERFACE:-iquote${CMAKE_CURRENT_SOURCE_DIR}>)
+  target_link_libraries(covey_${folder} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
+  set_target_properties(covey_${folder} PROPERTIES EXPORT_NAME ${folder})
+endfunction()
+
+set(json $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+
+covey_library(base PUBLIC Threads::Threads PRIVATE OpenSSL::Crypto ZLIB::ZLIB)
+covey_library(kernels PUBLIC covey_base PRIVATE hwy::hwy)
+target_include_directories(covey_kernels PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})  # Highway includes each source again.
+target_compile_options(covey_kernels PRIVATE -ffp-contract=off)
+covey_library(net PUBLIC covey_kernels)
+covey_library(group PUBLIC covey_net PRIVATE ${json})
+covey_library(state PUBLIC covey_group PRIVATE ${json})
+covey_library(strategy PUBLIC covey_state)
+
+add_library(covey_covey INTERFACE)
+target_link_libraries(covey_covey INTERFACE covey_strategy)
+set_target_properties(covey_covey PROPERTIES EXPORT_NAME covey)
+add_library(Covey::covey ALIAS covey_covey)
+install(TARGETS covey_base covey_kernels covey_net covey_group covey_state covey_strategy covey_covey
+        EXPORT CoveyTargets)
+
+
+covey_library(cluster PUBLIC covey_group PRIVATE ${json})
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(covey ${cli_sources})
+target_compile_definitions(covey PRIVATE COVEY_VERSION="${PROJECT_VERSION}")
+target_link_libraries(covey PRIVATE covey_cluster CLI11::CLI11 ${json})
+install(TARGETS covey)
+
+if(COVEY_TORCH)
+  covey_library(torch PUBLIC covey_strategy LibTorch::cpu)
+  add_library(Covey::torch ALIAS covey_torch)
+  install(TARGETS covey_torch EXPORT CoveyTargets)
+
+  find_package(tomlplusplus CONFIG REQUIRED)
+  file(GLOB trainer_sources CONFIGURE_DEPENDS trainer/*.cpp)
+  add_executable(covey-trainer ${trainer_sources})
+  target_link_libraries(covey-trainer PRIVATE covey_torch tomlplusplus::tomlplusplus ZLIB::ZLIB ${json})
+  install(TARGETS covey-trainer)
+endif()

@@ -1,0 +1,49 @@
+#include <CLI/CLI.hpp>
+#include <map>
+
+#include "base/log.h"
+#include "cli/verbs.h"
+#include "cluster/shepherd.h"
+
+namespace {
+
+int run(int argc, char** argv) {
+  using namespace covey;
+  constexpr int kUsageStatus = 2;
+  // A program's own words never pass through the parser, which would give a meaning to some, such as "[a,b]".
+  char** const end = argv + argc;
+  char** const dashes =
+      argc > 1 && argv[1] == std::string_view("run") ? std::find(argv, end, std::string_view("--")) : end;
+  const std::vector<std::string> command(std::min(dashes + 1, end), end);
+  CLI::App app("Covey trains a model faster on every machine you add.", "covey");
+  app.set_version_flag("--version", COVEY_VERSION);
+  app.require_subcommand(1);
+  std::map<const CLI::App*, cli::Action> actions;
+  const auto add = [&](const char* name, const char* description, auto define) {
+    CLI::App* verb = app.add_subcommand(name, description);
+    actions[verb] = define(*verb);
+    return verb;
+  };
+  add("train", "Train the model that a job file describes", cli::define_train);
+  add("predict", "Apply a trained model to a data file", cli::define_predict);
+  add("run", "Start a program on several workers", [&](CLI::App& verb) { return cli::define_run(verb, command); });
+  add("bench", "Time Covey's collectives on these machines", cli::define_bench);
+  add("shepherd", "Started by the launcher", [](CLI::App&) { return cluster::run_shepherd; })->group("");
+  try {
+    app.parse(static_cast<int>(dashes - argv), argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kUsageStatus;
+  }
+  return actions.at(app.get_subcommands().front())();
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return run(argc, argv);
+  } catch (const std::exception& error) {
+    covey::log(error.what());
+    return 1;
+  }
+}

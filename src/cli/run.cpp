@@ -1,0 +1,62 @@
+#include <CLI/CLI.hpp>
+
+#include "base/text.h"
+#include "cli/verbs.h"
+#include "cluster/process.h"
+#include "group/discovery.h"
+
+namespace covey::cli {
+
+void add_launch_options(CLI::App& verb, cluster::Launch& job) {
+  constexpr int kMaxPort = 65535;
+  constexpr double kMaxGrace = 86400;
+  verb.add_option("-n,--workers", job.workers, "Workers over all hosts")->check(CLI::Range(1, kMaxRanks));
+  verb.add_option_function<std::string>(
+          "--hosts", [&job](const std::string& list) { job.hosts = split(list, ','); },
+          "Hosts to reach over ssh; NAME:COUNT fixes a host's workers")
+      ->type_name("A,B");
+  verb.add_option("--sync", job.sync, "Copy this folder to every host and run in it")->check(CLI::ExistingDirectory);
+  verb.add_option("--port", job.port, "Where rank 0 waits for the others; by default any free port")
+      ->check(CLI::Range(1, kMaxPort));
+  verb.add_option_function<std::vector<std::string>>(
+          "--env",
+          [&job](const std::vector<std::string>& settings) {
+            for (const std::string& setting : settings) {
+              const auto equals = setting.find('=');
+              const std::string name = setting.substr(0, equals);
+              job.variables[name] =
+                  equals == std::string::npos ? get_variable(name).value_or("") : setting.substr(equals + 1);
+            }
+          },
+          "Set a variable for every worker; NAME alone passes this shell's value on")
+      ->type_name("NAME[=VALUE]")
+      ->allow_extra_args(false);
+  verb.add_flag_callback("--no-pin", [&job] { job.pin = false; }, "Let every worker use every core");
+  verb.add_option("--grace", job.grace, "Seconds that workers get to save and exit after SIGTERM")
+      ->check(CLI::Range(0.0, kMaxGrace))
+      ->capture_default_str();
+}
+
+int launch_or_become(cluster::Launch job) {
+  const bool needs_launcher = job.workers > 0 || !job.hosts.empty() || !job.sync.empty() || !job.variables.empty();
+  if (!needs_launcher) cluster::become(job.command);
+  job.prefixed = false;  // Only rank 0 speaks, and errors name their rank.
+  return cluster::launch(job);
+}
+
+Action define_run(CLI::App& verb, std::vector<std::string> command) {
+  auto job = std::make_shared<cluster::Launch>();
+  add_launch_options(verb, *job);
+  job->command = std::move(command);
+  verb.footer("The program and its arguments follow --, as in: covey run -n 2 -- python train.py");
+  verb.allow_extras();
+  return [job, &verb] {
+    if (job->command.empty() || verb.remaining_size() > 0) {
+      fail(verb.remaining_size() > 0 ? cat("'", verb.remaining().front(), "' is no option of covey run; ") : "",
+           "the program must follow --, as in: covey run -n 2 -- python train.py");
+    }
+    return cluster::launch(*job);
+  };
+}
+
+}  // namespace covey::cli

@@ -1,0 +1,56 @@
+#include <CLI/CLI.hpp>
+
+#include "base/text.h"
+#include "cli/verbs.h"
+#include "cluster/process.h"
+
+namespace covey::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Arguments {
+  cluster::Launch launch;
+  std::string job;
+  std::string out;
+  std::string strategy;
+  std::vector<std::string> settings;
+};
+
+// Workers run in their copy of the synced folder.
+std::string as_workers_see(const std::string& path, const std::string& synced) {
+  if (synced.empty() || path.empty()) return path;
+  const fs::path inside = fs::relative(path, synced);
+  return inside.empty() || *inside.begin() == ".." ? fs::absolute(path) : inside;
+}
+
+}  // namespace
+
+std::string trainer_program() {
+  const fs::path path = cluster::own_executable().parent_path() / "covey-trainer";
+  if (!fs::exists(path))
+    fail("job files need ", path.string(), ", which is built only where LibTorch is; see the README");
+  return path;
+}
+
+Action define_train(CLI::App& verb) {
+  auto arguments = std::make_shared<Arguments>();
+  verb.add_option("job", arguments->job, "The job file")->required()->check(CLI::ExistingFile);
+  verb.add_option("--out", arguments->out, "The run's folder; by default runs/NAME. A run found there is resumed");
+  verb.add_option("--strategy", arguments->strategy, "Overrides train.strategy");
+  verb.add_option("--set", arguments->settings, "Overrides a key of the job file, as in optimizer.lr=0.01")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+  add_launch_options(verb, arguments->launch);
+  return [arguments] {
+    cluster::Launch job = arguments->launch;
+    const std::string out =
+        arguments->out.empty() ? (fs::path("runs") / fs::path(arguments->job).stem()).string() : arguments->out;
+    job.command = {trainer_program(), "train", as_workers_see(arguments->job, job.sync), as_workers_see(out, job.sync)};
+    job.command.insert(job.command.end(), arguments->settings.begin(), arguments->settings.end());
+    if (!arguments->strategy.empty()) job.command.push_back("train.strategy=" + arguments->strategy);
+    return launch_or_become(job);
+  };
+}
+
+}  // namespace covey::cli

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <CLI/App.hpp>
+#include <functional>
+
+#include "cluster/launcher.h"
+
+/// Each verb declares its arguments and returns what to do once they are parsed, which gives the exit status.
+namespace covey::cli {
+
+using Action = std::function<int()>;
+
+/// `command` is the words after "--".
+Action define_run(CLI::App& verb, std::vector<std::string> command);
+Action define_train(CLI::App& verb);
+Action define_predict(CLI::App& verb);
+Action define_bench(CLI::App& verb);
+
+/// -n, --hosts and the like, for every verb that starts workers.
+void add_launch_options(CLI::App& verb, cluster::Launch& job);
+
+/// Runs `job` under the launcher; or in this process if it names no workers, as one rank of any outer launcher's job.
+int launch_or_become(cluster::Launch job);
+
+/// The path of covey-trainer, which holds all that needs LibTorch.
+std::string trainer_program();
+
+}  // namespace covey::cli

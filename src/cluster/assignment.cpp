@@ -1,0 +1,25 @@
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+#include "cluster/shepherd.h"
+
+namespace covey::cluster {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Assignment, command, folder, variables, local_rank, local_size, pin, choose_port,
+                                   remote, timeout)
+
+std::string Assignment::to_line() const {
+  try {
+    return nlohmann::json{{"version", kShepherdVersion}, {"assignment", *this}}.dump() + "\n";
+  } catch (const nlohmann::json::exception&) {
+    fail("the command, its folder and its variables must be UTF-8 text");
+  }
+}
+
+Assignment Assignment::from_line(const std::string& line) {
+  const auto fields = nlohmann::json::parse(line);
+  if (fields.at("version") != kShepherdVersion) fail("this host has another Covey release than the launcher");
+  return fields.at("assignment");
+}
+
+}  // namespace covey::cluster

@@ -1,0 +1,112 @@
+#include "cluster/hosts.h"
+
+#include <array>
+#include <cmath>
+
+#include "base/digest.h"
+#include "base/text.h"
+#include "cluster/process.h"
+#include "group/discovery.h"
+
+namespace covey::cluster {
+namespace {
+
+struct Host {
+  std::string name;
+  int workers = 0;
+};
+
+Host parse_host(const std::string& entry) {
+  Host host{std::string(trim(entry))};
+  const auto colon = host.name.rfind(':');
+  // A bare IPv6 address has colons too; with a count it takes brackets.
+  if (colon != std::string::npos && colon > 0 && (colon == host.name.find(':') || host.name[colon - 1] == ']')) {
+    host.workers = parse_number<int>(host.name.substr(colon + 1)).value_or(0);
+    if (host.workers < 1 || host.workers > kMaxRanks)
+      fail("in host '", entry, "', a number of workers must follow the colon");
+    host.name.resize(colon);
+  }
+  std::erase_if(host.name, [](char letter) { return letter == '[' || letter == ']'; });
+  if (host.name.empty() || host.name.starts_with('-')) fail("'", entry, "' is not a host's name");
+  return host;
+}
+
+std::vector<std::string> ssh_command() {
+  return {"sh", "-c", cat("exec ", get_variable("COVEY_SSH").value_or("ssh"), " \"$@\""), "ssh"};
+}
+
+}  // namespace
+
+std::vector<Placement> place_workers(const std::vector<std::string>& hosts, int workers) {
+  std::vector<Host> parsed(std::max<std::size_t>(1, hosts.size()));
+  std::ranges::transform(hosts, parsed.begin(), parse_host);
+  int fixed = 0;
+  for (const Host& host : parsed) fixed += host.workers;
+  auto open = static_cast<int>(std::ranges::count(parsed, 0, &Host::workers));
+  int rest = workers == 0 ? open : workers - fixed;
+  if (rest < open || (open == 0 && rest != 0)) {
+    fail("-n is ", workers, ", but --hosts asks for ", open == 0 ? "" : "at least ", fixed + open, " workers");
+  }
+  std::vector<Placement> placements;
+  std::vector<std::string> names;
+  for (Host& host : parsed) {
+    if (host.workers == 0) {
+      host.workers = (rest + open - 1) / open;
+      rest -= host.workers;
+      --open;
+    }
+    if (std::ranges::count(names, host.name) == 0) names.push_back(host.name);
+    const auto index = static_cast<int>(std::ranges::find(names, host.name) - names.begin());
+    placements.insert(placements.end(), host.workers,
+                      {.host = host.name == "localhost" ? "" : host.name, .host_index = index});
+  }
+  std::vector<int> counts(names.size());
+  for (Placement& placement : placements) placement.local_rank = counts[placement.host_index]++;
+  for (Placement& placement : placements) placement.local_size = counts[placement.host_index];
+  return placements;
+}
+
+std::vector<std::string> over_ssh(const std::string& host, const std::string& script, double timeout) {
+  auto words = ssh_command();
+  // The user's login shell may be any shell, so it is only asked to start sh.
+  words.insert(words.end(), {"-T", "-o", "BatchMode=yes", "-o", cat("ConnectTimeout=", std::lround(std::ceil(timeout))),
+                             "--", host, "sh -c " + shell_quote(script)});
+  return words;
+}
+
+std::string network_name(const std::string& host) {
+  auto words = ssh_command();
+  words.insert(words.end(), {"-T", "-G", "--", host});
+  Pipe settings;
+  const pid_t pid = spawn({.arguments = words, .output = settings.write.get()});
+  settings.write.close();
+  std::string name = host.substr(host.find('@') + 1);
+  constexpr std::string_view kKey = "hostname ";
+  for (const std::string& line : LineReader(std::move(settings.read)).read_to_end()) {
+    if (line.starts_with(kKey)) name = trim(std::string_view(line).substr(kKey.size()));
+  }
+  wait_for_exit(pid);
+  return name;
+}
+
+std::string sync_folder_to(const std::string& host, const std::filesystem::path& folder, double timeout) {
+  constexpr std::size_t kHashLetters = 8;
+  const auto source = std::filesystem::canonical(folder);
+  std::string target = cat(".cache/covey/sync/", source.filename().string(), "-",
+                           Sha256().add(source.string()).hex().substr(0, kHashLetters));
+  Pipe archive;
+  const pid_t packer =
+      spawn({.arguments = {"tar", "-C", source, "--exclude=.git", "-cf", "-", "."}, .output = archive.write.get()});
+  const std::string script =
+      cat("mkdir -p ", shell_quote(target), " && tar -C ", shell_quote(target), " --no-same-owner -xf -");
+  const pid_t unpacker = spawn({.arguments = over_ssh(host, script, timeout), .input = archive.read.get()});
+  archive.read.close();
+  archive.write.close();
+  const int unpacked = wait_for_exit(unpacker);
+  if (wait_for_exit(packer) != 0 || unpacked != 0) fail("cannot copy ", source.string(), " to ", host);
+  return target;
+}
+
+std::string shell_quote(const std::string& word) { return "'" + join(split(word, '\''), "'\\''") + "'"; }
+
+}  // namespace covey::cluster

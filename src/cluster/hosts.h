@@ -1,0 +1,31 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace covey::cluster {
+
+struct Placement {
+  std::string host;  ///< As ssh takes it; empty for this machine, without ssh.
+  int host_index = 0;
+  int local_rank = 0;
+  int local_size = 1;
+};
+
+/// By rank. A host is "[user@]name", or "[user@]name:count" to fix its number of workers; the others divide the rest.
+/// With `workers` 0, each of those gets one.
+std::vector<Placement> place_workers(const std::vector<std::string>& hosts, int workers);
+
+/// The words that run a shell `script` on `host`. COVEY_SSH replaces the program and its options.
+std::vector<std::string> over_ssh(const std::string& host, const std::string& script, double timeout);
+
+/// The name under which other hosts reach `host`, with aliases of the ssh configuration resolved.
+std::string network_name(const std::string& host);
+
+/// Copies `folder` to the host, and returns its path there, from the home folder. Nothing there is deleted.
+std::string sync_folder_to(const std::string& host, const std::filesystem::path& folder, double timeout);
+
+std::string shell_quote(const std::string& word);
+
+}  // namespace covey::cluster

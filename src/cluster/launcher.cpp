@@ -1,0 +1,260 @@
+#include "cluster/launcher.h"
+
+#include <fcntl.h>
+
+#include <csignal>
+#include <cstring>
+#include <deque>
+
+#include "base/digest.h"
+#include "base/log.h"
+#include "base/termination.h"
+#include "cluster/console.h"
+#include "cluster/hosts.h"
+#include "cluster/process.h"
+#include "cluster/shepherd.h"
+#include "group/discovery.h"
+#include "net/mesh.h"
+
+namespace covey::cluster {
+namespace {
+
+constexpr int kSignalled = 128;
+constexpr int kLost = 255;  // As ssh reports a lost connection.
+constexpr std::size_t kLastLines = 20;
+// After a failure, the others get this long to end by themselves and say why. The rank at fault can be the slower one.
+constexpr double kAfterFailure = 1;
+constexpr double kAfterVictim = 3;
+constexpr double kAfterSignal = 3;
+
+struct Worker {
+  Placement placement;
+  pid_t pid = 0;
+  net::Fd orders;
+  LineReader news;
+  LineReader complaints;  // Of ssh.
+  Clock::time_point heard;
+  std::deque<std::string> last_errors;
+  std::optional<int> status;
+  bool victim = false;
+
+  [[nodiscard]] bool running() const { return news.fd() >= 0; }
+};
+
+class Launcher {
+ public:
+  explicit Launcher(const Launch& job) : job_(job), console_(job.prefixed) {
+    // Ranks must never inherit a place in some outer job, so only the settings are read.
+    const GroupOptions settings = discover([](const std::string& name) {
+      return name.starts_with("COVEY_") && name != "COVEY_RANK" && name != "COVEY_SIZE" ? get_variable(name)
+                                                                                        : std::nullopt;
+    });
+    timeout_ = settings.timeout;
+    key_ = settings.key.empty() ? to_hex(random_bytes(32)) : settings.key;
+    for (const Placement& placement : place_workers(job.hosts, job.workers)) workers_.push_back({placement});
+    const std::string& first = workers_[0].placement.host;
+    const bool all_here =
+        std::ranges::all_of(workers_, [](const Worker& worker) { return worker.placement.host.empty(); });
+    address_ = all_here ? net::kLoopback : first.empty() ? net::host_name() : network_name(first);
+    folders_[""] = std::filesystem::absolute(job.sync.empty() ? "." : job.sync);
+    for (const Worker& worker : workers_) {
+      const std::string& host = worker.placement.host;
+      if (!folders_.contains(host))
+        folders_[host] = job.sync.empty() ? folders_[""] : sync_folder_to(host, job.sync, timeout_);
+    }
+  }
+
+  int run() {
+    const Signals signals{SIGINT, SIGTERM, SIGHUP, SIGPIPE};
+    start(0);
+    if (job_.port != 0) start_the_rest(std::to_string(job_.port));
+    while (std::ranges::any_of(workers_, &Worker::running)) {
+      std::vector entries = {pollfd{.fd = signals.fd(), .events = POLLIN}};
+      for (const Worker& worker : workers_) {
+        entries.push_back({.fd = worker.news.fd(), .events = POLLIN});
+        entries.push_back({.fd = worker.complaints.fd(), .events = POLLIN});
+      }
+      net::poll_for(entries, 0.05);
+      while (const auto number = signals.next()) on_signal(*number);
+      for (int rank = 0; rank < std::ssize(workers_); ++rank) listen_to(rank);
+      give_orders();
+    }
+    console_.clear_progress();
+    return conclude();
+  }
+
+ private:
+  [[nodiscard]] Assignment assignment_for(int rank) const {
+    const Placement& placement = workers_[rank].placement;
+    Assignment assignment{.command = job_.command,
+                          .folder = folders_.at(placement.host),
+                          .variables = job_.variables,
+                          .local_rank = placement.local_rank,
+                          .local_size = placement.local_size,
+                          .pin = job_.pin,
+                          .choose_port = rank == 0 && job_.port == 0,
+                          .remote = !placement.host.empty(),
+                          .timeout = timeout_};
+    auto& variables = assignment.variables;
+    for (const char* name :
+         {"COVEY_TIMEOUT", "COVEY_START_TIMEOUT", "COVEY_TRANSPORT", "COVEY_ALGORITHM", "COVEY_PORTS"}) {
+      if (const auto value = get_variable(name)) variables.emplace(name, *value);
+    }
+    variables.emplace("PYTHONUNBUFFERED", "1");
+    variables["COVEY_KEY"] = key_;
+    variables["COVEY_RANK"] = variables["COVEY_SIZE"] = variables["COVEY_ADDRESS"] = "";
+    variables["RANK"] = std::to_string(rank);
+    variables["WORLD_SIZE"] = std::to_string(workers_.size());
+    variables["LOCAL_RANK"] = std::to_string(placement.local_rank);
+    variables["LOCAL_WORLD_SIZE"] = std::to_string(placement.local_size);
+    variables["GROUP_RANK"] = std::to_string(placement.host_index);
+    variables["MASTER_ADDR"] = address_;
+    variables["MASTER_PORT"] = port_;
+    return assignment;
+  }
+
+  void start(int rank) {
+    Worker& worker = workers_[rank];
+    const std::string covey = own_executable();
+    const std::string script = cat("if [ -x ", shell_quote(covey), " ]; then exec ", shell_quote(covey),
+                                   " shepherd; else exec covey shepherd; fi");
+    Pipe orders;
+    Pipe news;
+    Pipe complaints;
+    const std::string& host = worker.placement.host;
+    worker.pid = spawn(
+        {.arguments = host.empty() ? std::vector<std::string>{covey, "shepherd"} : over_ssh(host, script, timeout_),
+         .input = orders.read.get(),
+         .output = news.write.get(),
+         .errors = complaints.write.get(),
+         .detached = true});
+    orders.read.close();
+    write_all(orders.write.get(), assignment_for(rank).to_line());
+    fcntl(orders.write.get(), F_SETFL, O_NONBLOCK);
+    worker.orders = std::move(orders.write);
+    worker.news = LineReader(std::move(news.read));
+    worker.complaints = LineReader(std::move(complaints.read));
+    worker.heard = Clock::now();
+  }
+
+  void start_the_rest(const std::string& port) {
+    port_ = port;
+    for (int rank = 1; rank < std::ssize(workers_) && !ending_; ++rank) start(rank);
+  }
+
+  void listen_to(int rank) {
+    Worker& worker = workers_[rank];
+    if (!worker.running()) return;
+    for (const std::string& line : worker.news.read()) on_line(rank, line);
+    for (const std::string& line : worker.complaints.read()) on_errors(rank, line);
+    const bool silent = !worker.placement.host.empty() && seconds_since(worker.heard) > 2 * timeout_;
+    if (silent || (killed_at_ && seconds_since(*killed_at_) > timeout_)) {
+      on_errors(rank, "covey: its host does not answer");
+      kill(worker.pid, SIGKILL);
+      worker.news = {};
+    }
+    if (worker.running()) return;
+    const int status = wait_for_exit(worker.pid);
+    for (const std::string& line : worker.complaints.read()) on_errors(rank, line);
+    worker.complaints = {};
+    if (!worker.status) on_exit(rank, status == 0 ? kLost : status, false);
+  }
+
+  void on_line(int rank, std::string_view line) {
+    workers_[rank].heard = Clock::now();
+    const auto mark = line.find(kMark);
+    if (mark == std::string_view::npos || mark + 2 > line.size()) return console_.show(STDOUT_FILENO, rank, line);
+    const auto news = static_cast<News>(line[mark + 1]);
+    line.remove_prefix(mark + 2);
+    if (news == News::output) console_.show(STDOUT_FILENO, rank, line);
+    if (news == News::errors) on_errors(rank, line);
+    if (news == News::port && rank == 0 && workers_.back().pid == 0) start_the_rest(std::string(trim(line)));
+    if (news == News::exited || news == News::victim)
+      on_exit(rank, parse_number<int>(line).value_or(kLost), news == News::victim);
+  }
+
+  void on_errors(int rank, std::string_view line) {
+    console_.show(STDERR_FILENO, rank, line);
+    if (line.ends_with('\r')) return;
+    auto& lines = workers_[rank].last_errors;
+    lines.emplace_back(line);
+    if (lines.size() > kLastLines) lines.pop_front();
+  }
+
+  void on_exit(int rank, int status, bool victim) {
+    workers_[rank].status = status;
+    workers_[rank].victim = victim;
+    if (status == 0 || ending_) return;
+    if (!failed_ || (workers_[*failed_].victim && !victim)) failed_ = rank;
+    const double wait = victim ? kAfterVictim : kAfterFailure;
+    terminate_at_ = terminate_at_ ? terminate_at_->within(wait) : Deadline(wait);
+  }
+
+  void on_signal(int number) {
+    if (number == SIGPIPE) return;
+    const bool again = signal_ != 0;
+    if (!again) signal_ = number;
+    end(number == SIGINT ? Order::interrupt : Order::terminate, again              ? 0
+                                                                : number == SIGINT ? kAfterSignal
+                                                                                   : job_.grace);
+  }
+
+  void end(Order order, double grace) {
+    ending_ = true;
+    tell_all(order);
+    kill_at_ = kill_at_ ? kill_at_->within(grace) : Deadline(grace);
+  }
+
+  void give_orders() {
+    if (!ending_ && terminate_at_ && terminate_at_->passed()) end(Order::terminate, std::min(job_.grace, kAfterSignal));
+    if (kill_at_ && kill_at_->passed() && !killed_at_) {
+      tell_all(Order::kill);
+      killed_at_ = Clock::now();
+    }
+    if (next_beat_.passed()) {
+      tell_all(Order::alive);
+      next_beat_ = Deadline(std::min(1.0, timeout_ / 10));
+    }
+  }
+
+  void tell_all(Order order) const {
+    for (const Worker& worker : workers_) {
+      if (worker.running()) write_all(worker.orders.get(), cat(static_cast<char>(order), "\n"));
+    }
+  }
+
+  int conclude() {
+    if (!failed_) return signal_ == 0 ? 0 : kSignalled + signal_;
+    const Worker& worker = workers_[*failed_];
+    const int status = worker.status.value_or(kLost);
+    const std::string& host = worker.placement.host;
+    const bool signalled = status > kSignalled && status < kSignalled + NSIG && status != kTerminatedStatus;
+    log(net::rank_name(*failed_, host.empty() ? net::host_name() : host), " failed first, with status ", status,
+        signalled ? cat(" (", strsignal(status - kSignalled), ")") : "",
+        worker.last_errors.empty() ? "" : "; its last words:");
+    for (const std::string& line : worker.last_errors) console_.show(STDERR_FILENO, *failed_, line);
+    return status;
+  }
+
+  const Launch& job_;
+  Console console_;
+  double timeout_ = 0;
+  std::string key_;
+  std::string address_;
+  std::string port_ = std::to_string(job_.port);
+  std::map<std::string, std::string> folders_;  // By host.
+  std::vector<Worker> workers_;
+  std::optional<int> failed_;
+  int signal_ = 0;
+  bool ending_ = false;
+  std::optional<Deadline> terminate_at_;
+  std::optional<Deadline> kill_at_;
+  std::optional<Clock::time_point> killed_at_;
+  Deadline next_beat_{0};
+};
+
+}  // namespace
+
+int launch(const Launch& job) { return Launcher(job).run(); }
+
+}  // namespace covey::cluster

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+namespace covey::cluster {
+
+struct Launch {
+  std::vector<std::string> command;
+  int workers = 0;  ///< 0: one for each host.
+  std::vector<std::string> hosts;
+  std::string sync;  ///< A folder to copy to every host and to run in.
+  std::map<std::string, std::string> variables;
+  int port = 0;  ///< Of the rendezvous; 0 for any free one.
+  bool pin = true;
+  bool prefixed = true;
+  double grace = 30;  ///< Seconds between SIGTERM and SIGKILL.
+};
+
+/// Runs the job to its end. Returns 0, or the status of the first rank that failed by itself.
+int launch(const Launch& job);
+
+}  // namespace covey::cluster

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+/// A shepherd stands between the launcher and one rank, on the rank's host. It ends the rank and all that it started
+/// when the rank exits or the launcher goes away, however that happens.
+///
+/// The two talk in lines over the shepherd's standard streams, so ssh needs nothing more, and the job's key appears on
+/// no command line. The launcher sends the Assignment and then Orders; the shepherd sends kMark, a News letter, and
+/// text.
+namespace covey::cluster {
+
+constexpr int kShepherdVersion = 1;
+constexpr char kMark = '\x1e';  // Sets the shepherd's lines apart from whatever a login script prints.
+
+enum class Order : char { alive = 'a', interrupt = 'i', terminate = 't', kill = 'k' };
+
+enum class News : char {
+  alive = 'a',
+  port = 'p',
+  output = 'o',
+  errors = 'e',
+  exited = 'x',  ///< With the status.
+  victim = 'v'   ///< The same, when the rank failed through another rank's fault.
+};
+
+struct Assignment {
+  std::vector<std::string> command;
+  std::string folder;
+  std::map<std::string, std::string> variables;
+  int local_rank = 0;
+  int local_size = 1;
+  bool pin = true;
+  bool choose_port = false;  ///< Find a free port for the rendezvous, hold it and report it.
+  bool remote = false;
+  double timeout = 30;
+
+  [[nodiscard]] std::string to_line() const;
+  static Assignment from_line(const std::string& line);
+};
+
+/// Serves one assignment from standard input.
+int run_shepherd();
+
+}  // namespace covey::cluster

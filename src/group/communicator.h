@@ -1,0 +1,93 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "covey/group.h"
+#include "group/executor.h"
+#include "net/engine.h"
+
+namespace covey {
+
+/// What stands behind a Group: it checks a call's arguments, chooses its algorithm and numbers it.
+class Communicator : public std::enable_shared_from_this<Communicator> {
+ public:
+  using Prepared = std::shared_ptr<net::Operation>;
+
+  /// `members` are ranks of the job; `context` tells this group's frames from those of others.
+  Communicator(std::shared_ptr<net::Engine> engine, std::vector<int> members, std::uint64_t context, Role role,
+               Algorithm algorithm);
+
+  Prepared all_reduce(const Buffer& values, Op op);
+  Prepared reduce_scatter(const Buffer& input, const Buffer& output, Op op);
+  Prepared all_gather(const Buffer& input, const Buffer& output);
+  Prepared broadcast(const Buffer& values, int root);
+  Prepared all_to_all(const Buffer& input, const Buffer& output);
+  Prepared barrier();
+  Prepared send(const Buffer& values, int to, int tag);
+  Prepared receive(const Buffer& values, int from, int tag);
+  /// An all-gather for the step of optimizer number `optimizer`. When it is done, so is every put that any member
+  /// made to this rank before its own call.
+  Prepared fence(int optimizer, const Buffer& input = {}, const Buffer& output = {});
+
+  void run(const Prepared& operation) const { engine_->run(operation); }
+  Work start(Prepared operation) {
+    engine_->start(operation);
+    return {shared_from_this(), std::move(operation)};
+  }
+
+  std::shared_ptr<Communicator> subgroup(const std::vector<int>& ranks);
+  /// Numbers the optimizers of this group, alike on all members.
+  int next_optimizer();
+
+  [[nodiscard]] net::Engine& engine() const { return *engine_; }
+  [[nodiscard]] std::uint64_t context() const { return context_; }
+  [[nodiscard]] int rank() const { return topology_.rank; }
+  [[nodiscard]] int size() const { return topology_.size(); }
+  [[nodiscard]] Role role() const { return role_; }
+  [[nodiscard]] const std::vector<int>& members() const { return *members_; }
+  [[nodiscard]] int job_rank(int rank) const { return (*members_)[rank]; }
+  [[nodiscard]] const std::string& name(int rank) const { return engine_->name(job_rank(rank)); }
+  [[nodiscard]] bool shares_memory_with(int rank) const {
+    return topology_.islands[rank] == topology_.islands[topology_.rank];
+  }
+
+ private:
+  enum class Method : std::uint8_t {
+    ring,
+    doubling,
+    two_level_ring,
+    two_level_doubling,
+    reduce_scatter,
+    ring_gather,
+    direct_gather,
+    all_to_all,
+    tree,
+    chain,
+    barrier,
+    send,
+    receive
+  };
+
+  [[nodiscard]] Method choose_all_reduce(std::size_t bytes) const;
+  [[nodiscard]] schedules::Schedule make_schedule(Method method, int peer) const;
+  Prepared prepare(net::Call call, Method method, Layout layout, int peer = 0);
+  Prepared message(const Buffer& values, Method method, int peer, int tag);
+  void check_rank(std::string_view what, int rank) const;
+
+  std::shared_ptr<net::Engine> engine_;
+  std::shared_ptr<const std::vector<int>> members_;
+  std::uint64_t context_;
+  Role role_;
+  Algorithm algorithm_;
+  schedules::Topology topology_;
+  int islands_ = 1;
+
+  std::mutex mutex_;
+  std::uint64_t sequence_ = 0;
+  int optimizers_ = 0;
+  std::map<std::pair<Method, int>, std::shared_ptr<const schedules::Schedule>> schedules_;
+  std::map<std::uint64_t, std::uint64_t> uses_;  // Of each stream of messages and each list of ranks.
+};
+
+}  // namespace covey

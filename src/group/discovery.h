@@ -1,0 +1,26 @@
+#pragma once
+
+#include "base/environment.h"
+#include "covey/group.h"
+#include "net/socket.h"
+
+namespace covey {
+
+constexpr int kMaxRanks = 4096;
+
+/// Names a file that a rank writes to when it fails through another rank's fault.
+constexpr const char* kVictimFileVariable = "COVEY_VICTIM_FILE";
+
+GroupOptions discover(const Environment& environment);
+
+/// COVEY_KEY, or the content of COVEY_KEY_FILE; empty if neither is set.
+std::string key_from(const Environment& environment);
+net::PortRange ports_from(const Environment& environment);
+
+/// Splits "host:port" or "[v6 address]:port" into `options`. `source` names it in errors.
+void set_endpoint(std::string_view endpoint, const std::string& source, GroupOptions& options);
+
+/// Reads the JSON of TF_CONFIG or CLUSTER_SPEC, named by `variable`. False if it describes no cluster.
+bool read_cluster_description(const std::string& variable, const std::string& json, GroupOptions& options);
+
+}  // namespace covey

@@ -1,0 +1,32 @@
+#include "group/on_rank.h"
+
+#include <array>
+
+#include "base/elements.h"
+#include "base/text.h"
+
+namespace covey {
+
+std::string on_rank(const Group& group, int rank, const std::function<std::string()>& action) {
+  constexpr std::uint64_t kMaxSharedBytes = 1024 * kMiB;
+  std::string result;
+  std::array<std::uint64_t, 2> summary{};
+  auto& [failed, length] = summary;
+  if (group.rank() == rank) {
+    try {
+      result = action();
+    } catch (const std::exception& error) {
+      failed = 1;
+      result = error.what();
+    }
+    length = result.size();
+  }
+  group.broadcast(summary, rank);
+  if (length > kMaxSharedBytes) fail("rank ", rank, " announced ", length, " bytes; the limit is ", kMaxSharedBytes);
+  result.resize(length);
+  group.broadcast({result.data(), result.size(), DType::uint8}, rank);
+  if (failed != 0) throw Error(result);
+  return result;
+}
+
+}  // namespace covey

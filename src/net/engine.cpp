@@ -1,0 +1,331 @@
+#include "net/engine.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+
+namespace covey::net {
+namespace {
+
+// A peer on another core answers within the spin. One that needs this core gets it from the yields.
+constexpr double kSpinSeconds = 3e-6;
+constexpr double kYieldSeconds = 300e-6;
+constexpr double kTickSeconds = 0.1;
+constexpr double kProbeSeconds = 0.5;
+// Calls that a peer had finished before it went may still complete here; and its last words explain more than its
+// connection's end, which can overtake them.
+constexpr double kGraceSeconds = 0.5;
+
+std::vector<std::string> names_of(const Mesh& mesh) {
+  std::vector<std::string> names;
+  names.reserve(mesh.hosts.size());
+  for (int rank = 0; rank < std::ssize(mesh.hosts); ++rank) names.push_back(rank_name(rank, mesh.hosts[rank]));
+  return names;
+}
+
+bool grace_is_over(const std::optional<Clock::time_point>& since) {
+  return since && seconds_since(*since) > kGraceSeconds;
+}
+
+}  // namespace
+
+Engine::Engine(Mesh mesh, Settings settings)
+    : rank_(mesh.rank),
+      pid_(getpid()),
+      settings_(std::move(settings)),
+      names_(names_of(mesh)),
+      islands_(std::move(mesh.islands)),
+      router_(rank_, mesh.generation, std::move(mesh.links), names_),
+      control_(std::move(mesh.controls), settings_.timeout),
+      regions_(control_, rank_, [this](int peer) { check_for_region_wait(peer); }),
+      peers_(names_.size()) {
+  if (names_.size() == 1) return;
+  const auto on_closed = [this](int peer) {
+    const Lock lock(mutex_);
+    peers_[peer].gone_at = Clock::now();
+  };
+  const auto on_silent = [this](int peer) {
+    const Lock lock(mutex_);
+    peers_[peer].gone_at = Clock::now();
+    if (peers_[peer].said_goodbye) return;
+    fail_all(Failure::Kind::peer, cat(names_[peer], " is frozen or cut off: ", names_[rank_],
+                                      " heard no heartbeat for ", settings_.timeout, " s (COVEY_TIMEOUT)"));
+  };
+  control_.start({std::bind_front(&Engine::on_notice, this), on_closed, on_silent});
+  progress_thread_ = start_background_thread([this] { run_progress_thread(); });
+}
+
+Engine::~Engine() { close(); }
+
+void Engine::start(const std::shared_ptr<Operation>& operation) {
+  const Lock lock(mutex_);
+  begin(operation);
+  pump(false);
+  hand_to_progress_thread();
+}
+
+void Engine::wait(const Operation& operation) {
+  Lock lock(mutex_);
+  wait_locked(lock, operation);
+}
+
+void Engine::run(const std::shared_ptr<Operation>& operation) {
+  Lock lock(mutex_);
+  begin(operation);
+  wait_locked(lock, *operation);
+}
+
+bool Engine::is_done(const Operation& operation) {
+  const Lock lock(mutex_);
+  if (failure_ && !operation.done) throw_failure(describe(operation.call));
+  return operation.done;
+}
+
+void Engine::with_router(const std::function<void(Router&)>& change) {
+  if (is_forked_copy()) return;
+  const Lock lock(mutex_);
+  if (failure_) return;
+  change(router_);
+  hand_to_progress_thread();
+}
+
+void Engine::begin(const std::shared_ptr<Operation>& operation) {
+  try {
+    if (!failure_) router_.start(operation);
+  } catch (const MismatchError& error) {
+    fail_all(Failure::Kind::mismatch, error.what());
+  } catch (const Error& error) {
+    fail_all(Failure::Kind::peer, error.what());
+  }
+  if (failure_) throw_failure(describe(operation->call));
+}
+
+void Engine::wait_locked(Lock& lock, const Operation& operation) {
+  if (operation.done) return;
+  if (polling_) waker_.wake();
+  control_.set_inside_call(++waiters_ > 0);
+  std::exception_ptr interruption;
+  try {
+    drive(lock, operation);
+  } catch (...) {
+    interruption = std::current_exception();
+  }
+  control_.set_inside_call(--waiters_ > 0);
+  hand_to_progress_thread();
+  if (interruption) std::rethrow_exception(interruption);
+  if (!operation.done) throw_failure(describe(operation.call));
+}
+
+void Engine::drive(Lock& lock, const Operation& operation) {
+  std::optional<Clock::time_point> idle_since;
+  double next_log = settings_.timeout;
+  Deadline next_interrupt_check(kTickSeconds);
+  while (!operation.done && !failure_) {
+    if (pump(false)) {
+      idle_since.reset();
+      continue;
+    }
+    if (!idle_since) idle_since = Clock::now();
+    const double idle = seconds_since(*idle_since);
+    if (idle < kSpinSeconds) continue;
+    if (idle < kYieldSeconds) {
+      lock.unlock();
+      std::this_thread::yield();
+      lock.lock();
+    } else if (!pump(true)) {
+      sleep(lock, true, kTickSeconds);
+    }
+    if (next_interrupt_check.passed()) {
+      check_interrupt(lock);
+      next_interrupt_check = Deadline(kTickSeconds);
+    }
+    if (idle > next_log && !failure_) {
+      log_stall(operation, idle);
+      next_log *= 2;
+    }
+  }
+}
+
+void Engine::run_progress_thread() {
+  Lock lock(mutex_);
+  while (true) {
+    work_for_thread_.wait(lock, [&] { return failure_ || (waiters_ == 0 && router_.has_work()); });
+    if (failure_) return;
+    const bool drain = !router_.operations().empty();
+    if (pump(false) || (drain && pump(true))) {
+      lock.unlock();  // Lets a caller in between two frames.
+      lock.lock();
+    } else {
+      sleep(lock, drain, drain ? kTickSeconds : settings_.timeout);
+    }
+  }
+}
+
+bool Engine::pump(bool drain) {
+  try {
+    if (failure_ || !router_.pump(drain)) return false;
+    if (polling_) waker_.wake();
+    next_probe_ = Deadline(kProbeSeconds);
+  } catch (const MismatchError& error) {
+    fail_all(Failure::Kind::mismatch, error.what());
+  } catch (const std::exception& error) {
+    fail_all(Failure::Kind::peer, error.what());
+  }
+  return true;
+}
+
+// Call this only after a pump that moved nothing, under the same hold of the lock.
+void Engine::sleep(Lock& lock, bool drain, double seconds) {
+  check_peers();
+  if (failure_) return;
+  if (polling_) {
+    poll_ended_.wait_for(lock, Seconds(kTickSeconds));
+    return;
+  }
+  if (next_probe_.passed()) {
+    router_.probe();
+    next_probe_ = Deadline(kProbeSeconds);
+  }
+  if (router_.arm(drain, entries_)) {
+    entries_.push_back(waker_.entry());
+    polling_ = true;
+    lock.unlock();
+    poll_for(entries_, seconds);
+    lock.lock();
+    polling_ = false;
+    if (entries_.back().revents != 0) waker_.reset();
+    poll_ended_.notify_all();
+  }
+  router_.disarm(entries_);
+}
+
+void Engine::hand_to_progress_thread() {
+  if (polling_) {
+    waker_.wake();
+  } else if (waiters_ == 0 && router_.has_work()) {
+    work_for_thread_.notify_one();
+  }
+}
+
+void Engine::check_peers() {
+  for (int rank = 0; rank < std::ssize(peers_) && !router_.operations().empty(); ++rank) {
+    if (rank == rank_) continue;
+    PeerState& peer = peers_[rank];
+    const Link& link = *router_.link(rank);
+    const bool stranded = router_.waits_for(rank) && link.ended();
+    if (stranded && !peer.stranded_at) peer.stranded_at = Clock::now();
+    std::string what;
+    if (stranded && peer.said_goodbye) {
+      what = " has left the job";
+    } else if (peer.gone_at && !peer.said_goodbye && (stranded || grace_is_over(peer.gone_at))) {
+      what = " has died, or its connection was reset";
+    } else if (grace_is_over(peer.stranded_at)) {
+      what = cat(" is out of reach: its connection to ", names_[rank_], " was reset");
+    } else if (next_probe_.passed() && link.seconds_unanswered() > settings_.timeout) {
+      what = cat(" is out of reach: its connection to ", names_[rank_], " drops all data");
+    }
+    if (!what.empty()) return fail_all(Failure::Kind::peer, names_[rank] + what);
+  }
+}
+
+void Engine::check_interrupt(Lock& lock) {
+  if (!settings_.interrupt) return;
+  lock.unlock();
+  try {
+    settings_.interrupt();
+  } catch (...) {
+    abort("interrupted");
+    lock.lock();
+    throw;
+  }
+  lock.lock();
+}
+
+void Engine::check_for_region_wait(int peer) {
+  Lock lock(mutex_);
+  check_interrupt(lock);
+  if (peers_[peer].gone_at) fail_all(Failure::Kind::peer, names_[peer] + " has died or left the job");
+  if (failure_) throw_failure("a read of another rank's state");
+}
+
+void Engine::log_stall(const Operation& operation, double seconds) {
+  std::vector<std::string> elsewhere;
+  std::vector<std::string> awaited;
+  for (const int member : operation.members()) {
+    if (member == rank_) continue;
+    if (!control_.inside_call(member)) elsewhere.push_back(names_[member]);
+    if (router_.waits_for(member)) awaited.push_back(names_[member]);
+  }
+  log(names_[rank_], " has waited ", static_cast<int>(seconds), " s in ", describe(operation.call), " for ",
+      join(elsewhere.empty() ? awaited : elsewhere),
+      elsewhere.empty() ? ": alive, and waiting too" : ": alive, and busy with something else");
+}
+
+void Engine::on_notice(int peer, Notice notice, std::string_view payload, Fd descriptor) {
+  if (notice != Notice::goodbye && notice != Notice::abort) {
+    return regions_.on_notice(peer, notice, payload, std::move(descriptor));
+  }
+  const Lock lock(mutex_);
+  if (notice == Notice::goodbye) {
+    peers_[peer].said_goodbye = true;
+  } else {
+    const auto kind = payload.starts_with('m') ? Failure::Kind::mismatch : Failure::Kind::peer;
+    fail_all(kind, std::string(payload.substr(payload.empty() ? 0 : 1)), false);
+    peers_[peer].gone_at = Clock::now();
+  }
+}
+
+void Engine::abort(const std::string& reason) {
+  const Lock lock(mutex_);
+  fail_all(Failure::Kind::local, cat(names_[rank_], " gave up: ", reason));
+}
+
+void Engine::fail_all(Failure::Kind kind, const std::string& reason, bool tell_peers) {
+  if (failure_) return;
+  failure_ = {kind, reason};
+  if (kind == Failure::Kind::peer && settings_.on_peer_failure) settings_.on_peer_failure();
+  router_.clear();
+  if (tell_peers) control_.send_to_all(Notice::abort, (kind == Failure::Kind::mismatch ? "m" : "p") + reason);
+  waker_.wake();
+  poll_ended_.notify_all();
+  work_for_thread_.notify_one();
+}
+
+void Engine::throw_failure(std::string_view during) const {
+  const Failure failure = failure_.value_or(Failure{});
+  const std::string message = cat(during, " failed on ", names_[rank_], ": ", failure.reason);
+  if (failure.kind == Failure::Kind::mismatch) throw MismatchError(message);
+  if (failure.kind == Failure::Kind::peer) throw PeerError(message);
+  throw Error(message);
+}
+
+void Engine::close() {
+  Lock lock(mutex_);
+  if (std::exchange(closed_, true)) return;
+  const bool orderly = !failure_;
+  fail_all(Failure::Kind::local, "the group is closed", false);
+  if (orderly) control_.send_to_all(Notice::goodbye);
+  router_.finish_writing();
+  lock.unlock();
+  if (progress_thread_.joinable()) progress_thread_.join();
+  for (int peer = 0; orderly && peer < std::ssize(peers_); ++peer) {
+    for (double pause = 1e-4; peer != rank_; pause = std::min(2 * pause, 0.02)) {
+      lock.lock();
+      const bool listening = !peers_[peer].gone_at && !peers_[peer].said_goodbye;
+      const bool in_flight = router_.link(peer)->in_flight();
+      lock.unlock();
+      if (!listening || (!in_flight && !regions_.may_be_read_by(peer))) break;
+      std::this_thread::sleep_for(Seconds(pause));
+    }
+  }
+  control_.stop();
+}
+
+bool Engine::usable() {
+  const Lock lock(mutex_);
+  return !failure_;
+}
+
+bool Engine::is_forked_copy() const { return getpid() != pid_; }
+
+}  // namespace covey::net

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <thread>
+
+#include "net/control.h"
+#include "net/mesh.h"
+#include "net/regions.h"
+#include "net/router.h"
+
+namespace covey::net {
+
+/// Drives one rank's traffic, and ends every wait in progress or in an error. Any thread may call any method.
+///
+/// A thread that waits moves the frames itself: it spins briefly and then sleeps in poll(). While nobody waits, the
+/// progress thread moves them. After the first failure nothing moves again, and every call throws.
+class Engine {
+ public:
+  struct Settings {
+    double timeout = 30;
+    Interrupt interrupt;
+    /// Called once, when the engine fails through another rank's fault.
+    std::function<void()> on_peer_failure;
+  };
+
+  Engine(Mesh mesh, Settings settings);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  void start(const std::shared_ptr<Operation>& operation);
+  void wait(const Operation& operation);
+  /// start() and wait() without waking the progress thread in between.
+  void run(const std::shared_ptr<Operation>& operation);
+  /// Throws if the operation can no longer finish.
+  bool is_done(const Operation& operation);
+  /// Runs `change` on the router, to put or to open and close windows. Does nothing after a failure.
+  void with_router(const std::function<void(Router&)>& change);
+
+  /// Fails every call, here and on all other ranks.
+  void abort(const std::string& reason);
+  /// Says goodbye, and stays until peers have this rank's last frames and can need its regions no more.
+  void close();
+  [[nodiscard]] bool usable();
+
+  Regions& regions() { return regions_; }
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] const std::string& name(int rank) const { return names_[rank]; }
+  [[nodiscard]] int island(int rank) const { return islands_[rank]; }
+  /// True in a child made by fork(), which has the engine's memory and none of its threads.
+  [[nodiscard]] bool is_forked_copy() const;
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  struct PeerState {
+    bool said_goodbye = false;
+    std::optional<Clock::time_point> gone_at;
+    std::optional<Clock::time_point> stranded_at;
+  };
+  struct Failure {
+    enum class Kind : std::uint8_t { local, peer, mismatch } kind;
+    std::string reason;
+  };
+
+  void begin(const std::shared_ptr<Operation>& operation);
+  void wait_locked(Lock& lock, const Operation& operation);
+  void drive(Lock& lock, const Operation& operation);
+  void run_progress_thread();
+  bool pump(bool drain);
+  void sleep(Lock& lock, bool drain, double seconds);
+  void hand_to_progress_thread();
+  void check_peers();
+  void check_interrupt(Lock& lock);
+  void check_for_region_wait(int peer);
+  void log_stall(const Operation& operation, double seconds);
+  void on_notice(int peer, Notice notice, std::string_view payload, Fd descriptor);
+  void fail_all(Failure::Kind kind, const std::string& reason, bool tell_peers = true);
+  [[noreturn]] void throw_failure(std::string_view during) const;
+
+  int rank_;
+  int pid_;
+  Settings settings_;
+  std::vector<std::string> names_;
+  std::vector<int> islands_;
+  Router router_;
+  Control control_;
+  Regions regions_;
+  Waker waker_;
+
+  std::mutex mutex_;
+  std::condition_variable work_for_thread_;
+  std::condition_variable poll_ended_;
+  std::vector<PeerState> peers_;
+  std::optional<Failure> failure_;
+  std::vector<pollfd> entries_;
+  Deadline next_probe_{0};
+  int waiters_ = 0;
+  bool polling_ = false;
+  bool closed_ = false;
+  std::thread progress_thread_;
+};
+
+}  // namespace covey::net

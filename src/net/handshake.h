@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "net/socket.h"
+
+/// Both ends of every connection prove that they hold the job's key, without sending it.
+namespace covey::net {
+
+constexpr std::uint32_t kWireVersion = 1;
+
+enum class Purpose : std::uint32_t { rendezvous, control, data };
+
+/// What a caller says about itself. The key's proof covers it.
+struct Hello {
+  Purpose purpose = Purpose::rendezvous;
+  std::uint32_t from = 0;
+  std::uint32_t to = 0;
+  std::uint32_t generation = 0;
+  std::uint64_t job = 0;  ///< Tells apart jobs that share a key; 0 until the rendezvous has ended.
+};
+
+/// The listener has another key, job or wire version; trying again will not help.
+class RefusedError : public Error {
+ public:
+  using Error::Error;
+};
+
+Socket dial(const Address& address, const std::string& key, const Hello& hello, Deadline deadline);
+
+/// Runs the handshake with many callers at once, so that one who stays silent holds up nobody.
+class Acceptor {
+ public:
+  struct Caller {
+    Socket socket;
+    Hello hello;
+  };
+
+  /// Admits callers whose Hello has the `to`, `generation` and `job` of `self`.
+  Acceptor(std::vector<Socket> listeners, std::string key, const Hello& self);
+
+  /// Nothing if the deadline came first.
+  std::optional<Caller> next(Deadline deadline, const Interrupt& interrupt);
+  [[nodiscard]] int refused() const { return refused_; }
+
+ private:
+  struct Pending {
+    Socket socket;
+    std::string challenge;
+    std::string answer;
+    bool over = false;
+  };
+
+  void greet(const Socket& listener);
+  std::optional<Caller> listen_to(Pending& pending);
+
+  std::vector<Socket> listeners_;
+  std::string key_;
+  Hello self_;
+  std::deque<Pending> pending_;
+  int refused_ = 0;
+};
+
+}  // namespace covey::net

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+
+#include "net/fd.h"
+
+namespace covey::net {
+
+/// Zeroed, page-aligned memory. A page costs nothing until it is touched.
+class Memory {
+ public:
+  static std::shared_ptr<Memory> make_private(std::size_t bytes);
+  /// Anonymous memory that a process of this host can attach through its descriptor. It has no name to leave behind
+  /// and does not count against /dev/shm.
+  static std::shared_ptr<Memory> make_shared(std::size_t bytes);
+  /// Refuses memory of another size, and memory that its maker could still shrink.
+  static std::shared_ptr<Memory> attach(Fd descriptor, std::size_t bytes);
+
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+  ~Memory();
+
+  /// Maps a range of shared memory twice in a row, so that whatever wraps around its end reads as contiguous.
+  [[nodiscard]] std::shared_ptr<Memory> mirror(std::size_t offset, std::size_t bytes) const;
+
+  [[nodiscard]] std::byte* data() const { return data_; }
+  [[nodiscard]] std::size_t size() const { return size_; }
+  [[nodiscard]] int descriptor() const { return descriptor_.get(); }
+
+ private:
+  Memory(Fd descriptor, std::size_t bytes);
+
+  Fd descriptor_;
+  std::size_t size_;
+  std::byte* data_;
+};
+
+}  // namespace covey::net

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <poll.h>
+
+#include <deque>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/time.h"
+#include "covey/error.h"
+#include "net/address.h"
+#include "net/fd.h"
+
+namespace covey::net {
+
+/// Called about ten times a second during a wait. It ends the wait by throwing.
+using Interrupt = std::function<void()>;
+
+/// The connection could not be made or ended early; a later try may work.
+class ConnectionError : public Error {
+ public:
+  using Error::Error;
+};
+
+struct PortRange {
+  int first = 0;  ///< 0: any free port.
+  int last = 0;
+  int except = -1;
+};
+
+/// A non-blocking stream socket.
+class Socket {
+ public:
+  Socket() = default;
+  explicit Socket(Fd fd) : fd_(std::move(fd)) {}
+
+  /// Bound to the first free port of the range and not yet listening; empty if all are taken.
+  static Socket reserve(const Address& address, PortRange ports);
+  /// Like reserve(), and listening.
+  static Socket listen(const Address& address, PortRange ports = {});
+  static Socket connect(const Address& address, Deadline deadline);
+  /// Empty if nobody is calling.
+  [[nodiscard]] Socket accept() const;
+
+  /// These return the bytes moved, 0 when the call would block, and nothing once the connection has ended.
+  /// Unix sockets can carry a descriptor along.
+  [[nodiscard]] std::optional<std::size_t> send_some(std::string_view first, std::string_view second = {},
+                                                     int descriptor = -1) const;
+  [[nodiscard]] std::optional<std::size_t> receive_some(void* into, std::size_t size,
+                                                        std::deque<Fd>* descriptors = nullptr) const;
+
+  /// These wait, for use while a job starts.
+  void send_all(std::string_view bytes, Deadline deadline, int descriptor = -1) const;
+  std::string receive_all(std::size_t size, Deadline deadline, std::deque<Fd>* descriptors = nullptr) const;
+  void send_message(std::string_view bytes, Deadline deadline) const;
+  [[nodiscard]] std::string receive_message(std::size_t limit, Deadline deadline) const;
+  /// False if the deadline came first.
+  [[nodiscard]] bool wait_readable(Deadline deadline, const Interrupt& interrupt = {}) const;
+
+  void finish_writing() const { shutdown(fd(), SHUT_WR); }
+  /// Whether the peer's host has yet to acknowledge bytes that were sent.
+  [[nodiscard]] bool has_unacknowledged() const;
+  /// For how long bytes have been sent again with no answer at all.
+  [[nodiscard]] double seconds_unanswered() const;
+
+  [[nodiscard]] Address local_address() const;
+  [[nodiscard]] Address peer_address() const;
+  [[nodiscard]] int fd() const { return fd_.get(); }
+  explicit operator bool() const { return static_cast<bool>(fd_); }
+
+ private:
+  Fd fd_;
+};
+
+/// Sleeps until a descriptor is ready, a signal comes or `seconds` pass. True if one is ready.
+bool poll_for(std::span<pollfd> descriptors, double seconds);
+
+/// Lets one thread end another's poll_for().
+class Waker {
+ public:
+  Waker();
+  void wake() const;
+  void reset() const;
+  [[nodiscard]] pollfd entry() const { return {.fd = fd_.get(), .events = POLLIN}; }
+
+ private:
+  Fd fd_;
+};
+
+}  // namespace covey::net

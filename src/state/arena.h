@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "net/memory.h"
+#include "state/tensor.h"
+
+namespace covey {
+
+/// A model's weights in one flat, shareable memory and its gradients in another of the same layout. Each parameter
+/// begins on a cache line, and the gaps hold zeros.
+class Arena {
+ public:
+  enum Half : std::uint8_t { weights, gradients };
+
+  /// Copies the parameters in. The framework then points its tensors at the arena.
+  explicit Arena(std::vector<Tensor> parameters);
+
+  [[nodiscard]] std::size_t size() const { return parameters_.size(); }
+  [[nodiscard]] std::size_t bytes() const { return offsets_.back(); }
+  /// Its `data` is the weights in the arena.
+  [[nodiscard]] const Tensor& parameter(std::size_t index) const { return parameters_.at(index); }
+  [[nodiscard]] std::byte* gradient(std::size_t index) const { return data(gradients) + offsets_.at(index); }
+  /// Where each parameter begins, and last the end of the arena.
+  [[nodiscard]] const std::vector<std::size_t>& offsets() const { return offsets_; }
+  [[nodiscard]] const std::shared_ptr<net::Memory>& memory(Half half) const {
+    return half == weights ? weights_ : gradients_;
+  }
+  [[nodiscard]] std::byte* data(Half half) const { return memory(half)->data(); }
+
+ private:
+  std::vector<Tensor> parameters_;
+  std::vector<std::size_t> offsets_;
+  std::shared_ptr<net::Memory> weights_;
+  std::shared_ptr<net::Memory> gradients_;
+};
+
+}  // namespace covey

@@ -1,0 +1,157 @@
+#include "state/checkpoint.h"
+
+#include <fstream>
+
+#include "base/text.h"
+#include "group/on_rank.h"
+#include "state/checkpoint_folder.h"
+
+namespace covey {
+namespace {
+
+// One slot of one parameter's optimizer state.
+struct Slot {
+  std::size_t parameter;
+  std::size_t index;
+  Tensor tensor;
+};
+
+std::vector<Slot> slots_in_use(const TrainingState& state, const std::vector<std::int64_t>& updates) {
+  std::vector<Slot> slots;
+  for (std::size_t parameter = 0; parameter < updates.size(); ++parameter) {
+    const auto names = state_names(state.rules[parameter]);
+    for (std::size_t index = 0; index < kStateSlots && updates[parameter] > 0; ++index) {
+      if (names[index].empty()) continue;
+      slots.push_back({parameter, index, state.optimizer->describe(parameter)});
+      slots.back().tensor.name += cat("/", names[index]);
+    }
+  }
+  return slots;
+}
+
+// A safetensors file that only rank 0 can see.
+class SharedFile {
+ public:
+  SharedFile(const Group& group, const std::filesystem::path& folder, const Manifest& manifest, const std::string& name)
+      : group_(group), path_((folder / name).string()) {
+    const std::string header = on_rank(group, 0, [&] {
+      const auto path = CheckpointFolder(folder).verified(manifest, name);
+      file_.open(path, std::ios::binary);
+      return safetensors::read_header(path);
+    });
+    entries_ = safetensors::parse_header(header, manifest.files.at(name).bytes);
+  }
+
+  void check_fits(const Tensor& tensor, std::string_view advice) const {
+    const auto found = entries_.find(tensor.name);
+    if (found == entries_.end()) fail(path_, " has no tensor ", tensor.name, "; ", advice);
+    if (const Tensor& saved = found->second.tensor; saved.type() != tensor.type()) {
+      fail(path_, " has ", tensor.name, " as ", saved.type(), ", but here it is ", tensor.type());
+    }
+  }
+
+  void check_has_only(std::span<const Tensor> tensors) const {
+    auto rest = entries_;
+    for (const Tensor& tensor : tensors) rest.erase(tensor.name);
+    if (!rest.empty()) fail(path_, " has a tensor ", rest.begin()->first, " that this model lacks");
+  }
+
+  void read(const Tensor& tensor) {
+    bytes_.resize(tensor.bytes());
+    if (group_.rank() == 0) {
+      file_.seekg(static_cast<std::streamoff>(entries_.at(tensor.name).file_offset));
+      if (!file_.read(reinterpret_cast<char*>(bytes_.data()), std::ssize(bytes_))) {
+        group_.abort("cannot read " + path_);
+      }
+    }
+    group_.broadcast(bytes_);
+    copy_from_row_major(bytes_.data(), tensor);
+  }
+
+ private:
+  Group group_;
+  std::string path_;
+  std::ifstream file_;
+  std::map<std::string, safetensors::Entry> entries_;
+  std::vector<std::byte> bytes_;
+};
+
+void load_optimizer(SharedFile& file, std::vector<Slot> slots, OptimizerState& optimizer) {
+  for (std::size_t parameter = 0; parameter < optimizer.updates.size(); ++parameter) {
+    for (std::size_t index = 0; index < kStateSlots; ++index) optimizer.write(parameter, index, {});
+  }
+  std::vector<std::byte> whole;
+  for (Slot& slot : slots) {
+    whole.resize(slot.tensor.bytes());
+    slot.tensor.data = whole.data();
+    file.read(slot.tensor);
+    optimizer.write(slot.parameter, slot.index, whole);
+  }
+}
+
+}  // namespace
+
+void save_checkpoint(const std::filesystem::path& folder, const TrainingState& state) {
+  const CheckpointFolder files(folder);
+  const OptimizerState& optimizer = *state.optimizer;
+  Manifest manifest{.step = state.step, .extra = state.extra};
+  for (std::size_t parameter = 0; parameter < optimizer.updates.size(); ++parameter) {
+    manifest.updates[optimizer.describe(parameter).name] = optimizer.updates[parameter];
+  }
+  if (state.sampler != nullptr) {
+    manifest.data = {state.sampler->samples(), state.sampler->options().seed, state.sampler->position()};
+  }
+
+  files.begin_save();
+  manifest.files[CheckpointFolder::kModel] =
+      safetensors::write(files.draft(CheckpointFolder::kModel), state.model,
+                         [&](std::size_t index, auto bytes) { copy_to_row_major(state.model[index], bytes.data()); });
+  const std::vector<Slot> slots = slots_in_use(state, optimizer.updates);
+  std::vector<Tensor> tensors(slots.size());
+  std::ranges::transform(slots, tensors.begin(), &Slot::tensor);
+  manifest.files[CheckpointFolder::kOptimizer] =
+      safetensors::write(files.draft(CheckpointFolder::kOptimizer), tensors, [&](std::size_t index, auto bytes) {
+        std::vector<std::byte> in_memory_order(bytes.size());
+        optimizer.read(slots[index].parameter, slots[index].index, in_memory_order);
+        Tensor whole = tensors[index];
+        whole.data = in_memory_order.data();
+        copy_to_row_major(whole, bytes.data());
+      });
+  files.commit(manifest);
+}
+
+void load_checkpoint(const std::filesystem::path& folder, const Group& group, TrainingState& state) {
+  const Manifest manifest = Manifest::from_json(
+      on_rank(group, 0, [&] { return CheckpointFolder(folder).read_manifest().to_json(); }), folder.string());
+  SharedFile model(group, folder, manifest, CheckpointFolder::kModel);
+  for (const Tensor& tensor : state.model) model.check_fits(tensor, "it was saved from another model");
+  model.check_has_only(state.model);
+  if (state.sampler != nullptr && manifest.data && manifest.data->samples != state.sampler->samples()) {
+    fail(folder.string(), " was saved with a data set of ", manifest.data->samples, " samples, but this one has ",
+         state.sampler->samples());
+  }
+
+  if (state.optimizer != nullptr) {
+    SharedFile file(group, folder, manifest, CheckpointFolder::kOptimizer);
+    std::vector<std::int64_t> updates(state.optimizer->updates.size());
+    for (std::size_t parameter = 0; parameter < updates.size(); ++parameter) {
+      const auto found = manifest.updates.find(state.optimizer->describe(parameter).name);
+      if (found != manifest.updates.end()) updates[parameter] = found->second;
+    }
+    std::vector<Slot> slots = slots_in_use(state, updates);
+    for (const Slot& slot : slots) file.check_fits(slot.tensor, "it was saved with another optimizer");
+    load_optimizer(file, std::move(slots), *state.optimizer);
+    state.optimizer->updates = updates;
+  }
+  for (const Tensor& tensor : state.model) model.read(tensor);
+  if (state.sampler != nullptr && manifest.data) state.sampler->resume(manifest.data->seed, manifest.data->position);
+  state.step = manifest.step;
+  state.extra = manifest.extra;
+  group.barrier();  // From here on, any rank may read the others' state.
+}
+
+bool has_checkpoint(const std::filesystem::path& folder, const Group& group) {
+  return !on_rank(group, 0, [&] { return CheckpointFolder(folder).holds_checkpoint() ? "yes" : ""; }).empty();
+}
+
+}  // namespace covey

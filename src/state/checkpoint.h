@@ -1,0 +1,31 @@
+#pragma once
+
+#include <filesystem>
+
+#include "covey/group.h"
+#include "covey/sampler.h"
+#include "state/optimizer_state.h"
+
+namespace covey {
+
+/// Everything that a checkpoint holds, as it lies in one worker's memory. It does not depend on the number of workers.
+struct TrainingState {
+  std::vector<Tensor> model;            ///< Parameters and buffers, under all their names.
+  OptimizerState* optimizer = nullptr;  ///< Null: load the weights alone.
+  std::span<const Rule> rules;          ///< By parameter.
+  Sampler* sampler = nullptr;
+  std::int64_t step = 0;
+  std::string extra = "{}";  ///< JSON of the caller's own.
+};
+
+/// Writes the whole state from this rank alone, between two steps.
+void save_checkpoint(const std::filesystem::path& folder, const TrainingState& state);
+
+/// Collective. Rank 0 reads the files and the others get them from it. A checkpoint that does not fit is refused
+/// before anything changes.
+void load_checkpoint(const std::filesystem::path& folder, const Group& group, TrainingState& state);
+
+/// Collective: whether rank 0 sees a checkpoint there.
+bool has_checkpoint(const std::filesystem::path& folder, const Group& group);
+
+}  // namespace covey

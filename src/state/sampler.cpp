@@ -1,0 +1,68 @@
+#include "covey/sampler.h"
+
+#include <numeric>
+
+#include "base/bytes.h"
+#include "state/shares.h"
+
+namespace covey {
+namespace {
+
+// Checkpoints store only the seed, so this order is part of their format; std::shuffle's differs between libraries.
+std::vector<std::int64_t> permutation(std::int64_t samples, std::uint64_t seed, std::int64_t epoch) {
+  std::vector<std::int64_t> order(samples);
+  std::iota(order.begin(), order.end(), 0);
+  const std::uint64_t stream = mix(mix(1, seed), epoch);
+  for (std::size_t left = order.size(); left > 1; --left) std::swap(order[left - 1], order[mix(stream, left) % left]);
+  return order;
+}
+
+}  // namespace
+
+Sampler::Sampler(int rank, int size, std::int64_t samples, SamplerOptions options)
+    : rank_(rank), samples_(samples), options_(std::move(options)) {
+  if (options_.batch_size < 1) fail("batch_size is ", options_.batch_size, "; it must be 1 or more");
+  if (samples < 0 || rank < 0 || rank >= size)
+    fail("no sampler for rank ", rank, " of ", size, " on ", samples, " samples");
+  options_.shares = normalise_shares(options_.shares, size);
+}
+
+std::optional<Share> Sampler::at(Position position) {
+  const std::int64_t total = std::min(options_.batch_size, samples_ - position.offset);
+  if (total <= 0 || (options_.drop_last && total < options_.batch_size)) return std::nullopt;
+  if (options_.shuffle && order_epoch_ != position.epoch) {
+    order_ = permutation(samples_, options_.seed, position.epoch);
+    order_epoch_ = position.epoch;
+  }
+  Share share{.total = total};
+  const auto [first, last] = share_range(options_.shares, rank_, total);
+  for (std::int64_t i = position.offset + first; i < position.offset + last; ++i) {
+    share.indices.push_back(options_.shuffle ? order_.at(i) : i);
+  }
+  return share;
+}
+
+std::optional<Share> Sampler::next() {
+  auto share = at(position_);
+  position_ = share ? Position{position_.epoch, position_.offset + share->total} : Position{position_.epoch + 1, 0};
+  return share;
+}
+
+void Sampler::seek(Position position) {
+  if (position.epoch < 0 || position.offset < 0 || position.offset > samples_) {
+    fail("sample ", position.offset, " of epoch ", position.epoch, " is outside a data set of ", samples_);
+  }
+  position_ = position;
+}
+
+void Sampler::resume(std::uint64_t seed, Position position) {
+  seek(position);
+  options_.seed = seed;
+  order_epoch_ = -1;
+}
+
+std::int64_t Sampler::batches_per_epoch() const {
+  return samples_ / options_.batch_size + (!options_.drop_last && samples_ % options_.batch_size != 0 ? 1 : 0);
+}
+
+}  // namespace covey

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <optional>
+
+#include "strategy/gradient_exchange.h"
+#include "strategy/report.h"
+
+namespace covey {
+
+/// One worker's gradients during a step: which exist, which have been offered, and how much they weigh.
+///
+/// The arena holds one sum for all passes of a step and the owners apply one weight to it. So when a pass has another
+/// share of its global batch than the pass before, the sum so far is rescaled to the new share.
+class LocalGradients {
+ public:
+  /// `exchanges` is by parameter. Without `weighted`, shares only tell whether a worker has samples at all.
+  LocalGradients(const Arena& arena, std::vector<GradientExchange*> exchanges, bool weighted);
+
+  void ready(std::size_t parameter);
+  void changed(std::size_t parameter);
+  void dropped(std::size_t parameter);
+  [[nodiscard]] bool exists(std::size_t parameter) const { return entries_.at(parameter).exists; }
+  void hold(bool hold) { hold_ = hold; }
+
+  void set_batch(double rows, double total);
+  /// False if another pass of this step has been declared: the shares of both must then be settled with all workers.
+  bool try_set_samples(double samples);
+  /// After a `next_pass` round. `own` is this worker's report in it.
+  void settle_shares(std::span<const Report> reports, const Report& own);
+  [[nodiscard]] double weight() const { return samples_; }
+
+  /// Offers whatever has not been, and fills in this worker's part of a report.
+  void describe(Intent intent, Report& report, std::span<std::uint8_t> exists);
+  /// The arena now holds the combined gradient of these parameters, and no other.
+  void become_reduced(std::span<const std::uint8_t> exists);
+  void forget_reduction() { reduced_ = false; }
+  [[nodiscard]] bool reduced() const { return reduced_; }
+  void end_step();
+
+ private:
+  struct Entry {
+    bool exists = false;
+    bool offered = false;
+    bool finite = true;
+    int passes = 0;
+    int passes_last_step = 0;
+  };
+
+  void check(std::size_t parameter);
+  void offer(std::size_t parameter);
+  void change_share(double samples, double share);
+  void adopt_batch();
+
+  const Arena& arena_;
+  std::vector<GradientExchange*> exchanges_;
+  bool weighted_;
+  std::vector<Entry> entries_;
+  std::pair<double, double> batch_{0, 0};
+  double samples_ = 1;
+  std::optional<double> share_;
+  double samples_seen_ = 0;
+  bool pass_counted_ = false;
+  bool in_progress_ = false;  // This step has had a backward pass.
+  bool declared_ = false;
+  bool accumulated_ = false;
+  bool reduced_ = false;
+  bool hold_ = false;
+};
+
+}  // namespace covey

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <array>
+
+#include "group/communicator.h"
+#include "state/slices.h"
+
+namespace covey {
+
+/// The other workers' arenas: attached where they share this host's memory, and reached by puts where they do not.
+class Replicas {
+ public:
+  /// Collective. Uses the ids from `id` to `id + 1`.
+  Replicas(std::shared_ptr<Communicator> communicator, std::uint64_t id, const Arena& arena);
+  Replicas(const Replicas&) = delete;
+  Replicas& operator=(const Replicas&) = delete;
+  ~Replicas();
+
+  /// Null for a rank on another host.
+  [[nodiscard]] std::byte* of(int rank, Arena::Half half) const;
+  /// The piece in every other arena on this host. Valid until the next call.
+  std::span<std::byte* const> nearby(Arena::Half half, const Piece& piece);
+  /// Starts sending this rank's copy of the piece to every other host.
+  void send_far(Arena::Half half, const Piece& piece) const;
+  [[nodiscard]] bool any_far() const { return !far_.empty(); }
+  /// Ranks of this host, this one among them.
+  [[nodiscard]] const std::vector<int>& near_ranks() const { return near_; }
+
+ private:
+  std::shared_ptr<Communicator> communicator_;
+  std::uint64_t id_;
+  std::vector<std::array<std::shared_ptr<net::Memory>, 2>> arenas_;
+  std::vector<int> near_;
+  std::vector<int> far_;
+  std::vector<std::byte*> places_;
+};
+
+}  // namespace covey

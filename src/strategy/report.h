@@ -1,0 +1,56 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "covey/training.h"
+
+/// Workers agree on what to do next by swapping reports. Every decision is a pure function of all the reports, so
+/// all workers make the same one.
+namespace covey {
+
+/// What a worker wants to do. The least intent of all is served; the other workers then report again.
+enum class Intent : std::uint8_t { next_pass, reduce, step, finish };
+
+/// Flags are bytes, since a peer's bool could hold any value.
+struct Report {
+  Intent intent = Intent::step;
+  std::uint8_t has_gradients = 0;
+  std::uint8_t not_finite = 0;
+  std::uint8_t reduced = 0;      ///< Its arena holds the combined gradients.
+  std::uint8_t accumulated = 0;  ///< Its gradients span passes whose shares may differ.
+  std::uint8_t stop = 0;
+  std::uint16_t unused = 0;
+  std::uint32_t rules_hash = 0;
+  std::uint32_t weights_hash = 0;
+  double samples = 0;       ///< Its weight, when `share` is not needed.
+  double share = -1;        ///< Of the global batch; negative if it does not know.
+  double next_samples = 0;  ///< For `next_pass`.
+  double samples_seen = 0;  ///< In all passes of this step.
+  double loss = 0;
+
+  [[nodiscard]] bool contributes() const { return has_gradients != 0 && samples > 0; }
+};
+
+Intent least_intent(std::span<const Report> reports);
+
+/// The factor on each worker's gradient; 0 for one that does not count.
+void weigh(std::span<const Report> reports, Combine combine, std::vector<double>& weights);
+
+/// The mean of the contributors' losses, by their samples.
+double mean_loss(std::span<const Report> reports);
+
+/// The first rank, among those that `counts`, whose `field` differs from the first one's.
+template <class Field, class Counts>
+std::optional<std::pair<int, int>> find_dissent(std::span<const Report> reports, Field field, Counts counts) {
+  int first = -1;
+  for (int rank = 0; rank < std::ssize(reports); ++rank) {
+    if (!counts(reports[rank])) continue;
+    if (first < 0) first = rank;
+    if (reports[rank].*field != reports[first].*field) return std::pair(first, rank);
+  }
+  return std::nullopt;
+}
+
+}  // namespace covey

@@ -1,0 +1,66 @@
+#include "strategy/strategy.h"
+
+#include <array>
+#include <cmath>
+
+#include "base/digest.h"
+#include "base/text.h"
+#include "group/on_rank.h"
+#include "strategy/all_reduce.h"
+
+namespace covey {
+namespace {
+
+constexpr std::array<std::string_view, 2> kStrategies = {"auto", "allreduce"};
+
+std::string summarise(const ModelDescription& model, const TrainingOptions& options) {
+  std::string summary = cat("strategy ", options.strategy, ", combine ", static_cast<int>(options.combine),
+                            ", clip_norm ", options.clip_norm, ", sync_batch_norm ", options.sync_batch_norm,
+                            ", overlap_forward ", model.overlap_forward, ", shares [", join(options.shares), "]");
+  for (const auto* tensors : {&model.parameters, &model.buffers}) {
+    for (const Tensor& tensor : *tensors) {
+      summary += cat("\n", tensor.name, " as ", tensor.type());
+      if (!tensor.strides.empty()) summary += cat(" with strides [", join(tensor.strides), "]");
+    }
+  }
+  return summary + "\nnothing more";
+}
+
+// Every rank throws the same error, which quotes the first difference from rank 0.
+void check_all_alike(const Group& group, const std::string& own) {
+  std::array hash = {checksum(own)};
+  std::vector<std::uint32_t> hashes(group.size());
+  group.all_gather(hash, hashes);
+  const auto other = std::ranges::find_if(hashes, [&](std::uint32_t value) { return value != hashes[0]; });
+  if (other == hashes.end()) return;
+  const int rank = static_cast<int>(other - hashes.begin());
+  const auto first = split(on_rank(group, 0, [&] { return own; }), '\n');
+  const auto second = split(on_rank(group, rank, [&] { return own; }), '\n');
+  const auto [ours, theirs] = std::ranges::mismatch(first, second);
+  if (ours == first.end() || theirs == second.end()) fail("the workers' models differ");
+  fail("the workers' models or options differ: ", group.communicator()->name(0), " has ", *ours, ", but ",
+       group.communicator()->name(rank), " has ", *theirs);
+}
+
+}  // namespace
+
+Combine parse_combine(std::string_view name) {
+  return parse_choice<Combine>("combine", name, std::array{"mean", "sum", "min", "max", "best"});
+}
+
+void check_strategy_name(std::string_view name) { parse_choice<int>("strategy", name, kStrategies); }
+
+std::unique_ptr<Strategy> make_strategy(const Group& group, ModelDescription model, const TrainingOptions& options) {
+  if (group.role() != Role::worker) {
+    fail("this task is ", group.role() == Role::evaluator ? "an evaluator" : "a parameter server",
+         " in its cluster description, and only chiefs and workers train");
+  }
+  check_strategy_name(options.strategy);
+  if (!std::isfinite(options.clip_norm) || options.clip_norm < 0) {
+    fail("clip_norm is ", options.clip_norm, "; it must be above 0, or 0 for no clipping");
+  }
+  check_all_alike(group, summarise(model, options));
+  return std::make_unique<AllReduce>(group, std::move(model), options);
+}
+
+}  // namespace covey

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "covey/group.h"
+#include "covey/training.h"
+#include "state/checkpoint.h"
+
+namespace covey {
+
+/// What an adapter tells the core about a model.
+struct ModelDescription {
+  std::vector<Tensor> parameters;  ///< Each once, in the order of the forward pass as far as it is known.
+  std::vector<Tensor> buffers;     ///< State that no gradient changes, such as running statistics.
+  bool has_local_batch_norm = false;
+  bool overlap_forward = false;  ///< The adapter calls wait_for_weights() before each use of a weight.
+};
+
+/// Everything between one backward pass and the next forward pass. Adapters know no more of the core than this.
+/// One thread at a time may call it.
+class Strategy {
+ public:
+  virtual ~Strategy() = default;
+
+  [[nodiscard]] virtual const Arena& arena() const = 0;
+
+  /// A backward pass has finished with this parameter's gradient in the arena.
+  virtual void gradient_ready(std::size_t parameter) = 0;
+  /// Something else has written it; or it is gone, as after zero_grad().
+  virtual void gradient_changed(std::size_t parameter) = 0;
+  virtual void gradient_dropped(std::size_t parameter) = 0;
+  [[nodiscard]] virtual bool has_gradient(std::size_t parameter) const = 0;
+  /// While set, gradients wait for step() instead of leaving during the backward pass.
+  virtual void hold_gradients(bool hold) = 0;
+
+  /// The next backward pass is a mean over this many samples. A second call in one step is collective.
+  virtual void set_samples(double samples) = 0;
+  /// A loader has handed out `rows` of a global batch of `total`; `total` is 0 once it has no more.
+  virtual void set_batch(double rows, double total) = 0;
+  /// This worker's weight in the current pass, in a unit that all workers share.
+  [[nodiscard]] virtual double pass_weight() const = 0;
+  virtual void set_loss(double loss) = 0;
+  /// By parameter.
+  virtual void set_rules(std::vector<Rule> rules) = 0;
+  /// Tells where the buffers are now, if the framework may have moved them.
+  virtual void move_buffers(std::span<const std::span<std::byte>> places) = 0;
+  virtual void request_stop() = 0;
+
+  /// Replaces the local gradients with the combined ones. The other workers may call this too, or step().
+  virtual void reduce_gradients() = 0;
+  /// Whether the arena holds the combined gradients.
+  [[nodiscard]] virtual bool gradients_are_reduced() const = 0;
+  virtual StepResult step() = 0;
+  /// For a worker with no batches left: takes part in the others' next step, or returns nothing once all are here.
+  virtual std::optional<StepResult> stand_in() = 0;
+
+  virtual void wait_for_weights(std::size_t parameter) = 0;
+  virtual void wait_for_all_weights() = 0;
+
+  [[nodiscard]] virtual std::int64_t steps() const = 0;
+  virtual OptimizerState& optimizer_state() = 0;
+  /// `state` gives the model, sampler and extra. Only rank 0 writes; on other ranks this returns at once.
+  virtual void save(const std::filesystem::path& folder, TrainingState state) = 0;
+  /// Collective. Returns the extra state.
+  virtual std::string load(const std::filesystem::path& folder, TrainingState state) = 0;
+};
+
+/// Collective. Every worker starts from rank 0's weights and buffers.
+std::unique_ptr<Strategy> make_strategy(const Group& group, ModelDescription model, const TrainingOptions& options);
+
+/// Refuses a name that is not a strategy.
+void check_strategy_name(std::string_view name);
+
+}  // namespace covey

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include "strategy/strategy.h"
+#include "torch/intercept.h"
+
+namespace covey::torch {
+
+/// The model's parameters and buffers under all their names, where they lie now.
+std::vector<Tensor> named_state(const ::torch::nn::Module& model);
+
+/// Ties a module's tensors to a strategy's arena, and tells the strategy what happens to their gradients.
+class Binding {
+ public:
+  Binding(const Group& group, ::torch::nn::Module& model, const TrainingOptions& options);
+  Binding(const Binding&) = delete;
+  Binding& operator=(const Binding&) = delete;
+  ~Binding();
+
+  [[nodiscard]] Strategy& strategy() const { return *strategy_; }
+  [[nodiscard]] std::size_t size() const { return parameters_.size(); }
+  [[nodiscard]] std::size_t index_of(const at::Tensor& parameter) const;
+  [[nodiscard]] std::vector<Tensor> state() const;
+
+  /// Catches up with whatever happened outside a backward pass: gradients cleared or edited, tensors replaced.
+  void notice_changes();
+  /// Points each grad() at the arena if the strategy has a gradient for it, and clears it if not.
+  void show_gradients();
+  void clear_gradients();
+  /// Tells autograd that the weights have changed.
+  void mark_updated();
+
+ private:
+  struct Parameter {
+    at::Tensor tensor;
+    at::Tensor weights;  // Views of the arena.
+    at::Tensor gradient;
+    std::int64_t gradient_version = 0;
+    decltype(::torch::autograd::impl::grad_accumulator(tensor)) accumulator;
+    std::uintptr_t hook = 0;
+  };
+
+  void hook(std::size_t index);
+  void unhook(std::size_t index);
+  /// Moves a gradient that autograd made into the arena. True if the arena's changed since the last call.
+  bool take_gradient(std::size_t index);
+
+  std::vector<std::pair<std::string, at::Tensor>> named_;
+  std::vector<Parameter> parameters_;
+  std::vector<at::Tensor> buffers_;
+  std::vector<std::span<std::byte>> buffer_places_;
+  std::shared_ptr<Strategy> strategy_;
+  std::shared_ptr<SynchronisedBatchNorm> batch_norm_;
+};
+
+}  // namespace covey::torch

@@ -1,0 +1,188 @@
+#include <cstdlib>
+
+#include "base/log.h"
+#include "base/termination.h"
+#include "covey/torch.h"
+#include "torch/binding.h"
+
+namespace covey::torch {
+
+struct Optimizer::State {
+  State(Group workers, ::torch::nn::Module& model, const TrainingOptions& options)
+      : group(std::move(workers)), binding(group, model, options), shares(options.shares), group_of(binding.size()) {}
+
+  [[nodiscard]] Strategy& strategy() const { return binding.strategy(); }
+  [[nodiscard]] double factor() const { return schedule ? schedule(strategy().steps()) : 1; }
+
+  void bring_up_to_date() {
+    binding.notice_changes();
+    std::vector<Rule> by_parameter(binding.size());
+    const double now = factor();
+    for (std::size_t index = 0; index < binding.size(); ++index) {
+      if (const auto number = group_of[index]) by_parameter[index] = rules[*number];
+      by_parameter[index].lr *= now;
+    }
+    strategy().set_rules(std::move(by_parameter));
+  }
+
+  TrainingState for_checkpoint(const std::string& extra) {
+    bring_up_to_date();
+    return {.model = binding.state(), .sampler = sampler ? &*sampler : nullptr, .extra = extra};
+  }
+
+  void after_step(const StepResult& result) {
+    binding.mark_updated();
+    if (!result.stop || sigterm_folder.empty()) return;
+    strategy().save(sigterm_folder, for_checkpoint("{}"));
+    if (group.rank() == 0)
+      log("stopped on request after step ", strategy().steps(), "; saved to ", sigterm_folder.string());
+    group.barrier();
+    group.close();
+    std::exit(kTerminatedStatus);
+  }
+
+  Group group;
+  Binding binding;
+  std::vector<double> shares;
+  std::vector<Rule> rules;
+  std::vector<std::optional<std::size_t>> group_of;
+  std::function<double(std::int64_t)> schedule;
+  std::optional<Sampler> sampler;
+  std::filesystem::path sigterm_folder;
+  int holds = 0;
+};
+
+Optimizer::Optimizer(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+Optimizer::~Optimizer() {
+  if (!state_ || std::uncaught_exceptions() > 0) return;
+  try {
+    net::Engine& engine = state_->group.communicator()->engine();
+    if (!engine.is_forked_copy() && engine.usable()) join();
+  } catch (const std::exception& error) {
+    log(error.what());
+  }
+}
+
+StepResult Optimizer::step(std::optional<double> loss) {
+  state_->bring_up_to_date();
+  if (loss) state_->strategy().set_loss(*loss);
+  const StepResult result = state_->strategy().step();
+  state_->after_step(result);
+  return result;
+}
+
+void Optimizer::zero_grad() { state_->binding.clear_gradients(); }
+
+void Optimizer::set_samples(double samples) {
+  state_->binding.notice_changes();
+  state_->strategy().set_samples(samples);
+}
+
+void Optimizer::reduce_gradients() {
+  state_->binding.notice_changes();
+  state_->strategy().reduce_gradients();
+  state_->binding.show_gradients();
+}
+
+Optimizer::NoSync Optimizer::no_sync() {
+  state_->strategy().hold_gradients(++state_->holds > 0);
+  return {nullptr, [state = state_](void*) { state->strategy().hold_gradients(--state->holds > 0); }};
+}
+
+void Optimizer::join() {
+  state_->bring_up_to_date();
+  while (const auto result = state_->strategy().stand_in()) state_->after_step(*result);
+}
+
+Rule& Optimizer::rule(std::size_t group) {
+  if (group >= state_->rules.size()) fail("there is no parameter group ", group, "; there are ", state_->rules.size());
+  return state_->rules[group];
+}
+
+void Optimizer::set_schedule(std::function<double(std::int64_t)> schedule) { state_->schedule = std::move(schedule); }
+double Optimizer::learning_rate(std::size_t group) const { return state_->rules.at(group).lr * state_->factor(); }
+std::int64_t Optimizer::steps() const { return state_->strategy().steps(); }
+
+Sampler& Optimizer::use_sampler(std::int64_t samples, SamplerOptions options) {
+  if (state_->sampler) fail("this optimizer has a sampler already; for evaluation, make a covey::Sampler of your own");
+  if (options.shares.empty()) options.shares = state_->shares;
+  return state_->sampler.emplace(state_->group.rank(), state_->group.size(), samples, std::move(options));
+}
+
+std::optional<Share> Optimizer::next_share() {
+  std::optional<Sampler>& sampler = state_->sampler;
+  if (!sampler) fail("next_share() needs use_sampler() first");
+  auto share = sampler->next();
+  state_->binding.notice_changes();
+  state_->strategy().set_batch(share ? static_cast<double>(share->indices.size()) : 0,
+                               share ? static_cast<double>(share->total) : 0);
+  return share;
+}
+
+void Optimizer::save(const std::filesystem::path& folder, const std::string& extra) {
+  state_->strategy().save(folder, state_->for_checkpoint(extra));
+}
+
+std::string Optimizer::load(const std::filesystem::path& folder) {
+  std::string extra = state_->strategy().load(folder, state_->for_checkpoint("{}"));
+  state_->binding.mark_updated();
+  return extra;
+}
+
+std::optional<std::string> Optimizer::resume(const std::filesystem::path& folder) {
+  if (!has_checkpoint(folder, state_->group)) return std::nullopt;
+  return load(folder);
+}
+
+void Optimizer::save_on_sigterm(const std::filesystem::path& folder) {
+  state_->sigterm_folder = folder;
+  watch_for_sigterm();
+}
+
+void Optimizer::request_stop() { state_->strategy().request_stop(); }
+
+Optimizer distribute(const Group& group, ::torch::nn::Module& model, const Rule& rule, const TrainingOptions& options) {
+  return distribute(group, model, std::vector<ParameterGroup>{{model.parameters(), rule}}, options);
+}
+
+Optimizer distribute(const Group& group, ::torch::nn::Module& model, const std::vector<ParameterGroup>& groups,
+                     const TrainingOptions& options) {
+  auto state = std::make_shared<Optimizer::State>(group, model, options);
+  for (const ParameterGroup& members : groups) {
+    for (const at::Tensor& parameter : members.parameters) {
+      const std::size_t index = state->binding.index_of(parameter);
+      if (state->group_of[index].value_or(state->rules.size()) != state->rules.size()) {
+        fail(state->strategy().arena().parameter(index).name, " is in more than one parameter group");
+      }
+      state->group_of[index] = state->rules.size();
+    }
+    state->rules.push_back(members.rule);
+  }
+  state->bring_up_to_date();
+  return Optimizer(std::move(state));
+}
+
+std::string load_weights(const Group& group, ::torch::nn::Module& model, const std::filesystem::path& folder) {
+  TrainingState state{.model = named_state(model)};
+  load_checkpoint(folder, group, state);
+  return state.extra;
+}
+
+Loader::Loader(Optimizer& optimizer, ::torch::Tensor inputs, ::torch::Tensor targets, SamplerOptions options)
+    : optimizer_(&optimizer),
+      sampler_(&optimizer.use_sampler(inputs.size(0), std::move(options))),
+      inputs_(std::move(inputs)),
+      targets_(std::move(targets)) {
+  if (inputs_.size(0) != targets_.size(0))
+    fail("there are ", inputs_.size(0), " inputs and ", targets_.size(0), " targets");
+}
+
+Loader::Batch Loader::next() {
+  const auto share = optimizer_->next_share();
+  if (!share) return {};
+  const at::Tensor indices = at::tensor(share->indices, at::kLong);
+  return {inputs_.index_select(0, indices), targets_.index_select(0, indices)};
+}
+
+}  // namespace covey::torch

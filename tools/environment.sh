@@ -1,0 +1,63 @@
+# Sourced by ./dev: makes and activates the environment that Covey is built in.
+# shellcheck shell=bash
+cache=${COVEY_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/covey}
+
+apt_install() {
+  local sudo=()
+  [[ $EUID -eq 0 ]] || sudo=(sudo)
+  if ! command -v apt-get >/dev/null; then
+    echo "dev: this needs Debian's packages $*, or their equivalents" >&2
+    return 1
+  fi
+  echo "dev: installing Debian's packages: $*" >&2
+  "${sudo[@]}" apt-get update -qq >&2
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >&2
+}
+
+# Runs the rest of the line unless it has already succeeded for this content of FILE.
+once_for() {
+  local file=$1 stamp=$prefix/.covey-$(basename "$1")
+  shift
+  mkdir -p "$cache"
+  {
+    flock 9
+    cmp -s "$file" "$stamp" || { "$@" >&2 && cp "$file" "$stamp"; }
+  } 9>"$cache/.lock"
+}
+
+make_conda_environment() {
+  echo "dev: setting up $prefix with $1 (once; about 5 GB)"
+  if [[ $1 == micromamba ]]; then
+    micromamba create --yes --quiet --prefix "$prefix" --file "$root/environment.yml"
+  else
+    "$1" env update --quiet --prune --prefix "$prefix" --file "$root/environment.yml"
+  fi
+}
+
+make_debian_environment() {
+  # shellcheck disable=SC2046
+  apt_install $(grep -v '^#' "$root/tools/debian-packages.txt") && /usr/bin/python3 -m venv "$prefix"
+}
+
+activate_environment() {
+  local tool
+  for tool in micromamba mamba conda ''; do command -v "$tool" >/dev/null && break; done
+  if [[ -n $tool ]]; then
+    prefix=$cache/env
+    once_for "$root/environment.yml" make_conda_environment "$tool"
+    # The compiler by name, in place of conda's activation, whose flags would reach the caller's own builds.
+    export CXX=$prefix/bin/c++ CC=$prefix/bin/cc CMAKE_PREFIX_PATH=$prefix${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
+  else
+    prefix=$cache/venv
+    once_for "$root/tools/debian-packages.txt" make_debian_environment
+    once_for "$root/tools/requirements.txt" "$prefix/bin/pip" install --quiet -r "$root/tools/requirements.txt"
+  fi
+  export PATH=$root/build/release/bin:$prefix/bin:$PATH
+  export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root
+}
+
+# Test hosts are network namespaces, which only root can make.
+install_test_tools() {
+  [[ $EUID -ne 0 ]] || command -v ip nft ssh sshd | awk 'END { exit NR != 4 }' ||
+    apt_install iproute2 nftables openssh-client openssh-server
+}
