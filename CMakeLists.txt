@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(Covey VERSION 0.1.0 LANGUAGES CXX)
+project(Covey VERSION 0.1.0 LANGUAGES C CXX)
 
 option(COVEY_TORCH "Build the LibTorch adapter and `covey train`" ON)
 option(COVEY_DEVELOPER "Build tests, benchmarks and examples, with warnings as errors" OFF)

@@ -1,0 +1,14 @@
+find_package(GTest CONFIG REQUIRED)
+
+file(GLOB core_sources CONFIGURE_DEPENDS core/*.cpp)
+add_executable(core_tests ${core_sources})
+target_link_libraries(core_tests PRIVATE covey_strategy covey_cluster hwy::hwy GTest::gmock GTest::gtest_main)
+
+add_executable(probe probe.cpp)
+target_link_libraries(probe PRIVATE covey_strategy ${CMAKE_DL_LIBS})
+
+if(COVEY_TORCH)
+  file(GLOB torch_sources CONFIGURE_DEPENDS torch/*.cpp)
+  add_executable(torch_tests ${torch_sources})
+  target_link_libraries(torch_tests PRIVATE covey_torch GTest::gmock GTest::gtest_main)
+endif()

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+
+namespace covey::trainer {
+
+/// Runs this process's rank of the job, and returns the exit status.
+int train(const std::filesystem::path& job_file, const std::filesystem::path& out,
+          std::span<const std::string> settings);
+
+/// Prints an answer for each sample of `data`.
+void predict(std::filesystem::path folder, const std::filesystem::path& data, bool as_json);
+
+}  // namespace covey::trainer

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace covey::trainer {
+
+/// Splits delimited text into rows of trimmed cells. It skips empty rows and drops empty cells at a row's end.
+class Rows {
+ public:
+  Rows(std::string_view text, char separator) : rest_(text), separator_(separator) {}
+
+  bool next();
+
+  std::vector<std::string> cells;
+  int line = 0;  ///< Where the row begins, from 1.
+  bool unclosed_quote = false;
+
+ private:
+  std::string next_cell();
+
+  std::string_view rest_;
+  char separator_;
+  int next_line_ = 1;
+};
+
+/// A table as people save it: it finds the separator and the header, and skips any title above.
+class Csv {
+ public:
+  /// `expected` are names that tell a header from data where its cells alone do not.
+  Csv(std::string_view text, std::string file, std::optional<bool> header, std::span<const std::string> expected);
+
+  /// With no header they are "1", "2" and so on.
+  [[nodiscard]] const std::vector<std::string>& columns() const { return columns_; }
+  [[nodiscard]] bool has_header() const { return has_header_; }
+  /// By name in any letter case, or else by number from 1.
+  [[nodiscard]] std::optional<std::size_t> find(const std::string& name) const;
+
+  bool next();
+  [[nodiscard]] int line() const { return rows_.line; }
+  /// These refuse an empty cell.
+  [[nodiscard]] const std::string& text(std::size_t column) const;
+  double number(std::size_t column);
+
+ private:
+  void find_header(std::optional<bool> header, std::span<const std::string> expected);
+  [[noreturn]] void refuse(std::size_t column, const std::string& problem) const;
+
+  std::string file_;
+  Rows rows_;
+  std::vector<std::string> columns_;
+  bool has_header_ = false;
+  char decimal_mark_ = 0;
+};
+
+/// With a point or a comma.
+std::optional<double> parse_decimal(std::string text);
+
+}  // namespace covey::trainer

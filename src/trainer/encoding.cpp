@@ -1,0 +1,188 @@
+#include "trainer/encoding.h"
+
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <set>
+
+#include "base/bytes.h"
+#include "base/digest.h"
+#include "trainer/csv.h"
+
+namespace covey::trainer {
+namespace {
+
+// `read(index, sample)` supplies each of `indices`.
+template <class Read>
+Scaling measure(std::span<const std::int64_t> indices, std::size_t width, std::size_t parts, Read read) {
+  std::vector<float> sample(width);
+  std::vector<float> origin(width);  // Sums about the first sample lose no digits to a large mean.
+  read(indices[0], origin.data());
+  std::vector<double> sums(parts);
+  std::vector<double> squares(parts);
+  const std::size_t run = width / parts;
+  for (const std::int64_t index : indices) {
+    read(index, sample.data());
+    for (std::size_t element = 0; element < width; ++element) {
+      const std::size_t part = element / run;
+      const double value = static_cast<double>(sample[element]) - origin[part * run];
+      sums[part] += value;
+      squares[part] += value * value;
+    }
+  }
+  Scaling scaling{{}, {}};
+  const auto count = static_cast<double>(indices.size() * run);
+  for (std::size_t part = 0; part < parts; ++part) {
+    const double mean = sums[part] / count;
+    const auto deviation = static_cast<float>(std::sqrt(std::max(0.0, squares[part] / count - mean * mean)));
+    scaling.mean.push_back(static_cast<float>(mean + origin[part * run]));
+    scaling.scale.push_back(deviation > 0 ? deviation : 1);
+  }
+  return scaling;
+}
+
+// Labels that are output numbers stay so. Any others take the outputs in sorted order.
+std::vector<std::string> find_classes(const Dataset& data, const Layer& last, std::int64_t outputs) {
+  std::set<std::pair<double, std::string>> found;
+  bool are_outputs = true;
+  for (const Split* split : {&data.train, &data.test}) {
+    for (const std::string& label : std::set(split->samples->labels.begin(), split->samples->labels.end())) {
+      const auto number = parse_number<std::int64_t>(label).value_or(-1);
+      are_outputs = are_outputs && number >= 0 && number < outputs;
+      const double value = parse_decimal(label).value_or(0);
+      found.emplace(std::isnan(value) ? 0 : value, label);
+    }
+  }
+  std::vector<std::string> classes;
+  for (std::int64_t output = 0; are_outputs && output < outputs; ++output) classes.push_back(std::to_string(output));
+  for (auto entry = found.begin(); !are_outputs && entry != found.end(); ++entry) classes.push_back(entry->second);
+  if (std::ssize(classes) != outputs || outputs == 1) {
+    constexpr std::size_t kListed = 12;
+    fail(last.place, ": it has ", outputs, " outputs, but classification needs one for each of the ", found.size(),
+         " classes in the data: ", join(std::span(classes).first(std::min(kListed, classes.size()))),
+         classes.size() > kListed ? ", ...; for numbers, set model.task = \"regression\"" : "");
+  }
+  return classes;
+}
+
+void encode_classes(Dataset& data, const Layer& last, std::int64_t outputs) {
+  data.encoding.classes = find_classes(data, last, outputs);
+  std::map<std::string, float> numbers;
+  for (const std::string& name : data.encoding.classes) numbers.emplace(name, static_cast<float>(numbers.size()));
+  for (Split* split : {&data.train, &data.test}) {
+    for (const std::string& label : split->samples->labels) split->targets.push_back(numbers.at(label));
+  }
+}
+
+void encode_values(Dataset& data, const Layer& last, std::int64_t outputs, bool standardize) {
+  for (Split* split : {&data.train, &data.test}) {
+    split->targets = split->samples->values;
+    if (const auto width = std::ssize(split->targets) / split->samples->inputs.samples; width != outputs) {
+      fail(last.place, ": it has ", outputs, " outputs, but ", split->samples->file, " has ", width,
+           " targets for each sample");
+    }
+  }
+  if (!standardize) return;
+  data.encoding.targets = measure(data.train.indices, outputs, outputs, [&](std::int64_t index, float* to) {
+    std::copy_n(&data.train.targets[index * outputs], outputs, to);
+  });
+  for (Split* split : {&data.train, &data.test}) {
+    for (std::size_t at = 0; at < split->targets.size(); at += outputs)
+      data.encoding.targets.apply(std::span(split->targets).subspan(at, outputs));
+  }
+}
+
+Split whole(Samples samples) {
+  Split split{.indices = std::vector<std::int64_t>(samples.inputs.samples)};
+  std::iota(split.indices.begin(), split.indices.end(), 0);
+  split.samples = std::make_shared<const Samples>(std::move(samples));
+  return split;
+}
+
+// The same samples whatever the job's seed, so that runs can be compared.
+Split hold_out(Split& train, double fraction) {
+  const std::int64_t count = std::ssize(train.indices);
+  auto order = Sampler(0, 1, count, {.batch_size = count, .shuffle = true}).next().value_or(Share{}).indices;
+  const auto held = std::min<std::int64_t>(count - 1, std::llround(fraction * static_cast<double>(count)));
+  train.indices.assign(order.begin() + held, order.end());
+  std::ranges::sort(train.indices);
+  order.resize(held);
+  return {.samples = train.samples, .indices = std::move(order)};
+}
+
+}  // namespace
+
+void Scaling::apply(std::span<float> sample) const {
+  const std::size_t run = sample.size() / mean.size();
+  for (std::size_t part = 0; part < mean.size(); ++part) {
+    for (const float centre = mean[part], unit = scale[part]; float& value : sample.subspan(part * run, run))
+      value = (value - centre) / unit;
+  }
+}
+
+void Scaling::undo(std::span<float> sample) const {
+  const std::size_t run = sample.size() / mean.size();
+  for (std::size_t element = 0; element < sample.size(); ++element)
+    sample[element] = sample[element] * scale[element / run] + mean[element / run];
+}
+
+void Encoding::check(const Samples& samples, const ModelPlan& model) const {
+  const Array& array = samples.inputs;
+  if (array.width() != Array{.shape = shape}.width()) {
+    fail(samples.file, " has samples of shape [", join(array.shape), "], but the model's input is [", join(shape), "]");
+  }
+  const Layer& first = model.layers.front();
+  for (std::size_t element = 0; first.kind == Layer::Kind::embedding && element < array.samples * array.width();
+       ++element) {
+    const double token = array.at(element);
+    if (token < 0 || token >= static_cast<double>(first.vocabulary) || token != std::floor(token)) {
+      fail(samples.place(static_cast<std::int64_t>(element / array.width())), ": ", token,
+           " is not a token number from 0 to ", first.vocabulary - 1, ", as the embedding needs");
+    }
+  }
+}
+
+void Encoding::gather_inputs(const Samples& samples, std::span<const std::int64_t> indices, float* to) const {
+  const std::size_t width = samples.inputs.width();
+  for (const std::int64_t index : indices) {
+    samples.inputs.read(index, to);
+    inputs.apply({to, width});
+    to += width;
+  }
+}
+
+Dataset load_dataset(Job& job) {
+  const DataPlan& plan = job.data;
+  Dataset data;
+  Encoding& encoding = data.encoding;
+  data.train = whole(read_labelled(plan.train, plan, job.model.task, encoding.columns));
+  data.test = plan.test.inputs.empty() ? hold_out(data.train, plan.holdout)
+                                       : whole(read_labelled(plan.test, plan, job.model.task, encoding.columns));
+  const Array& inputs = data.train.samples->inputs;
+  encoding.shape = plan.shape.empty() ? inputs.shape : plan.shape;
+  for (const Split* split : {&data.train, &data.test}) encoding.check(*split->samples, job.model);
+
+  const Shape output = fit_shapes(job.model.layers, encoding.shape);
+  const Layer& last = job.model.layers.back();
+  if (output.size() != 1)
+    fail(last.place, ": the last layer gives shape [", join(output), "], but it must give a flat one");
+  job.model.task == Task::classification ? encode_classes(data, last, output[0])
+                                         : encode_values(data, last, output[0], plan.standardize);
+
+  if (job.model.layers.front().kind == Layer::Kind::embedding) {
+    if (plan.divide_by != 1) fail(plan.place, ": divide_by cannot apply to an embedding's token numbers");
+  } else if (plan.standardize) {
+    // By column for a table, by channel for an image.
+    encoding.inputs = measure(data.train.indices, inputs.width(), encoding.shape.size() == 2 ? 1 : encoding.shape[0],
+                              [&](std::int64_t index, float* to) { inputs.read(index, to); });
+  } else {
+    encoding.inputs.scale = {static_cast<float>(plan.divide_by)};
+  }
+  for (const Split* split : {&data.train, &data.test}) {
+    data.checksum = data.checksum * 3 + checksum(split->samples->inputs.bytes) +
+                    checksum(as_text(std::as_bytes(std::span(split->targets))));
+  }
+  return data;
+}
+
+}  // namespace covey::trainer

@@ -1,0 +1,50 @@
+#include "trainer/evaluation.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+namespace covey::trainer {
+
+double log_sum_exp(std::span<const float> scores) {
+  const double top = std::ranges::max(scores);
+  double sum = 0;
+  for (const float score : scores) sum += std::exp(score - top);
+  return top + std::log(sum);
+}
+
+Evaluation evaluate(const Group& group, Learner& learner, const Dataset& data, const Job& job) {
+  const Split& test = data.test;
+  const bool classifies = job.model.task == Task::classification;
+  std::array<double, 3> sums{};
+  auto& [loss, metric, count] = sums;
+  Sampler sampler(group.rank(), group.size(), std::ssize(test.indices),
+                  {.batch_size = job.sampling.batch_size, .shares = job.training.shares});
+  while (auto share = sampler.next()) {
+    if (share->indices.empty()) continue;
+    for (std::int64_t& index : share->indices) index = test.indices[index];
+    const std::vector<float> outputs = learner.infer(*test.samples, share->indices);
+    const std::size_t width = outputs.size() / share->indices.size();
+    for (std::size_t row = 0; row < share->indices.size(); ++row, ++count) {
+      const auto scores = std::span(outputs).subspan(row * width, width);
+      if (classifies) {
+        const auto label = static_cast<std::ptrdiff_t>(test.targets[share->indices[row]]);
+        loss += log_sum_exp(scores) - scores[label];
+        metric += std::ranges::max_element(scores) - scores.begin() == label ? 1 : 0;
+      }
+      for (std::size_t output = 0; !classifies && output < width; ++output) {
+        const std::vector<float>& scale = data.encoding.targets.scale;
+        const double square = std::pow(scores[output] - test.targets[share->indices[row] * width + output], 2) /
+                              static_cast<double>(width);
+        loss += square;
+        metric += square * std::pow(scale[output % scale.size()], 2);
+      }
+    }
+  }
+  group.all_reduce(sums);
+  return {.loss = loss / count,
+          .metric = classifies ? metric / count : std::sqrt(metric / count),
+          .samples = std::llround(count)};
+}
+
+}  // namespace covey::trainer

@@ -1,0 +1,172 @@
+#include "trainer/learner.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/conv.h>
+#include <torch/nn/modules/embedding.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/nn/modules/normalization.h>
+
+#include "covey/torch.h"
+
+namespace covey::trainer {
+namespace {
+
+namespace nn = ::torch::nn;
+using at::Tensor;
+using Kind = Layer::Kind;
+
+// Its children are named by position, as nn.Sequential's are, so that PyTorch can load the weights.
+class Stack : public nn::Module {
+ public:
+  explicit Stack(const std::vector<Layer>& layers) {
+    for (const Layer& layer : layers) steps_.emplace_back(layer.input, build(layer, std::to_string(steps_.size())));
+  }
+
+  Tensor forward(Tensor x) const {
+    for (const auto& [shape, step] : steps_) x = step(x.dim() == std::ssize(shape) ? x.unsqueeze(1) : x);
+    return x;
+  }
+
+ private:
+  using Step = std::function<Tensor(const Tensor&)>;
+
+  template <class Holder>
+  Step add(const std::string& name, const Holder& module) {
+    return [own = register_module(name, module)](const Tensor& x) { return own->forward(x); };
+  }
+
+  Step build(const Layer& layer, const std::string& name) {
+    const std::int64_t channels = layer.input[0];
+    switch (layer.kind) {
+      case Kind::linear: return add(name, nn::Linear(nn::LinearOptions(channels, layer.width).bias(layer.bias)));
+      case Kind::conv: {
+        const auto options = nn::Conv2dOptions(channels, layer.width, layer.kernel);
+        nn::Conv2d conv(nn::Conv2dOptions(options).stride(layer.stride).padding(layer.padding).bias(layer.bias));
+        // Convolution and pooling are much faster on a CPU with the channels last, and the weight's order decides.
+        conv->weight.set_data(conv->weight.detach().to(at::MemoryFormat::ChannelsLast));
+        return add(name, conv);
+      }
+      case Kind::max_pool:
+        return [layer](const Tensor& x) { return at::max_pool2d(x, layer.kernel, layer.stride, layer.padding); };
+      case Kind::avg_pool:
+        return [layer](const Tensor& x) { return at::avg_pool2d(x, layer.kernel, layer.stride, layer.padding); };
+      case Kind::global_avg_pool: return [](const Tensor& x) { return x.dim() == 4 ? x.mean({2, 3}) : x.mean(1); };
+      case Kind::batch_norm:
+        return layer.input.size() == 1 ? add(name, nn::BatchNorm1d(channels)) : add(name, nn::BatchNorm2d(channels));
+      case Kind::layer_norm: {
+        const Shape over = layer.input.size() == 2 ? Shape{layer.input[1]} : layer.input;
+        return add(name, nn::LayerNorm(nn::LayerNormOptions(over)));
+      }
+      case Kind::group_norm: return add(name, nn::GroupNorm(layer.width, channels));
+      case Kind::dropout:
+        return [this, rate = layer.rate](const Tensor& x) { return at::dropout(x, rate, is_training()); };
+      case Kind::embedding:
+        return [look_up = add(name, nn::Embedding(layer.vocabulary, layer.width))](const Tensor& x) {
+          return look_up(x.to(at::kLong));
+        };
+      case Kind::flatten: return [](const Tensor& x) { return x.flatten(1); };
+      case Kind::residual: {
+        const auto block = register_module(name, std::make_shared<nn::Module>());
+        return [body = block->register_module("layers", std::make_shared<Stack>(layer.body)),
+                shortcut = block->register_module("shortcut", std::make_shared<Stack>(layer.shortcut))](
+                   const Tensor& x) { return body->forward(x) + shortcut->forward(x); };
+      }
+      case Kind::relu: return [](const Tensor& x) { return x.relu(); };
+      case Kind::leaky_relu: return [slope = layer.rate](const Tensor& x) { return at::leaky_relu(x, slope); };
+      case Kind::gelu: return [](const Tensor& x) { return at::gelu(x); };
+      case Kind::silu: return [](const Tensor& x) { return at::silu(x); };
+      case Kind::tanh: return [](const Tensor& x) { return x.tanh(); };
+      case Kind::sigmoid: break;
+    }
+    return [](const Tensor& x) { return x.sigmoid(); };
+  }
+
+  std::vector<std::pair<Shape, Step>> steps_;
+};
+
+void seed_generator(std::uint64_t seed) { at::Generator(at::detail::getDefaultCPUGenerator()).set_current_seed(seed); }
+
+}  // namespace
+
+struct Learner::Parts {
+  Tensor forward(const Samples& samples, std::span<const std::int64_t> indices, bool training) const {
+    Shape shape = encoding.shape;
+    shape.insert(shape.begin(), std::ssize(indices));
+    const Tensor inputs = at::empty(shape);
+    encoding.gather_inputs(samples, indices, inputs.data_ptr<float>());
+    if (model->is_training() != training) model->train(training);
+    return model->forward(inputs);
+  }
+
+  Task task;
+  const Encoding& encoding;
+  std::shared_ptr<Stack> model;
+  std::unique_ptr<torch::Optimizer> optimizer;
+};
+
+Learner::Learner(const ModelPlan& plan, const Encoding& encoding, std::uint64_t seed) {
+  seed_generator(seed);
+  parts_ = std::make_unique<Parts>(Parts{plan.task, encoding, std::make_shared<Stack>(plan.layers)});
+}
+
+Learner::~Learner() = default;
+
+const Sampler& Learner::distribute(const Group& group, const Job& job, std::int64_t samples) {
+  parts_->optimizer =
+      std::make_unique<torch::Optimizer>(torch::distribute(group, *parts_->model, job.rule, job.training));
+  parts_->optimizer->set_schedule(job.schedule);
+  return parts_->optimizer->use_sampler(samples, job.sampling);
+}
+
+std::optional<Share> Learner::next_share() { return parts_->optimizer->next_share(); }
+
+double Learner::backward(const Split& split, std::span<const std::int64_t> positions, double weight,
+                         std::uint64_t dropout_seed) {
+  std::vector<std::int64_t> indices(positions.size());
+  std::ranges::transform(positions, indices.begin(), [&](std::int64_t position) { return split.indices[position]; });
+  seed_generator(dropout_seed);
+  const Tensor outputs = parts_->forward(*split.samples, indices, true);
+  const std::int64_t width = parts_->task == Task::regression ? outputs.size(1) : 1;
+  const Tensor targets = at::empty({std::ssize(indices), width});
+  float* to = targets.data_ptr<float>();
+  for (const std::int64_t index : indices) to = std::copy_n(&split.targets[index * width], width, to);
+  // An empty share still runs both passes: synchronised batch norm needs every worker.
+  const Tensor loss = indices.empty() ? outputs.sum()
+                      : parts_->task == Task::regression
+                          ? at::mse_loss(outputs, targets)
+                          : at::cross_entropy_loss(outputs, targets.squeeze(1).to(at::kLong));
+  (loss * weight).backward();
+  return loss.item<double>();
+}
+
+StepResult Learner::step(double loss) {
+  const StepResult result = parts_->optimizer->step(loss);
+  parts_->optimizer->zero_grad();
+  return result;
+}
+
+std::int64_t Learner::steps() const { return parts_->optimizer->steps(); }
+double Learner::learning_rate() const { return parts_->optimizer->learning_rate(); }
+
+std::vector<float> Learner::infer(const Samples& samples, std::span<const std::int64_t> indices) {
+  const at::NoGradGuard no_grad;
+  const Tensor outputs = parts_->forward(samples, indices, false).contiguous();
+  return {outputs.data_ptr<float>(), outputs.data_ptr<float>() + outputs.numel()};
+}
+
+std::int64_t Learner::parameters() const {
+  std::int64_t count = 0;
+  for (const Tensor& parameter : parts_->model->parameters()) count += parameter.numel();
+  return count;
+}
+
+void Learner::save(const std::filesystem::path& folder, const std::string& extra) {
+  parts_->optimizer->save(folder, extra);
+}
+void Learner::load(const std::filesystem::path& folder) { parts_->optimizer->load(folder); }
+void Learner::load_weights(const std::filesystem::path& folder) {
+  torch::load_weights(init({}), *parts_->model, folder);
+}
+
+}  // namespace covey::trainer

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+
+#include "covey/group.h"
+#include "trainer/encoding.h"
+
+namespace covey::trainer {
+
+/// A job's model and its optimizer. All that needs LibTorch is behind this, so the rest compiles in seconds.
+class Learner {
+ public:
+  /// The layers' shapes must have been fitted. `encoding` must outlive this.
+  Learner(const ModelPlan& plan, const Encoding& encoding, std::uint64_t seed);
+  ~Learner();
+
+  /// Collective. The sampler counts positions in the training split.
+  const Sampler& distribute(const Group& group, const Job& job, std::int64_t samples);
+  std::optional<Share> next_share();
+  /// Adds the gradient of the mean loss, times `weight`, and returns that mean.
+  double backward(const Split& split, std::span<const std::int64_t> positions, double weight,
+                  std::uint64_t dropout_seed);
+  StepResult step(double loss);
+  [[nodiscard]] std::int64_t steps() const;
+  [[nodiscard]] double learning_rate() const;
+
+  /// The outputs for these samples of the file, one after the other, with dropout off.
+  std::vector<float> infer(const Samples& samples, std::span<const std::int64_t> indices);
+  [[nodiscard]] std::int64_t parameters() const;
+
+  void save(const std::filesystem::path& folder, const std::string& extra);
+  void load(const std::filesystem::path& folder);
+  /// For a model that is not being trained.
+  void load_weights(const std::filesystem::path& folder);
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace covey::trainer

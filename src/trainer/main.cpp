@@ -1,0 +1,18 @@
+// The half of `covey train` and `covey predict` that needs LibTorch. `covey` parses the command line and starts this.
+#include "base/log.h"
+#include "trainer/commands.h"
+
+int main(int argc, char** argv) {
+  try {
+    const std::vector<std::string> words(argv + 1, argv + argc);
+    if (words.size() >= 3 && words[0] == "train")
+      return covey::trainer::train(words[1], words[2], std::span(words).subspan(3));
+    if (words.size() != 4 || words[0] != "predict")
+      covey::fail("use covey train or covey predict, which start this program");
+    covey::trainer::predict(words[1], words[2], words[3] == "json");
+    return 0;
+  } catch (const std::exception& error) {
+    covey::log(error.what());
+    return 1;
+  }
+}

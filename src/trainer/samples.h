@@ -1,0 +1,33 @@
+#pragma once
+
+#include "trainer/array.h"
+#include "trainer/job.h"
+
+namespace covey::trainer {
+
+/// Which columns of a table are what. The training file settles them, and later files are matched by name.
+struct Columns {
+  std::vector<std::string> inputs;
+  std::vector<std::string> targets;
+  std::vector<std::size_t> places;  ///< Of the inputs and then the targets, for files that have no names.
+  std::size_t count = 0;
+  bool named = false;
+};
+
+/// What a data file, or a pair of them, holds.
+struct Samples {
+  std::string file;
+  Array inputs;
+  std::vector<std::string> labels;  ///< For classification.
+  std::vector<float> values;        ///< For regression.
+  std::vector<int> lines;           ///< Empty unless the inputs are a table.
+
+  /// "train.csv:12", or "images.npy: sample 11".
+  [[nodiscard]] std::string place(std::int64_t sample) const;
+};
+
+/// Fills `columns` in if it is empty, and otherwise follows it.
+Samples read_labelled(const DataFiles& files, const DataPlan& plan, Task task, Columns& columns);
+Samples read_unlabelled(const std::filesystem::path& path, const Columns& columns);
+
+}  // namespace covey::trainer

@@ -1,0 +1,213 @@
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "base/bytes.h"
+#include "base/log.h"
+#include "base/termination.h"
+#include "group/on_rank.h"
+#include "state/checkpoint.h"
+#include "state/shares.h"
+#include "trainer/commands.h"
+#include "trainer/evaluation.h"
+#include "trainer/progress.h"
+#include "trainer/record.h"
+
+namespace covey::trainer {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool has_batch_norm(const std::vector<Layer>& layers) {
+  return std::ranges::any_of(layers, [](const Layer& layer) {
+    return layer.kind == Layer::Kind::batch_norm || has_batch_norm(layer.body) || has_batch_norm(layer.shortcut);
+  });
+}
+
+class Run {
+ public:
+  Run(Group group, Job job, Dataset data, fs::path out)
+      : group_(std::move(group)),
+        job_(std::move(job)),
+        data_(std::move(data)),
+        out_(std::move(out)),
+        record_{.model = job_.model.source, .encoding = data_.encoding},
+        learner_(job_.model, data_.encoding, job_.sampling.seed),
+        progress_(group_.rank() == 0) {
+    const std::int64_t samples = std::ssize(data_.train.indices);
+    // Batch norm has no variance to divide by in a batch of one.
+    job_.sampling.drop_last =
+        has_batch_norm(job_.model.layers) && samples % job_.sampling.batch_size == 1 && samples > 1;
+    batches_ = Sampler(0, 1, samples, job_.sampling).batches_per_epoch();
+    const std::int64_t steps_per_epoch = (batches_ + job_.accumulate - 1) / job_.accumulate;
+    total_steps_ = job_.epochs * steps_per_epoch;
+    job_.schedule.total_steps = std::max(total_steps_, job_.schedule.warmup_steps + 1);
+    job_.schedule.step_size = job_.epochs_between_drops * steps_per_epoch;
+    if (learner_.parameters() == 0) fail(job_.model.layers.back().place, ": the model has no weights to train");
+    sampler_ = &learner_.distribute(group_, job_, samples);
+  }
+
+  int run() {
+    resume();
+    watch_for_sigterm();
+    if (epoch() >= job_.epochs) {
+      progress_.say(
+          cat(out_.string(), " has had its ", epoch(), " epochs; raise train.epochs, or choose another --out"));
+      return 0;
+    }
+    progress_.say(cat(learner_.steps() > 0 ? cat("resuming after step ", learner_.steps(), ": ") : "",
+                      learner_.parameters(), " weights, ", data_.train.indices.size(), " samples, ", group_.size(),
+                      group_.size() == 1 ? " worker" : " workers"));
+    while (epoch() < job_.epochs) {
+      if (!train_epoch()) {
+        save(RunFolder::kLatest);
+        progress_.say(cat("stopped after step ", learner_.steps(), "; the same command resumes from ", out_.string()));
+        group_.barrier();
+        return kTerminatedStatus;
+      }
+      end_epoch();
+    }
+    progress_.say(cat("done; the best and the latest checkpoint are in ", out_.string()));
+    return 0;
+  }
+
+ private:
+  [[nodiscard]] std::int64_t epoch() const { return sampler_->position().epoch; }
+
+  void resume() {
+    const fs::path latest = out_ / RunFolder::kLatest;
+    on_rank(group_, 0, [&] {
+      folder_ = std::make_unique<RunFolder>(out_);
+      return record_.to_json();  // A record that cannot be saved is refused now, not after an epoch.
+    });
+    if (has_checkpoint(latest, group_)) {
+      const Record saved =
+          Record::from_json(on_rank(group_, 0, [&] { return Record::read(latest).to_json(); }), latest.string());
+      if (saved.model != record_.model)
+        fail(out_.string(), " holds a run of another model; choose another --out, or remove it");
+      if (Record{.encoding = saved.encoding}.to_json() != Record{.encoding = record_.encoding}.to_json()) {
+        fail(out_.string(), " holds a run with other columns, classes or scaling; choose another --out, or remove it");
+      }
+      learner_.load(latest);
+      record_ = saved;
+    }
+    if (folder_) folder_->keep_metrics_up_to(epoch());
+  }
+
+  // False if a worker was told to stop.
+  bool train_epoch() {
+    const std::int64_t batch = job_.sampling.batch_size;
+    const std::int64_t end = std::min(sampler_->samples(), batches_ * batch);
+    for (std::int64_t left = 0; (left = end - sampler_->position().offset) > 0;) {
+      const std::int64_t in_step = std::min(left, job_.accumulate * batch);
+      double loss = 0;
+      double rows = 0;
+      for (std::int64_t taken = 0; taken < in_step;) {
+        const Share share = learner_.next_share().value_or(Share{.total = in_step});
+        const std::uint64_t seed =
+            mix(mix(mix(job_.sampling.seed, epoch()), sampler_->position().offset), group_.rank());
+        const auto own = static_cast<double>(share.indices.size());
+        loss += own * learner_.backward(data_.train, share.indices,
+                                        static_cast<double>(share.total) / static_cast<double>(in_step), seed);
+        rows += own;
+        taken += share.total;
+      }
+      const StepResult result = learner_.step(rows > 0 ? loss / rows : 0);
+      count(result);
+      if (result.stop) return false;
+      if (seconds_since(saved_) > job_.save_every_seconds) save(RunFolder::kLatest);
+    }
+    learner_.next_share();
+    return true;
+  }
+
+  void count(const StepResult& result) {
+    constexpr int kMaxSkippedInARow = 100;
+    skipped_in_a_row_ = result.applied ? 0 : skipped_in_a_row_ + 1;
+    if (skipped_in_a_row_ == kMaxSkippedInARow) diverged();
+    if (!result.applied) return;
+    record_.epoch_loss += result.loss * result.samples;
+    record_.epoch_samples += result.samples;
+    progress_.step(cat(epoch() + 1, "/", job_.epochs), learner_.steps(), total_steps_,
+                   record_.epoch_loss / record_.epoch_samples, result.samples);
+  }
+
+  [[noreturn]] void diverged() const {
+    fail("training has diverged by step ", learner_.steps(),
+         ": the gradients are no longer finite; lower optimizer.lr, or set data.standardize");
+  }
+
+  void end_epoch() {
+    if (record_.epoch_samples == 0) diverged();
+    const double loss = std::exchange(record_.epoch_loss, 0) / std::exchange(record_.epoch_samples, 0);
+    nlohmann::ordered_json line = {
+        {"epoch", epoch()}, {"step", learner_.steps()}, {"lr", learner_.learning_rate()}, {"train_loss", loss}};
+    std::string words = cat("epoch ", epoch(), "/", job_.epochs, "  loss ", fixed(loss, 4));
+    double score = -loss;
+    if (!data_.test.indices.empty()) {
+      const bool classifies = job_.model.task == Task::classification;
+      const Evaluation test = evaluate(group_, learner_, data_, job_);
+      line.update({{"test_loss", test.loss},
+                   {classifies ? "test_accuracy" : "test_rmse", test.metric},
+                   {"test_samples", test.samples}});
+      words += cat("  test loss ", fixed(test.loss, 4),
+                   classifies ? cat("  accuracy ", fixed(100 * test.metric, 2), "%") : cat("  rmse ", test.metric));
+      score = classifies ? test.metric : -test.loss;
+    }
+    line.update({{"workers", group_.size()}, {"seconds", record_.seconds + seconds_since(saved_)}});
+    if (folder_) folder_->append_metrics(line);
+    progress_.say(cat(words, "  ", fixed(line["seconds"], 1), " s"));
+    if (!record_.best_score || score > *record_.best_score) {
+      record_.best_score = score;
+      save(RunFolder::kBest);
+    }
+    save(RunFolder::kLatest);
+  }
+
+  // Rank 0 saves alone, so its clock decides when.
+  void save(const char* name) {
+    record_.seconds += seconds_since(saved_);
+    saved_ = Clock::now();
+    if (folder_) learner_.save(out_ / name, record_.to_json());
+  }
+
+  Group group_;
+  Job job_;
+  Dataset data_;
+  fs::path out_;
+  Record record_;
+  Learner learner_;
+  Progress progress_;
+  std::unique_ptr<RunFolder> folder_;
+  const Sampler* sampler_ = nullptr;
+  std::int64_t batches_ = 0;
+  std::int64_t total_steps_ = 0;
+  int skipped_in_a_row_ = 0;
+  Clock::time_point saved_ = Clock::now();
+};
+
+}  // namespace
+
+int train(const fs::path& job_file, const fs::path& out, std::span<const std::string> settings) {
+  const GroupOptions options = discover();
+  if (options.role != Role::worker) {
+    log("this task is no chief or worker, so it has nothing to do; the workers evaluate after each epoch");
+    return 0;
+  }
+  Job job = read_job(job_file, settings);
+  try {
+    normalise_shares(job.training.shares, options.size);
+  } catch (const Error& error) {
+    fail(job.train_place, ".shares: ", error.what());
+  }
+  const Group group = init(options);
+  Dataset data = load_dataset(job);
+  const std::string own =
+      cat(data.checksum, " ", job.epochs, " ", job.accumulate, " ", job.sampling.batch_size, " ", job.sampling.seed,
+          " ", job.sampling.shuffle, " ", job.data.holdout, " ", job.data.divide_by, " ", job.model.source);
+  if (on_rank(group, 0, [&] { return own; }) != own) {
+    fail("rank ", group.rank(), " has another job file or other data than rank 0; --sync copies them to every host");
+  }
+  return Run(group, std::move(job), std::move(data), out).run();
+}
+
+}  // namespace covey::trainer
