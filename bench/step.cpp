@@ -64,7 +64,7 @@ void run(const std::string& workload, const std::string& mode) {
     steps = {kWarmUp + std::max(16, static_cast<int>(kSeconds / times.back()))};
     group.broadcast(steps);
   }
-  if (optimizer && !(loss(0).item<double>() < first_loss)) covey::fail("the loss did not fall");
+  if (mode == "covey" && !(loss(0).item<double>() < first_loss)) covey::fail("the loss did not fall");
   std::sort(times.begin() + kWarmUp, times.end());
   std::array memory = {proportional_mib() - memory_before};
   group.all_reduce(memory, covey::Op::max);

@@ -31,7 +31,7 @@ class Toy {
     for (std::size_t index = strategy->arena().size(); index-- > 0;) {
       auto* to = reinterpret_cast<float*>(strategy->arena().gradient(index));
       for (std::size_t i = 0; const float weight : weights(index)) *to++ = static_cast<float>(gradient(weight, i++));
-      strategy->gradient_ready(index);
+      strategy->gradient_ready(index, false);
     }
   }
 

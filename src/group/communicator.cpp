@@ -13,7 +13,7 @@ using Kind = net::Call::Kind;
 // Up to here a call's time is mostly latency, so fewer rounds beat fewer bytes.
 constexpr std::size_t kSmallBytes = 16 * kKiB;
 // Within a host, parts stay in the cache between one rank's write and the other's read.
-constexpr std::size_t kLocalPartBytes = 32 * kKiB;
+constexpr std::size_t kLocalPartBytes = 64 * kKiB;
 constexpr std::size_t kLocalLanes = 4;
 
 void check(std::string_view call, const Buffer& buffer) {

@@ -55,7 +55,7 @@ void Executor::post(net::Router& router, std::uint32_t index, const schedules::S
   const std::span<std::byte> bytes = locate(lane.segment, step.place, step.part);
   if (step.action == Action::copy) {
     const std::byte* source = locate(lane.segment, Place::input, step.peer).data();
-    if (!bytes.empty() && source != bytes.data()) std::memcpy(bytes.data(), source, bytes.size());
+    if (!bytes.empty() && source != bytes.data()) kernels::copy(bytes.data(), source, bytes.size());
     return;
   }
   constexpr unsigned kOrdinalBits = 16;

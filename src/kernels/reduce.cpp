@@ -19,6 +19,25 @@ namespace covey::kernels::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+// Without F16C, Highway's float16 conversions lose infinities and NaNs; the compiler's do not.
+constexpr bool kNativeFloat16 = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2;
+
+void copy_any(void* to, const void* from, std::size_t bytes) {
+  constexpr std::size_t kAhead = kKiB;
+  const hn::CappedTag<std::uint8_t, kCacheLine> tag;
+  auto* target = static_cast<std::uint8_t*>(to);
+  const auto* source = static_cast<const std::uint8_t*>(from);
+  std::size_t at = 0;
+  for (; at + kCacheLine <= bytes; at += kCacheLine) {
+    if (at + kAhead < bytes) {
+      __builtin_prefetch(source + at + kAhead);
+      __builtin_prefetch(target + at + kAhead, 1);
+    }
+    for (std::size_t i = at; i < at + kCacheLine; i += hn::Lanes(tag)) hn::StoreU(hn::LoadU(tag, source + i), tag, target + i);
+  }
+  if (at < bytes) std::memcpy(target + at, source + at, bytes - at);
+}
+
 // Calls body(tag, index) over whole vectors, then over the last elements one at a time.
 template <class T, class Body>
 HWY_INLINE void for_lanes(std::size_t count, Body body) {
@@ -126,11 +145,16 @@ void widen_as(const Half* from, float* to, std::size_t count) {
 }
 
 void widen_half(DType dtype, const void* from, float* to, std::size_t count) {
-  if (dtype == DType::float16) return widen_as(static_cast<const hwy::float16_t*>(from), to, count);
-  return widen_as(static_cast<const hwy::bfloat16_t*>(from), to, count);
+  if (dtype == DType::bfloat16) return widen_as(static_cast<const hwy::bfloat16_t*>(from), to, count);
+  if (kNativeFloat16) return widen_as(static_cast<const hwy::float16_t*>(from), to, count);
+  std::copy_n(static_cast<const _Float16*>(from), count, to);
 }
 
 void narrow_half(DType dtype, const float* from, void* to, std::size_t count) {
+  if (dtype == DType::float16 && !kNativeFloat16) {
+    std::transform(from, from + count, static_cast<_Float16*>(to), [](float value) { return static_cast<_Float16>(value); });
+    return;
+  }
   if (dtype == DType::float16) {
     for_lanes<float>(count, [=](auto tag, std::size_t i) HWY_ATTR {
       const hn::Rebind<hwy::float16_t, decltype(tag)> half;
@@ -152,6 +176,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace covey::kernels {
 
+HWY_EXPORT(copy_any);
 HWY_EXPORT(reduce_native);
 HWY_EXPORT(divide_native);
 HWY_EXPORT(all_finite_any);
@@ -175,6 +200,8 @@ void for_widened_tiles(DType dtype, const void* values, std::size_t count, Body 
 }
 
 }  // namespace
+
+void copy(void* to, const void* from, std::size_t bytes) { HWY_DYNAMIC_DISPATCH(copy_any)(to, from, bytes); }
 
 void reduce(DType dtype, Op op, void* into, const void* from, std::size_t count) {
   if (!is_half(dtype)) return HWY_DYNAMIC_DISPATCH(reduce_native)(dtype, op, into, from, count);

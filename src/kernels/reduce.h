@@ -5,6 +5,10 @@
 /// Element-wise kernels, in the widest SIMD that this CPU has. Pointers need no alignment beyond their element's.
 namespace covey::kernels {
 
+/// For bytes on their way between cores. The C library's copy is up to five times slower there on AMD processors,
+/// depending on how the two pointers are aligned.
+void copy(void* to, const void* from, std::size_t bytes);
+
 /// into[i] = op(into[i], from[i]), where `mean` sums. The bits do not depend on the order of the two operands, and
 /// min and max pass a NaN on.
 void reduce(DType dtype, Op op, void* into, const void* from, std::size_t count);

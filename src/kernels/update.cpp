@@ -236,7 +236,7 @@ void update(const Rule& rule, const Gradient& gradient, const Weights& weights) 
     HWY_DYNAMIC_DISPATCH(update_native)(rule, {.dtype = wide, .count = length, .terms = terms}, part);
     if (is_half(dtype)) narrow(dtype, widened.floats(), weights.own + offset, length);
     for (std::byte* replica : weights.replicas) {
-      std::memcpy(replica + offset, weights.own + offset, length * size_of(dtype));
+      kernels::copy(replica + offset, weights.own + offset, length * size_of(dtype));
     }
   });
 }
@@ -248,7 +248,7 @@ void combine(const Gradient& gradient, std::span<std::byte* const> targets) {
       if (is_half(gradient.dtype)) {
         narrow(gradient.dtype, tile.floats(), target + first * width, length);
       } else {
-        std::memcpy(target + first * width, tile.bytes(), length * width);
+        kernels::copy(target + first * width, tile.bytes(), length * width);
       }
     }
   });

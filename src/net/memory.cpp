@@ -1,11 +1,14 @@
 #include "net/memory.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
 #include <algorithm>
 
+#include "base/elements.h"
+#include "base/environment.h"
 #include "base/text.h"
 
 namespace covey::net {
@@ -20,14 +23,36 @@ std::byte* map(void* at, std::size_t bytes, int flags, int descriptor, std::size
   return static_cast<std::byte*>(data);
 }
 
+constexpr std::size_t kHugePage = 2 * kMiB;
+
+// A huge page needs an address that is a multiple of its size.
+std::byte* map_aligned(std::size_t bytes, int descriptor) {
+  constexpr int kPrivate = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  const int flags = descriptor >= 0 ? MAP_SHARED : kPrivate;
+  if (bytes < kHugePage) return map(nullptr, bytes, flags, descriptor, 0);
+  const std::size_t length = round_up(bytes, getpagesize());
+  std::byte* room = map(nullptr, length + kHugePage, kPrivate, -1, 0);
+  const std::size_t before = -reinterpret_cast<std::uintptr_t>(room) % kHugePage;
+  if (before > 0) munmap(room, before);
+  munmap(room + before + length, kHugePage - before);
+  return map(room + before, bytes, flags | MAP_FIXED, descriptor, 0);
+}
+
 }  // namespace
 
 Memory::Memory(Fd descriptor, std::size_t bytes)
     : descriptor_(std::move(descriptor)),
       size_(bytes),
-      data_(map(nullptr, bytes, descriptor_ ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
-                descriptor_.get(), 0)) {
+      data_(map_aligned(bytes, descriptor_.get())) {
   madvise(data_, mapped(size_), MADV_HUGEPAGE);  // Advice only: the host's settings decide.
+}
+
+void Memory::gather_into_huge_pages() const {
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1. An older kernel refuses it, which does no harm.
+  for (std::size_t at = 0; at + kHugePage <= size_; at += kHugePage) {
+    static_cast<void>(*static_cast<volatile std::byte*>(data_ + at));  // It takes one page to begin with.
+    if (madvise(data_ + at, kHugePage, kCollapse) != 0 && errno != EAGAIN) return;
+  }
 }
 
 Memory::~Memory() { munmap(data_, mapped(size_)); }
@@ -60,6 +85,12 @@ std::shared_ptr<Memory> Memory::mirror(std::size_t offset, std::size_t bytes) co
   map(both->data(), bytes, MAP_SHARED | MAP_FIXED, descriptor(), offset);
   map(both->data() + bytes, bytes, MAP_SHARED | MAP_FIXED, descriptor(), offset);
   return both;
+}
+
+void keep_freed_memory() {
+  if (get_variable("GLIBC_TUNABLES")) return;
+  mallopt(M_MMAP_THRESHOLD, 32 * kMiB);  // The most that it takes.
+  mallopt(M_TRIM_THRESHOLD, 1024 * kMiB);
 }
 
 }  // namespace covey::net

@@ -25,6 +25,9 @@ class Memory {
   /// Maps a range of shared memory twice in a row, so that whatever wraps around its end reads as contiguous.
   [[nodiscard]] std::shared_ptr<Memory> mirror(std::size_t offset, std::size_t bytes) const;
 
+  /// Most hosts never give shared memory huge pages unasked, and a matrix product over small ones is slower.
+  void gather_into_huge_pages() const;
+
   [[nodiscard]] std::byte* data() const { return data_; }
   [[nodiscard]] std::size_t size() const { return size_; }
   [[nodiscard]] int descriptor() const { return descriptor_.get(); }
@@ -36,5 +39,9 @@ class Memory {
   std::size_t size_;
   std::byte* data_;
 };
+
+/// Tells the C library to keep what the process frees. By default it hands a step's activations back to the kernel,
+/// and the next step pays a page fault for every 4 KiB of them. Does nothing if GLIBC_TUNABLES is set.
+void keep_freed_memory();
 
 }  // namespace covey::net

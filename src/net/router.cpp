@@ -208,7 +208,7 @@ void Router::deliver(const Transfer& transfer, const std::byte* payload) {
   if (transfer.reduce) {
     kernels::reduce(call.dtype, call.op, transfer.data, payload, transfer.bytes / size_of(call.dtype));
   } else if (payload != transfer.data && transfer.bytes > 0) {
-    std::memcpy(transfer.data, payload, transfer.bytes);
+    kernels::copy(transfer.data, payload, transfer.bytes);
   }
   finished_.push_back(transfer);
 }

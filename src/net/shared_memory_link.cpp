@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/text.h"
+#include "kernels/reduce.h"
 #include "net/link.h"
 #include "net/memory.h"
 
@@ -51,7 +52,7 @@ class SharedMemoryLink final : public Link {
     if (!has_room()) return false;
     std::byte* place = out_.at(out_.written);
     std::memcpy(place, &header, sizeof header);
-    if (header.bytes > 0) std::memcpy(place + sizeof header, payload, header.bytes);
+    kernels::copy(place + sizeof header, payload, header.bytes);
     out_.written += needed_;
     out_.counters->written = out_.written;
     wake_if(out_.counters->reader_sleeps);
@@ -68,7 +69,7 @@ class SharedMemoryLink final : public Link {
   std::optional<const std::byte*> payload(std::byte* into) override {
     const std::byte* place = in_.at(in_.consumed) + sizeof header_;
     if (into == nullptr) return place;
-    std::memcpy(into, place, header_.bytes);
+    kernels::copy(into, place, header_.bytes);
     return into;
   }
 

@@ -18,7 +18,7 @@ class AllReduce final : public Strategy {
   AllReduce(const Group& group, ModelDescription model, TrainingOptions options);
 
   [[nodiscard]] const Arena& arena() const override { return arena_; }
-  void gradient_ready(std::size_t parameter) override { gradients_.ready(parameter); }
+  void gradient_ready(std::size_t parameter, bool known_finite) override { gradients_.ready(parameter, known_finite); }
   void gradient_changed(std::size_t parameter) override { gradients_.changed(parameter); }
   void gradient_dropped(std::size_t parameter) override { gradients_.dropped(parameter); }
   [[nodiscard]] bool has_gradient(std::size_t parameter) const override { return gradients_.exists(parameter); }

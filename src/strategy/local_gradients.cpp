@@ -11,8 +11,9 @@ namespace covey {
 LocalGradients::LocalGradients(const Arena& arena, std::vector<GradientExchange*> exchanges, bool weighted)
     : arena_(arena), exchanges_(std::move(exchanges)), weighted_(weighted), entries_(arena.size()) {}
 
-void LocalGradients::ready(std::size_t parameter) {
+void LocalGradients::ready(std::size_t parameter, bool known_finite) {
   changed(parameter);
+  entries_[parameter].finite = known_finite;
   reduced_ = false;
   in_progress_ = true;
   if (!std::exchange(pass_counted_, true)) samples_seen_ += samples_;
@@ -23,7 +24,7 @@ void LocalGradients::ready(std::size_t parameter) {
 
 void LocalGradients::changed(std::size_t parameter) {
   entries_.at(parameter).exists = true;
-  entries_[parameter].offered = false;
+  entries_[parameter].offered = entries_[parameter].finite = false;
 }
 
 void LocalGradients::dropped(std::size_t parameter) {
@@ -39,7 +40,8 @@ void LocalGradients::dropped(std::size_t parameter) {
 
 void LocalGradients::check(std::size_t parameter) {
   const Tensor& tensor = arena_.parameter(parameter);
-  entries_[parameter].finite = kernels::all_finite(tensor.dtype, arena_.gradient(parameter), tensor.count());
+  bool& finite = entries_[parameter].finite;
+  finite = finite || kernels::all_finite(tensor.dtype, arena_.gradient(parameter), tensor.count());
 }
 
 // Checking here, while the gradient is still in the cache, spares the owners a second pass and names the culprit.
@@ -128,7 +130,7 @@ void LocalGradients::describe(Intent intent, Report& report, std::span<std::uint
 void LocalGradients::become_reduced(std::span<const std::uint8_t> exists) {
   for (std::size_t parameter = 0; parameter < entries_.size(); ++parameter) {
     entries_[parameter].exists = exists[parameter] != 0;
-    entries_[parameter].offered = false;
+    entries_[parameter].offered = entries_[parameter].finite = false;
   }
   reduced_ = true;
 }

@@ -16,7 +16,7 @@ class LocalGradients {
   /// `exchanges` is by parameter. Without `weighted`, shares only tell whether a worker has samples at all.
   LocalGradients(const Arena& arena, std::vector<GradientExchange*> exchanges, bool weighted);
 
-  void ready(std::size_t parameter);
+  void ready(std::size_t parameter, bool known_finite);
   void changed(std::size_t parameter);
   void dropped(std::size_t parameter);
   [[nodiscard]] bool exists(std::size_t parameter) const { return entries_.at(parameter).exists; }
@@ -41,7 +41,7 @@ class LocalGradients {
   struct Entry {
     bool exists = false;
     bool offered = false;
-    bool finite = true;
+    bool finite = false;  // Until it has been scanned or vouched for.
     int passes = 0;
     int passes_last_step = 0;
   };

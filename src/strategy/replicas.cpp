@@ -25,6 +25,7 @@ Replicas::Replicas(std::shared_ptr<Communicator> communicator, std::uint64_t id,
       arenas_[rank][half] = rank == own
                                 ? arena.memory(half)
                                 : engine.regions().attach(communicator_->job_rank(rank), id_ + half, arena.bytes());
+      arenas_[rank][half]->gather_into_huge_pages();
     }
     if (any_far()) engine.with_router([&](net::Router& router) { router.open_window(id_ + half, arena.memory(half)); });
   }

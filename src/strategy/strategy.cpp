@@ -60,6 +60,7 @@ std::unique_ptr<Strategy> make_strategy(const Group& group, ModelDescription mod
     fail("clip_norm is ", options.clip_norm, "; it must be above 0, or 0 for no clipping");
   }
   check_all_alike(group, summarise(model, options));
+  net::keep_freed_memory();
   return std::make_unique<AllReduce>(group, std::move(model), options);
 }
 

@@ -143,9 +143,11 @@ std::vector<Tensor> Binding::state() const { return describe_all(named_); }
 void Binding::hook(std::size_t index) {
   Parameter& parameter = parameters_[index];
   parameter.accumulator = ::torch::autograd::impl::grad_accumulator(parameter.tensor);
-  parameter.hook = parameter.accumulator->add_post_hook(std::make_unique<ArenaHook>(parameter.gradient, [this, index] {
-    if (take_gradient(index)) strategy_->gradient_ready(index);
-  }));
+  const auto on_ready = [this, index](bool known_finite) {
+    if (take_gradient(index)) strategy_->gradient_ready(index, known_finite);
+  };
+  const DType dtype = strategy_->arena().parameter(index).dtype;
+  parameter.hook = parameter.accumulator->add_post_hook(std::make_unique<ArenaHook>(parameter.gradient, dtype, on_ready));
 }
 
 void Binding::unhook(std::size_t index) {

@@ -12,6 +12,7 @@
 #include <numeric>
 
 #include "strategy/batch_norm.h"
+#include "strategy/linear.h"
 
 namespace covey::torch {
 namespace {
@@ -27,9 +28,9 @@ struct Passing : c10::impl::ExcludeDispatchKeyGuard {
   Passing() : ExcludeDispatchKeyGuard(kKey) {}
 };
 
-const ArenaHook* arena_hook(autograd::Node& accumulator) {
+ArenaHook* arena_hook(autograd::Node& accumulator) {
   for (const auto& hook : accumulator.post_hooks()) {
-    if (const auto* found = dynamic_cast<const ArenaHook*>(hook.get())) return found;
+    if (auto* found = dynamic_cast<ArenaHook*>(hook.get())) return found;
   }
   return nullptr;
 }
@@ -39,6 +40,17 @@ bool may_write_in_place(const Tensor& weight, autograd::Node& accumulator) {
   const auto* wanted = autograd::get_current_graph_task_exec_info();
   return !at::GradMode::is_enabled() && (wanted == nullptr || wanted->empty()) && accumulator.pre_hooks().empty() &&
          autograd::impl::hooks(weight).empty() && (!weight.grad().defined() || !weight.grad().is_sparse());
+}
+
+Tensor write_product(ArenaHook& hook, const Tensor& output, const Tensor& input) {
+  const auto rows = static_cast<std::int64_t>(linear::rows_per_block(input.size(1) * input.itemsize()));
+  for (std::int64_t first = 0; first < hook.slot.size(0); first += rows) {
+    Tensor block = hook.slot.slice(0, first, first + rows);
+    at::mm_out(block, output.slice(1, first, first + rows).t(), input);
+  }
+  const auto view = [&](const Tensor& tensor) { return Buffer(tensor.data_ptr(), tensor.numel(), hook.dtype); };
+  if (linear::product_is_finite(view(output), view(input), hook.slot.numel())) hook.finite_at = hook.slot._version();
+  return hook.slot;
 }
 
 // Autograd would allocate the weight's gradient, and we would then copy it: on wide layers that costs as much as the
@@ -60,14 +72,13 @@ struct Linear : autograd::Function<Linear> {
     autograd::variable_list gradients(3);
     if (context->needs_input_grad(1)) {
       const auto accumulator = autograd::impl::try_get_grad_accumulator(weight);
-      const ArenaHook* hook = accumulator ? arena_hook(*accumulator) : nullptr;
+      ArenaHook* hook = accumulator ? arena_hook(*accumulator) : nullptr;
       if (hook == nullptr || !may_write_in_place(weight, *accumulator)) {
         gradients[1] = output.t().mm(input);
       } else if (weight.grad().defined()) {
         weight.grad().addmm_(output.t(), input);
       } else {
-        Tensor slot = hook->slot;
-        weight.mutable_grad() = at::mm_out(slot, output.t(), input);
+        weight.mutable_grad() = write_product(*hook, output.contiguous(), input.contiguous());
       }
     }
     if (context->needs_input_grad(0)) gradients[0] = output.mm(weight);

@@ -20,19 +20,21 @@ at::Tensor intercepted(const at::Tensor& tensor);
 /// A linear layer that finds it there writes the weight's gradient straight into `slot`.
 class ArenaHook final : public ::torch::autograd::FunctionPostHook {
  public:
-  ArenaHook(at::Tensor gradient_slot, std::function<void()> on_ready)
-      : slot(std::move(gradient_slot)), on_ready_(std::move(on_ready)) {}
+  ArenaHook(at::Tensor gradient_slot, DType type, std::function<void(bool known_finite)> on_ready)
+      : slot(std::move(gradient_slot)), dtype(type), on_ready_(std::move(on_ready)) {}
 
   ::torch::autograd::variable_list operator()(const ::torch::autograd::variable_list& outputs,
                                               const ::torch::autograd::variable_list& /*inputs*/) override {
-    on_ready_();
+    on_ready_(std::exchange(finite_at, -1) == slot._version());
     return outputs;
   }
 
   at::Tensor slot;
+  DType dtype;
+  std::int64_t finite_at = -1;  ///< The version of `slot` that is known to be finite.
 
  private:
-  std::function<void()> on_ready_;
+  std::function<void(bool)> on_ready_;
 };
 
 /// While it lives, a batch norm whose weight or running mean is `marker` takes its statistics over all workers.

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "covey/buffer.h"
+
+/// A linear layer's weight gradient is the product of two thin matrices: the output's gradient and the input. Adapters
+/// compute it straight into the arena, by these rules.
+namespace covey::linear {
+
+/// How many rows of the gradient to compute at a time. A BLAS zeroes its whole result before it adds to it, which
+/// costs a second trip to memory unless the result fits in the cache.
+std::size_t rows_per_block(std::size_t row_bytes);
+
+/// True if the product, of `elements` numbers, cannot hold a NaN or an infinity. False where scanning it is cheaper.
+bool product_is_finite(const Buffer& left, const Buffer& right, std::size_t elements);
+
+}  // namespace covey::linear
