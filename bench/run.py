@@ -29,7 +29,9 @@ class Row:
 
     def show(self) -> str:
         ours, theirs = statistics.median(self.covey), statistics.median(self.peer)
-        verdict = "" if self.target is None else f"{self.target:.2f} {'met' if theirs / ours >= self.target else 'MISSED'}"
+        verdict = (
+            "" if self.target is None else f"{self.target:.2f} {'met' if theirs / ours >= self.target else 'MISSED'}"
+        )
         spread = f"{min(self.covey):.1f} to {max(self.covey):.1f}"
         return f"| {self.name} | {ours:.1f} {self.unit} ({spread}) | {theirs:.1f} | {theirs / ours:.2f} | {verdict} |"
 

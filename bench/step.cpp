@@ -18,12 +18,14 @@ namespace nn = torch::nn;
 
 nn::Sequential make_model(const std::string& name) {
   if (name == "mlp") {
-    return nn::Sequential(nn::Flatten(), nn::Linear(784, 2048), nn::ReLU(), nn::Linear(2048, 2048), nn::ReLU(), nn::Linear(2048, 10));
+    return nn::Sequential(nn::Flatten(), nn::Linear(784, 2048), nn::ReLU(), nn::Linear(2048, 2048), nn::ReLU(),
+                          nn::Linear(2048, 10));
   }
   if (name != "convnet") covey::fail("unknown workload ", name);
   const auto conv = [](int in, int out) { return nn::Conv2d(nn::Conv2dOptions(in, out, 5).padding(2)); };
-  return nn::Sequential(conv(1, 32), nn::ReLU(), nn::MaxPool2d(2), conv(32, 64), nn::ReLU(), nn::MaxPool2d(2), nn::Flatten(),
-                        nn::Linear(3136, 2048), nn::ReLU(), nn::Linear(2048, 1024), nn::ReLU(), nn::Linear(1024, 10));
+  return nn::Sequential(conv(1, 32), nn::ReLU(), nn::MaxPool2d(2), conv(32, 64), nn::ReLU(), nn::MaxPool2d(2),
+                        nn::Flatten(), nn::Linear(3136, 2048), nn::ReLU(), nn::Linear(2048, 1024), nn::ReLU(),
+                        nn::Linear(1024, 10));
 }
 
 // As the kernel counts it: a page that n processes map counts 1/n for each.
@@ -46,12 +48,16 @@ void run(const std::string& workload, const std::string& mode) {
   torch::manual_seed(0);
   nn::Sequential model = make_model(workload);
   std::unique_ptr<covey::torch::Optimizer> optimizer;
-  if (mode != "compute") optimizer = std::make_unique<covey::torch::Optimizer>(covey::torch::distribute(group, *model, covey::AdamW{.lr = 1e-5}));
+  if (mode != "compute")
+    optimizer =
+        std::make_unique<covey::torch::Optimizer>(covey::torch::distribute(group, *model, covey::AdamW{.lr = 1e-5}));
   torch::manual_seed(1 + group.rank());
   std::vector<std::pair<torch::Tensor, torch::Tensor>> batches(16);
   for (auto& batch : batches) batch = {torch::randn({rows, 1, 28, 28}), torch::randint(10, {rows})};
 
-  const auto loss = [&](std::size_t index) { return at::cross_entropy_loss(model->forward(batches[index].first), batches[index].second); };
+  const auto loss = [&](std::size_t index) {
+    return at::cross_entropy_loss(model->forward(batches[index].first), batches[index].second);
+  };
   const auto first_loss = loss(0).item<double>();
   std::vector<double> times;
   for (std::array steps = {kWarmUp + 1}; std::ssize(times) < steps[0];) {
@@ -69,9 +75,11 @@ void run(const std::string& workload, const std::string& mode) {
   std::array memory = {proportional_mib() - memory_before};
   group.all_reduce(memory, covey::Op::max);
   double model_mib = 0;
-  for (const torch::Tensor& parameter : model->parameters()) model_mib += static_cast<double>(parameter.nbytes()) / (1 << 20);
+  for (const torch::Tensor& parameter : model->parameters())
+    model_mib += static_cast<double>(parameter.nbytes()) / (1 << 20);
   if (group.rank() != 0) return;
-  std::cout << R"({"ms": )" << 1e3 * times[(kWarmUp + times.size()) / 2] << R"(, "mib": )" << memory[0] << R"(, "model_mib": )" << model_mib << "}\n";
+  std::cout << R"({"ms": )" << 1e3 * times[(kWarmUp + times.size()) / 2] << R"(, "mib": )" << memory[0]
+            << R"(, "model_mib": )" << model_mib << "}\n";
 }
 
 }  // namespace

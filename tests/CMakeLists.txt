@@ -12,3 +12,9 @@ if(COVEY_TORCH)
   add_executable(torch_tests ${torch_sources})
   target_link_libraries(torch_tests PRIVATE covey_torch GTest::gmock GTest::gtest_main)
 endif()
+
+# Built against the installed package by a test; listed here only so that clang-tidy knows how to compile it.
+if(COVEY_TORCH)
+  add_executable(example EXCLUDE_FROM_ALL ../examples/cpp/train.cpp)
+  target_link_libraries(example PRIVATE covey_torch)
+endif()

@@ -34,7 +34,8 @@ void sum(const covey::Group& group, std::vector<std::uint8_t>& values) {
   group.all_reduce(values);
   const std::size_t size = group.size();
   for (std::size_t i = 0; i < values.size(); ++i) {
-    if (values[i] != static_cast<std::uint8_t>(i % kPeriod * size + size * (size - 1) / 2)) fail("element ", i, " is wrong");
+    if (values[i] != static_cast<std::uint8_t>(i % kPeriod * size + size * (size - 1) / 2))
+      fail("element ", i, " is wrong");
   }
 }
 
@@ -52,7 +53,8 @@ void checkpoint(const covey::Group& group, const std::vector<std::string>& words
   const auto steps = static_cast<float>(toy.strategy->steps());
   std::vector<float> velocity(3);
   toy.strategy->optimizer_state().read(0, 0, std::as_writable_bytes(std::span(velocity)));
-  if (toy.weights(1).back() != -steps * (steps + 1) / 2 || velocity[2] != steps) fail("the parts are of different steps");
+  if (toy.weights(1).back() != -steps * (steps + 1) / 2 || velocity[2] != steps)
+    fail("the parts are of different steps");
   std::cout << steps << "\n";
 }
 

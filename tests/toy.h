@@ -12,7 +12,9 @@ class Toy {
     std::vector<float> zeros(std::ranges::max(sizes));
     ModelDescription model{.overlap_forward = overlap_forward};
     for (const std::int64_t size : sizes) {
-      model.parameters.push_back({.name = "p" + std::to_string(model.parameters.size()), .shape = {size}, .data = reinterpret_cast<std::byte*>(zeros.data())});
+      model.parameters.push_back({.name = "p" + std::to_string(model.parameters.size()),
+                                  .shape = {size},
+                                  .data = reinterpret_cast<std::byte*>(zeros.data())});
     }
     strategy = make_strategy(group, model, options);
     strategy->set_rules({sizes.size(), rule});
@@ -43,7 +45,8 @@ class Toy {
 
   [[nodiscard]] TrainingState state() const {
     TrainingState state;
-    for (std::size_t index = 0; index < strategy->arena().size(); ++index) state.model.push_back(strategy->arena().parameter(index));
+    for (std::size_t index = 0; index < strategy->arena().size(); ++index)
+      state.model.push_back(strategy->arena().parameter(index));
     return state;
   }
 

@@ -7,6 +7,7 @@
 
 #include <array>
 #include <csignal>
+#include <cstdlib>
 
 #include "base/text.h"
 #include "cluster/process.h"
@@ -77,6 +78,8 @@ class Shepherd {
     command.variables[kVictimFileVariable] = cat("/proc/", getpid(), "/fd/", victim_file_.get());
     if (assignment_.choose_port) choose_port(command);
     divide_cores(command);
+    // The search for the program goes by this process's own PATH.
+    if (command.variables.contains("PATH")) setenv("PATH", command.variables["PATH"].c_str(), 1);
     rank_ = spawn(command);
   }
 

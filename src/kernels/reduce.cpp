@@ -33,7 +33,8 @@ void copy_any(void* to, const void* from, std::size_t bytes) {
       __builtin_prefetch(source + at + kAhead);
       __builtin_prefetch(target + at + kAhead, 1);
     }
-    for (std::size_t i = at; i < at + kCacheLine; i += hn::Lanes(tag)) hn::StoreU(hn::LoadU(tag, source + i), tag, target + i);
+    for (std::size_t i = at; i < at + kCacheLine; i += hn::Lanes(tag))
+      hn::StoreU(hn::LoadU(tag, source + i), tag, target + i);
   }
   if (at < bytes) std::memcpy(target + at, source + at, bytes - at);
 }
@@ -152,7 +153,8 @@ void widen_half(DType dtype, const void* from, float* to, std::size_t count) {
 
 void narrow_half(DType dtype, const float* from, void* to, std::size_t count) {
   if (dtype == DType::float16 && !kNativeFloat16) {
-    std::transform(from, from + count, static_cast<_Float16*>(to), [](float value) { return static_cast<_Float16>(value); });
+    std::transform(from, from + count, static_cast<_Float16*>(to),
+                   [](float value) { return static_cast<_Float16>(value); });
     return;
   }
   if (dtype == DType::float16) {

@@ -118,8 +118,10 @@ void Engine::wait_locked(Lock& lock, const Operation& operation) {
 
 void Engine::drive(Lock& lock, const Operation& operation) {
   std::optional<Clock::time_point> idle_since;
+  Clock::time_point stalled_since;
+  std::optional<std::uint64_t> stalled_at;
   double next_log = settings_.timeout;
-  Deadline next_interrupt_check(kTickSeconds);
+  Deadline next_check(kTickSeconds);
   while (!operation.done && !failure_) {
     if (pump(false)) {
       idle_since.reset();
@@ -135,12 +137,13 @@ void Engine::drive(Lock& lock, const Operation& operation) {
     } else if (!pump(true)) {
       sleep(lock, true, kTickSeconds);
     }
-    if (next_interrupt_check.passed()) {
-      check_interrupt(lock);
-      next_interrupt_check = Deadline(kTickSeconds);
-    }
-    if (idle > next_log && !failure_) {
-      log_stall(operation, idle);
+    if (!next_check.passed()) continue;
+    check_interrupt(lock);
+    next_check = Deadline(kTickSeconds);
+    if (std::exchange(stalled_at, router_.transfers_finished()) != router_.transfers_finished())
+      stalled_since = Clock::now();
+    if (const double stalled = seconds_since(stalled_since); stalled > next_log && !failure_ && !operation.done) {
+      log_stall(operation, stalled);
       next_log *= 2;
     }
   }

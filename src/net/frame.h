@@ -46,7 +46,7 @@ struct FrameHeader {
   std::uint64_t tag = 0;       ///< The transfer's number within its call, or a put's offset.
   std::uint64_t bytes = 0;
   Call call;
-  std::uint64_t reserved = 0;
+  std::uint64_t slot = 0;  ///< Where a shared-memory link has put the payload.
 };
 static_assert(sizeof(FrameHeader) == kCacheLine);
 

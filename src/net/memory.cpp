@@ -41,9 +41,7 @@ std::byte* map_aligned(std::size_t bytes, int descriptor) {
 }  // namespace
 
 Memory::Memory(Fd descriptor, std::size_t bytes)
-    : descriptor_(std::move(descriptor)),
-      size_(bytes),
-      data_(map_aligned(bytes, descriptor_.get())) {
+    : descriptor_(std::move(descriptor)), size_(bytes), data_(map_aligned(bytes, descriptor_.get())) {
   madvise(data_, mapped(size_), MADV_HUGEPAGE);  // Advice only: the host's settings decide.
 }
 

@@ -123,6 +123,7 @@ bool Router::advance_operations() {
     const Transfer transfer = finished_[next++];
     transfer.operation->on_transfer(*this, transfer.lane);
   }
+  transfers_finished_ += finished_.size();
   finished_.clear();
   std::erase_if(operations_, [](const auto& operation) { return operation->done; });
   return true;

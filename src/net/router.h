@@ -69,6 +69,8 @@ class Router {
   void disarm(std::span<const pollfd> entries);
 
   [[nodiscard]] bool has_work() const;
+  /// Unlike the result of pump(), this does not count probes as progress.
+  [[nodiscard]] std::uint64_t transfers_finished() const { return transfers_finished_; }
   [[nodiscard]] const std::vector<std::shared_ptr<Operation>>& operations() const { return operations_; }
   [[nodiscard]] bool waits_for(int peer) const;
   [[nodiscard]] const Link* link(int peer) const { return peers_[peer].link.get(); }
@@ -116,6 +118,7 @@ class Router {
   std::vector<Transfer> finished_;
   std::map<std::uint64_t, std::shared_ptr<Memory>> windows_;
   std::size_t early_bytes_ = 0;
+  std::uint64_t transfers_finished_ = 0;
 };
 
 }  // namespace covey::net

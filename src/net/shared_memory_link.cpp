@@ -1,6 +1,8 @@
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cstring>
+#include <vector>
 
 #include "base/text.h"
 #include "kernels/reduce.h"
@@ -9,17 +11,25 @@
 
 // One ring of frames for each direction, each with one writer and one reader. The socket carries no data: a byte on
 // it wakes a peer that said it would sleep, and its end tells that the peer is gone.
+//
+// A large payload lies in a *slot*, which then belongs to its reader. So with traffic both ways, each rank writes to
+// lines that it has just read. Between distant cores that is over twice as fast as writing to lines that the peer
+// holds.
 namespace covey::net {
 namespace {
 
-constexpr std::size_t kRingBytes = 512 * kKiB;
+constexpr std::size_t kRingBytes = 128 * kKiB;
+constexpr std::size_t kMaxInlineBytes = 2 * kKiB;
+constexpr std::size_t kSlotsEach = 4;
 constexpr std::size_t kCountersBytes = 64 * kKiB;  // A whole number of pages on every platform.
-constexpr std::size_t kLinkBytes = kCountersBytes + 2 * kRingBytes;
+constexpr std::size_t kSlotsOffset = kCountersBytes + 2 * kRingBytes;
+constexpr std::size_t kLinkBytes = kSlotsOffset + 2 * kSlotsEach * kMaxPayload;
 
 // Two lines apart, since processors fetch lines in pairs.
 struct Counters {
   alignas(2 * kCacheLine) std::atomic<std::uint64_t> written;
   alignas(2 * kCacheLine) std::atomic<std::uint64_t> consumed;
+  std::atomic<std::uint64_t> slots_given_back;  // A bit for each.
   alignas(2 * kCacheLine) std::atomic<bool> reader_sleeps;
   alignas(2 * kCacheLine) std::atomic<bool> writer_sleeps;
 };
@@ -37,7 +47,11 @@ struct Ring {
   std::uint64_t consumed = 0;
 };
 
-std::size_t frame_bytes(const FrameHeader& header) { return sizeof header + round_up(header.bytes, kCacheLine); }
+bool takes_slot(const FrameHeader& header) { return header.bytes > kMaxInlineBytes; }
+
+std::size_t frame_bytes(const FrameHeader& header) {
+  return sizeof header + (takes_slot(header) ? 0 : round_up(header.bytes, kCacheLine));
+}
 
 class SharedMemoryLink final : public Link {
  public:
@@ -45,14 +59,22 @@ class SharedMemoryLink final : public Link {
       : socket_(std::move(socket)),
         memory_(std::move(memory)),
         out_(*memory_, first ? 0 : 1),
-        in_(*memory_, first ? 1 : 0) {}
+        in_(*memory_, first ? 1 : 0) {
+    for (std::size_t index = 0; index < kSlotsEach; ++index) slots_.push_back(first ? index : kSlotsEach + index);
+  }
 
   bool write(const FrameHeader& header, const std::byte* payload) override {
     needed_ = frame_bytes(header);
+    needs_slot_ = takes_slot(header);
     if (!has_room()) return false;
     std::byte* place = out_.at(out_.written);
-    std::memcpy(place, &header, sizeof header);
-    kernels::copy(place + sizeof header, payload, header.bytes);
+    FrameHeader placed = header;
+    if (needs_slot_) {
+      placed.slot = slots_.back();
+      slots_.pop_back();
+    }
+    kernels::copy(payload_at(place, placed), payload, header.bytes);
+    std::memcpy(place, &placed, sizeof placed);
     out_.written += needed_;
     out_.counters->written = out_.written;
     wake_if(out_.counters->reader_sleeps);
@@ -63,17 +85,23 @@ class SharedMemoryLink final : public Link {
     if (!has_frame()) return nullptr;
     std::memcpy(&header_, in_.at(in_.consumed), sizeof header_);
     if (header_.bytes > kMaxPayload) fail("a frame of ", header_.bytes, " bytes; the limit is ", kMaxPayload);
+    if (header_.slot >= 2 * kSlotsEach) fail("a frame in slot ", header_.slot, ", which does not exist");
     return &header_;
   }
 
   std::optional<const std::byte*> payload(std::byte* into) override {
-    const std::byte* place = in_.at(in_.consumed) + sizeof header_;
+    const std::byte* place = payload_at(in_.at(in_.consumed), header_);
     if (into == nullptr) return place;
     kernels::copy(into, place, header_.bytes);
     return into;
   }
 
   void pop() override {
+    if (takes_slot(header_)) slots_.push_back(header_.slot);
+    if (slots_.size() > kSlotsEach) {
+      in_.counters->slots_given_back |= 1ULL << slots_.front();
+      slots_.erase(slots_.begin());
+    }
     in_.consumed += frame_bytes(header_);
     in_.counters->consumed = in_.consumed;
     wake_if(in_.counters->writer_sleeps);
@@ -98,7 +126,22 @@ class SharedMemoryLink final : public Link {
   [[nodiscard]] bool shares_memory() const override { return true; }
 
  private:
+  [[nodiscard]] std::byte* payload_at(std::byte* frame, const FrameHeader& header) const {
+    return takes_slot(header) ? memory_->data() + kSlotsOffset + header.slot * kMaxPayload : frame + sizeof header;
+  }
+
+  // One at a time: a rank that held more than its half could leave the peer with none.
+  bool has_slot() {
+    const std::uint64_t given_back = slots_.empty() ? out_.counters->slots_given_back % (1U << (2 * kSlotsEach)) : 0;
+    if (given_back != 0) {
+      slots_.push_back(std::countr_zero(given_back));
+      out_.counters->slots_given_back &= ~(1ULL << slots_.back());
+    }
+    return !slots_.empty();
+  }
+
   bool has_room() {
+    if (needs_slot_ && !has_slot()) return false;
     if (out_.written + needed_ - out_.consumed > kRingBytes) out_.consumed = out_.counters->consumed;
     return out_.written + needed_ - out_.consumed <= kRingBytes;
   }
@@ -117,7 +160,9 @@ class SharedMemoryLink final : public Link {
   Ring out_;
   Ring in_;
   FrameHeader header_;
+  std::vector<std::uint64_t> slots_;  // Those that this rank may write, the last read last.
   std::size_t needed_ = 0;
+  bool needs_slot_ = false;
   bool ended_ = false;
 };
 

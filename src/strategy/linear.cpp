@@ -16,7 +16,9 @@ bool product_is_finite(const Buffer& left, const Buffer& right, std::size_t elem
   if (4 * (left.count + right.count) > elements || left.dtype == DType::float16) return false;
   // By Cauchy and Schwarz, no partial sum exceeds the product of the two norms.
   constexpr double kSafeSquare = 1e60;
-  return kernels::sum_of_squares(left.dtype, left.data, left.count) * kernels::sum_of_squares(right.dtype, right.data, right.count) < kSafeSquare;
+  return kernels::sum_of_squares(left.dtype, left.data, left.count) *
+             kernels::sum_of_squares(right.dtype, right.data, right.count) <
+         kSafeSquare;
 }
 
 }  // namespace covey::linear

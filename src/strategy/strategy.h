@@ -25,7 +25,8 @@ class Strategy {
 
   [[nodiscard]] virtual const Arena& arena() const = 0;
 
-  /// A backward pass has finished with this parameter's gradient in the arena. Unless it is `known_finite`, it is scanned.
+  /// A backward pass has finished with this parameter's gradient in the arena. Unless it is `known_finite`, it is
+  /// scanned.
   virtual void gradient_ready(std::size_t parameter, bool known_finite) = 0;
   /// Something else has written it; or it is gone, as after zero_grad().
   virtual void gradient_changed(std::size_t parameter) = 0;

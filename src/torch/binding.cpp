@@ -147,7 +147,8 @@ void Binding::hook(std::size_t index) {
     if (take_gradient(index)) strategy_->gradient_ready(index, known_finite);
   };
   const DType dtype = strategy_->arena().parameter(index).dtype;
-  parameter.hook = parameter.accumulator->add_post_hook(std::make_unique<ArenaHook>(parameter.gradient, dtype, on_ready));
+  parameter.hook =
+      parameter.accumulator->add_post_hook(std::make_unique<ArenaHook>(parameter.gradient, dtype, on_ready));
 }
 
 void Binding::unhook(std::size_t index) {

@@ -126,13 +126,13 @@ std::string read_data_file(const std::filesystem::path& path) {
   if (!file) fail_errno("cannot open " + path.string());
   std::string content;
   std::string block(kMiB, '\0');
-  for (int count = 0; (count = gzread(file.get(), block.data(), kMiB)) > 0;) {
+  for (int count = 1; count > 0;) {
+    count = gzread(file.get(), block.data(), kMiB);
+    int status = Z_OK;
+    if (const char* problem = gzerror(file.get(), &status); status != Z_OK) fail("cannot read ", problem);
     content.append(block.data(), count);
     if (content.size() > kMaxFileBytes) fail(path.string(), " holds more than the limit of 64 GiB");
   }
-  int status = Z_OK;
-  const char* problem = gzerror(file.get(), &status);
-  if (status != Z_OK) fail("cannot read ", problem);
   return content;
 }
 

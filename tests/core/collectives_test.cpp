@@ -29,7 +29,9 @@ std::vector<T> reduced(int size, std::size_t count, Op op) {
   std::vector<T> result = values_of<T>(0, count);
   for (int rank = 1; rank < size; ++rank) {
     std::ranges::transform(result, values_of<T>(rank, count), result.begin(), [&](T left, T right) {
-      return op == Op::min ? std::min(left, right) : op == Op::max ? std::max(left, right) : static_cast<T>(left + right);
+      return op == Op::min   ? std::min(left, right)
+             : op == Op::max ? std::max(left, right)
+                             : static_cast<T>(left + right);
     });
   }
   for (T& value : result) value = op == Op::mean ? static_cast<T>(value / static_cast<T>(size)) : value;
@@ -111,7 +113,8 @@ TEST_P(Collectives, BlockCallsPutEachBlockInItsPlace) {
       EXPECT_TRUE(whole == sum);
       group.all_to_all(input, whole);
       for (int rank = 0; rank < size; ++rank) {
-        EXPECT_TRUE(block(whole, rank, count) == block(values_of<std::int32_t>(rank, input.size()), group.rank(), count));
+        EXPECT_TRUE(block(whole, rank, count) ==
+                    block(values_of<std::int32_t>(rank, input.size()), group.rank(), count));
       }
       EXPECT_TRUE(input == values_of<std::int32_t>(group.rank(), input.size()));
     }
@@ -146,7 +149,8 @@ TEST_P(Collectives, BackgroundCallsFinishWithNobodyWaitingAndInAnyOrder) {
     std::vector<std::vector<double>> buffers;
     std::vector<Work> calls;
     buffers.reserve(kCounts.size());
-    for (const std::size_t count : kCounts) calls.push_back(group.all_reduce_async(buffers.emplace_back(values_of<double>(group.rank(), count))));
+    for (const std::size_t count : kCounts)
+      calls.push_back(group.all_reduce_async(buffers.emplace_back(values_of<double>(group.rank(), count))));
     while (group.rank() == 0 && !calls.back().done()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
     if (group.rank() % 2 == 1) std::ranges::reverse(calls);
     for (Work& call : calls) call.wait();

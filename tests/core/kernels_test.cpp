@@ -32,7 +32,9 @@ TEST_P(Kernels, ReductionsMatchAPlainLoopAtAnyLengthAndOffset) {
       auto from = noise(count + 3, 2);
       auto expected = into;
       for (std::size_t i = 1; i <= count; ++i) {
-        expected[i] = op == Op::sum ? into[i] + from[i + 2] : op == Op::min ? std::min(into[i], from[i + 2]) : std::max(into[i], from[i + 2]);
+        expected[i] = op == Op::sum   ? into[i] + from[i + 2]
+                      : op == Op::min ? std::min(into[i], from[i + 2])
+                                      : std::max(into[i], from[i + 2]);
       }
       reduce(DType::float32, op, into.data() + 1, from.data() + 3, count);
       ASSERT_EQ(into, expected);

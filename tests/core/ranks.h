@@ -20,7 +20,8 @@ struct Job {
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Job& job) {
-  return out << job.size << " ranks, spread " << static_cast<int>(job.spread) << ", algorithm " << static_cast<int>(job.algorithm);
+  return out << job.size << " ranks, spread " << static_cast<int>(job.spread) << ", algorithm "
+             << static_cast<int>(job.algorithm);
 }
 
 inline std::vector<Job> jobs(std::initializer_list<int> sizes) {
@@ -35,7 +36,8 @@ inline std::vector<Job> jobs(std::initializer_list<int> sizes) {
 
 class TableRendezvous final : public Rendezvous {
  public:
-  TableRendezvous(std::vector<Card>& cards, std::barrier<>& all_there, int rank) : cards_(cards), all_there_(all_there), rank_(rank) {}
+  TableRendezvous(std::vector<Card>& cards, std::barrier<>& all_there, int rank)
+      : cards_(cards), all_there_(all_there), rank_(rank) {}
   std::string key() override { return ""; }
   std::vector<Card> swap(const std::string& card) override {
     cards_[rank_].bytes = card;
@@ -64,7 +66,8 @@ inline std::vector<std::string> on_threads(int size, const std::function<void(in
   std::vector<std::string> errors(size);
   std::vector<std::jthread> threads;
   threads.reserve(size);
-  for (int rank = 0; rank < size; ++rank) threads.emplace_back([&, rank] { errors[rank] = error_of([&] { body(rank); }); });
+  for (int rank = 0; rank < size; ++rank)
+    threads.emplace_back([&, rank] { errors[rank] = error_of([&] { body(rank); }); });
   threads.clear();
   return errors;
 }

@@ -20,14 +20,18 @@ using testing::HasSubstr;
 using Variables = std::map<std::string, std::string>;
 
 GroupOptions found_in(const Variables& variables) {
-  return discover([&](const std::string& name) { return variables.contains(name) ? std::optional(variables.at(name)) : std::nullopt; });
+  return discover([&](const std::string& name) {
+    return variables.contains(name) ? std::optional(variables.at(name)) : std::nullopt;
+  });
 }
 
 std::string tf_config(const std::string& cluster, const std::string& type, const std::string& index) {
   return cat(R"({"cluster": {)", cluster, R"(}, "task": {"type": ")", type, R"(", "index": )", index, "}}");
 }
 
-std::string summary(const GroupOptions& options) { return cat(options.rank, "/", options.size, " at ", options.address, " ", options.port); }
+std::string summary(const GroupOptions& options) {
+  return cat(options.rank, "/", options.size, " at ", options.address, " ", options.port);
+}
 
 TEST(Discovery, FollowsTheOrderOfTheDesign) {
   Variables variables;
@@ -68,7 +72,8 @@ TEST(Discovery, ABadFormNamesItsFieldAndNeverTrainsAlone) {
       {{{"TF_CONFIG", tf_config(workers, "worker", R"("one")")}}, "task.index"},
       {{{"TF_CONFIG", tf_config(R"("worker": ["a"])", "worker", "0")}}, "cluster.worker[0]"},
       {{{"TF_CONFIG", R"({"cluster": {"worker": ["a:1", "b:1"]}})"}}, "task.type is missing"},
-      {{{"TF_CONFIG", R"({"sparseCluster": {"worker": {"1": "a:1"}}, "task": {"type": "worker", "index": 1}})"}}, "sparseCluster"},
+      {{{"TF_CONFIG", R"({"sparseCluster": {"worker": {"1": "a:1"}}, "task": {"type": "worker", "index": 1}})"}},
+       "sparseCluster"},
       {{{"RANK", "1"}}, "WORLD_SIZE is not"},
       {{{"RANK", "2"}, {"WORLD_SIZE", "2"}}, "RANK is '2'"},
       {{{"RANK", "1"}, {"WORLD_SIZE", "2"}}, "MASTER_ADDR is not"},
@@ -79,7 +84,11 @@ TEST(Discovery, ABadFormNamesItsFieldAndNeverTrainsAlone) {
 class Start : public testing::Test {
  protected:
   [[nodiscard]] GroupOptions options(int rank, int size) const {
-    return {.rank = rank, .size = size, .address = net::kLoopback, .port = reserved.local_address().port(), .start_timeout = 5};
+    return {.rank = rank,
+            .size = size,
+            .address = net::kLoopback,
+            .port = reserved.local_address().port(),
+            .start_timeout = 5};
   }
 
   net::Socket reserved = net::Socket::reserve(net::resolve(net::kLoopback, 0).front(), {});
@@ -140,7 +149,8 @@ TEST(Life, AThousandGroupsLeaveNothingBehind) {
   };
   const auto make = [](int groups) {
     for (int index = 0; index < groups; ++index) {
-      run({2, index % 2 == 0 ? Spread::one_host : Spread::own_hosts}, [](const Group& group) { group.split(0).barrier(); });
+      run({2, index % 2 == 0 ? Spread::one_host : Spread::own_hosts},
+          [](const Group& group) { group.split(0).barrier(); });
     }
   };
   make(20);

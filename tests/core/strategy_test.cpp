@@ -29,13 +29,15 @@ TEST_P(Steps, MomentumFollowsTheMeanWeightedBySamples) {
       double velocity = 0;
       for (int step = 0; step < 5; ++step) {
         toy.strategy->set_samples(group.rank() + 1);
-        toy.backward([&](double weight, std::size_t i) { return weight - (group.rank() + 1.0) * static_cast<double>(i % 7); });
+        toy.backward(
+            [&](double weight, std::size_t i) { return weight - (group.rank() + 1.0) * static_cast<double>(i % 7); });
         EXPECT_EQ(toy.step().samples, group.size() * (group.size() + 1) / 2);
         velocity = 0.5 * velocity + expected - pull;
         expected -= 0.1 * velocity;
       }
       for (std::size_t index = 0; index < sizes().size(); ++index) {
-        for (std::size_t i = 0; const float weight : toy.weights(index)) ASSERT_NEAR(weight, expected * static_cast<double>(i++ % 7), 1e-4);
+        for (std::size_t i = 0; const float weight : toy.weights(index))
+          ASSERT_NEAR(weight, expected * static_cast<double>(i++ % 7), 1e-4);
       }
     });
   }
@@ -45,7 +47,11 @@ TEST_P(Steps, GradientsCombineAsChosen) {
   run(GetParam(), [](const Group& group) {
     const auto size = static_cast<float>(group.size());
     const int best = group.size() / 2;
-    for (const auto& [combine, expected] : {std::pair(Combine::sum, size * (size + 1) / 2), {Combine::mean, (size + 1) / 2}, {Combine::min, 1}, {Combine::max, size}, {Combine::best, best + 1}}) {
+    for (const auto& [combine, expected] : {std::pair(Combine::sum, size * (size + 1) / 2),
+                                            {Combine::mean, (size + 1) / 2},
+                                            {Combine::min, 1},
+                                            {Combine::max, size},
+                                            {Combine::best, best + 1}}) {
       Toy toy(group, sizes(), SGD{.lr = 1}, {.combine = combine});
       toy.backward([&](double, std::size_t) { return group.rank() + 1; });
       toy.strategy->set_loss(std::abs(group.rank() - best));
@@ -110,7 +116,8 @@ TEST(Checkpoint, DamageAndOtherModelsAreRefusedAndNothingChanges) {
   std::filesystem::remove_all(folder);
 }
 
-std::vector<std::vector<std::int64_t>> global_batches(std::int64_t samples, const SamplerOptions& options, int workers, int epoch) {
+std::vector<std::vector<std::int64_t>> global_batches(std::int64_t samples, const SamplerOptions& options, int workers,
+                                                      int epoch) {
   std::vector<std::vector<std::int64_t>> batches;
   for (int rank = 0; rank < workers; ++rank) {
     Sampler sampler(rank, workers, samples, options);

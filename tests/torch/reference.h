@@ -52,7 +52,9 @@ struct Batch {
   Tensor x;
   Tensor y;
 
-  [[nodiscard]] Batch rows(std::int64_t first, std::int64_t end) const { return {x.slice(0, first, end), y.slice(0, first, end)}; }
+  [[nodiscard]] Batch rows(std::int64_t first, std::int64_t end) const {
+    return {x.slice(0, first, end), y.slice(0, first, end)};
+  }
   [[nodiscard]] Batch own() const { return rows(count() * rank() / size(), count() * (rank() + 1) / size()); }
   [[nodiscard]] std::int64_t count() const { return x.size(0); }
 };

@@ -10,7 +10,8 @@ namespace optim = torch::optim;
 using covey::torch::distribute;
 
 template <class Theirs, class Options>
-void compare(const covey::Rule& rule, const Options& options, torch::Dtype dtype = torch::kFloat, double tolerance = 5e-5) {
+void compare(const covey::Rule& rule, const Options& options, torch::Dtype dtype = torch::kFloat,
+             double tolerance = 5e-5) {
   const auto model = make<Net>(rank());  // Rank 0's weights must win.
   const auto expected = make<Net>(0);
   model->to(dtype);
@@ -37,30 +38,36 @@ void compare_in_both_precisions(const covey::Rule& rule, const Options& options)
 
 TEST(Rules, SGD) {
   compare_in_both_precisions<optim::SGD>(covey::SGD{.lr = 0.1}, optim::SGDOptions(0.1));
-  compare_in_both_precisions<optim::SGD>(covey::SGD{.lr = 0.05, .momentum = 0.9, .dampening = 0.2, .weight_decay = 0.01},
-                                         optim::SGDOptions(0.05).momentum(0.9).dampening(0.2).weight_decay(0.01));
+  compare_in_both_precisions<optim::SGD>(
+      covey::SGD{.lr = 0.05, .momentum = 0.9, .dampening = 0.2, .weight_decay = 0.01},
+      optim::SGDOptions(0.05).momentum(0.9).dampening(0.2).weight_decay(0.01));
   compare_in_both_precisions<optim::SGD>(covey::SGD{.lr = 0.05, .momentum = 0.9, .nesterov = true},
                                          optim::SGDOptions(0.05).momentum(0.9).nesterov(true));
 }
 
 TEST(Rules, Adam) {
   compare_in_both_precisions<optim::Adam>(covey::Adam{.eps = 1e-6}, optim::AdamOptions().eps(1e-6));
-  compare_in_both_precisions<optim::Adam>(covey::Adam{.beta1 = 0.8, .beta2 = 0.9, .eps = 1e-5, .weight_decay = 0.1, .amsgrad = true},
-                                          optim::AdamOptions().betas({0.8, 0.9}).eps(1e-5).weight_decay(0.1).amsgrad(true));
+  compare_in_both_precisions<optim::Adam>(
+      covey::Adam{.beta1 = 0.8, .beta2 = 0.9, .eps = 1e-5, .weight_decay = 0.1, .amsgrad = true},
+      optim::AdamOptions().betas({0.8, 0.9}).eps(1e-5).weight_decay(0.1).amsgrad(true));
 }
 
 TEST(Rules, AdamW) { compare_in_both_precisions<optim::AdamW>(covey::AdamW{}, optim::AdamWOptions()); }
 
 TEST(Rules, Adagrad) {
-  compare_in_both_precisions<optim::Adagrad>(covey::Adagrad{.lr = 1e-3, .eps = 1e-6}, optim::AdagradOptions(1e-3).eps(1e-6));
-  compare_in_both_precisions<optim::Adagrad>(covey::Adagrad{.lr_decay = 0.1, .weight_decay = 0.1, .initial_accumulator_value = 0.5},
-                                             optim::AdagradOptions().lr_decay(0.1).weight_decay(0.1).initial_accumulator_value(0.5));
+  compare_in_both_precisions<optim::Adagrad>(covey::Adagrad{.lr = 1e-3, .eps = 1e-6},
+                                             optim::AdagradOptions(1e-3).eps(1e-6));
+  compare_in_both_precisions<optim::Adagrad>(
+      covey::Adagrad{.lr_decay = 0.1, .weight_decay = 0.1, .initial_accumulator_value = 0.5},
+      optim::AdagradOptions().lr_decay(0.1).weight_decay(0.1).initial_accumulator_value(0.5));
 }
 
 TEST(Rules, RMSprop) {
-  compare_in_both_precisions<optim::RMSprop>(covey::RMSprop{.lr = 1e-4, .eps = 1e-6}, optim::RMSpropOptions(1e-4).eps(1e-6));
-  compare_in_both_precisions<optim::RMSprop>(covey::RMSprop{.lr = 1e-4, .eps = 1e-5, .weight_decay = 0.1, .momentum = 0.5, .centered = true},
-                                             optim::RMSpropOptions(1e-4).eps(1e-5).weight_decay(0.1).momentum(0.5).centered(true));
+  compare_in_both_precisions<optim::RMSprop>(covey::RMSprop{.lr = 1e-4, .eps = 1e-6},
+                                             optim::RMSpropOptions(1e-4).eps(1e-6));
+  compare_in_both_precisions<optim::RMSprop>(
+      covey::RMSprop{.lr = 1e-4, .eps = 1e-5, .weight_decay = 0.1, .momentum = 0.5, .centered = true},
+      optim::RMSpropOptions(1e-4).eps(1e-5).weight_decay(0.1).momentum(0.5).centered(true));
 }
 
 // A model and its reference, under SGD with momentum and decay.
@@ -125,7 +132,8 @@ TEST(Training, EachRankUsesItsOwnHeadAndTheIdleOneStays) {
   Pair<Heads> pair;
   for (int index = 0; index < 4; ++index) {
     pair.model->loss((rank() + index) % 2, batch(10 * index + rank(), 3)).backward();
-    for (int other = 0; other < size(); ++other) (pair.expected->loss((other + index) % 2, batch(10 * index + other, 3)) / size()).backward();
+    for (int other = 0; other < size(); ++other)
+      (pair.expected->loss((other + index) % 2, batch(10 * index + other, 3)) / size()).backward();
     pair.step_both();
   }
   pair.check();
@@ -169,7 +177,8 @@ TEST(Training, ClippingMatchesLibTorchs) {
     const Batch all = batch(index, 11);
     backward(*pair.model, pair.optimizer, all.own());
     pair.expected->loss(all.x, all.y).backward();
-    EXPECT_NEAR(pair.optimizer.step().gradient_norm, nn::utils::clip_grad_norm_(pair.expected->parameters(), 0.3), 1e-5);
+    EXPECT_NEAR(pair.optimizer.step().gradient_norm, nn::utils::clip_grad_norm_(pair.expected->parameters(), 0.3),
+                1e-5);
     pair.model->zero_grad();
     step(pair.theirs);
   }
@@ -178,7 +187,9 @@ TEST(Training, ClippingMatchesLibTorchs) {
 
 struct Tied : nn::Module {
   Tied() { output = register_parameter("output", tokens->weight); }
-  Tensor loss(const Tensor& ids) { return at::cross_entropy_loss(at::linear(tokens(ids).tanh(), output), (ids + 1) % 5); }
+  Tensor loss(const Tensor& ids) {
+    return at::cross_entropy_loss(at::linear(tokens(ids).tanh(), output), (ids + 1) % 5);
+  }
 
   nn::Embedding tokens = register_module("tokens", nn::Embedding(5, 8));
   Tensor output;
@@ -203,7 +214,9 @@ TEST(Training, TiedEmbeddingsStayTied) {
 TEST(Training, GroupsHaveTheirOwnRulesAndFollowTheSchedule) {
   const auto model = make<Net>(0);
   const auto expected = make<Net>(0);
-  auto optimizer = distribute(group(), *model, {{model->wide->parameters(), covey::SGD{.lr = 0.2}}, {model->last->parameters(), covey::Adagrad{.eps = 1e-4}}});
+  auto optimizer = distribute(
+      group(), *model,
+      {{model->wide->parameters(), covey::SGD{.lr = 0.2}}, {model->last->parameters(), covey::Adagrad{.eps = 1e-4}}});
   optimizer.set_schedule(covey::Schedule{.kind = covey::Schedule::Kind::step, .step_size = 2, .gamma = 0.5});
   optim::SGD first(expected->wide->parameters(), 0.2);
   optim::Adagrad second(expected->last->parameters(), optim::AdagradOptions().eps(1e-4));
@@ -259,7 +272,8 @@ TEST(Training, ANaNMakesAllSkipAndADroppedBatchCountsForNothing) {
   backward(*pair.model, pair.optimizer, all.own(), rank() == size() - 1 ? NAN : 1);
   testing::internal::CaptureStderr();
   EXPECT_FALSE(pair.optimizer.step().applied);
-  EXPECT_THAT(testing::internal::GetCapturedStderr(), testing::HasSubstr(rank() == 0 ? "rank " + std::to_string(size() - 1) : ""));
+  EXPECT_THAT(testing::internal::GetCapturedStderr(),
+              testing::HasSubstr(rank() == 0 ? "rank " + std::to_string(size() - 1) : ""));
   pair.optimizer.zero_grad();
   pair.check();
 
@@ -274,7 +288,8 @@ TEST(Training, BFloat16WeightsFollowTheReferenceWithinTheirPrecision) {
 }
 
 // 24 samples in batches of 6, through `workers` from wherever the folder's checkpoint stands; all if `steps` is 0.
-std::vector<std::int64_t> train_with_loader(const covey::Group& workers, Net& model, const std::filesystem::path& folder, int steps) {
+std::vector<std::int64_t> train_with_loader(const covey::Group& workers, Net& model,
+                                            const std::filesystem::path& folder, int steps) {
   const Batch all = batch(0, 24);
   auto optimizer = distribute(workers, model, covey::Adam{.lr = 0.01, .eps = 1e-5}, {.sync_batch_norm = true});
   covey::torch::Loader loader(optimizer, all.x, torch::arange(24), {.batch_size = 6, .shuffle = true, .seed = 3});

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+from hosts import Hosts
+from jobs import Processes
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("COVEY_", "MASTER_", "OMP_", "SLURM_")) or name in ("RANK", "WORLD_SIZE", "TF_CONFIG"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def start():
+    """Starts a process in the background, and ends it after the test."""
+    processes = Processes()
+    yield processes.start
+    processes.end()
+
+
+@pytest.fixture
+def make_hosts(tmp_path):
+    if os.geteuid() != 0:
+        pytest.skip("test hosts are network namespaces, which only root can make")
+    made = []
+
+    def make(count, **options):
+        made.append(Hosts(count, tmp_path / f"hosts{len(made)}", **options))
+        made[-1].create()
+        return made[-1]
+
+    yield make
+    for hosts in made:
+        hosts.remove()

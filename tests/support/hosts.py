@@ -1,0 +1,80 @@
+"""Test hosts: network namespaces on a bridge of their own, each with its own name, /etc/hosts and small /dev/shm."""
+
+import os
+import shutil
+
+from jobs import rank_variables, run
+
+PORT = 29500
+ENTER = (
+    'hostname "$1" && mount --bind "$2" /etc/hosts && mount -t tmpfs -o size=1m shm /dev/shm && shift 2 && exec "$@"'
+)
+
+
+class Hosts:
+    def __init__(self, count, folder, families=(4,)):
+        self.count, self.folder, self.families = count, folder, families
+        self.prefix = f"covey-{os.urandom(4).hex()}"
+
+    def address(self, index, family=None):
+        return f"10.78.0.{index + 1}" if (family or self.families[0]) == 4 else f"fd78::{index + 1}"
+
+    def create(self):
+        self.folder.mkdir()
+        switch = f"{self.prefix}-switch"
+        run("ip", "netns", "add", switch)
+        run("ip", "-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
+        for index in range(self.count):
+            space, device = f"{self.prefix}-{index}", ("eth0", "enp3s0", "wlan1")[index % 3]
+            run("ip", "netns", "add", space)
+            run("ip", "-n", space, "link", "add", device, "type", "veth", "peer", f"p{index}", "netns", switch)
+            run("ip", "-n", switch, "link", "set", f"p{index}", "master", "bridge0", "up")
+            for family in self.families:
+                options = ["/24"] if family == 4 else ["/64", "nodad"]
+                address = self.address(index, family) + options[0]
+                run("ip", "-n", space, "addr", "add", address, "dev", device, *options[1:])
+            for link in (device, "lo"):
+                run("ip", "-n", space, "link", "set", link, "up")
+            # As Debian sets a machine up: its own name leads to a loopback address.
+            names = ["127.0.0.1 localhost", "::1 localhost", f"127.0.1.1 host{index}"]
+            others = [other for other in range(self.count) if other != index]
+            names += [f"{self.address(other, family)} host{other}" for other in others for family in self.families]
+            (self.folder / f"hosts-{index}").write_text("\n".join(names) + "\n")
+
+    def remove(self):
+        for name in ["switch", *range(self.count)]:
+            run("ip", "netns", "del", f"{self.prefix}-{name}", status=None)
+
+    def on(self, index, *command):
+        enter = ["unshare", "--uts", "sh", "-c", ENTER, "sh", f"host{index}", self.folder / f"hosts-{index}"]
+        return ["ip", "netns", "exec", f"{self.prefix}-{index}", *enter, *command]
+
+    def start_ranks(self, start, *command, address="host0", env=None):
+        variables = {"COVEY_KEY": "secret", **(env or {})}
+        return [
+            start(*self.on(rank, *command), env=rank_variables(rank, self.count, PORT, address) | variables)
+            for rank in range(self.count)
+        ]
+
+    def filter(self, index, rules):
+        table = f"table inet test {{ chain input {{ type filter hook input priority 0; iif lo accept; {rules}; }}; }}"
+        run(*self.on(index, "nft", table))
+
+    def home(self, index):
+        return self.folder / f"home{index}"
+
+    def start_sshd(self, start):
+        """Returns the variables with which a launcher on these hosts reaches them all."""
+        key = self.folder / "key"
+        run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
+        for index in range(self.count):
+            self.home(index).mkdir()
+            settings = self.folder / f"sshd-{index}"
+            settings.write_text(
+                f"HostKey {key}\nAuthorizedKeysFile {key}.pub\nStrictModes no\nPidFile none\nUsePAM yes\n"
+                f'ForceCommand cd {self.home(index)} && eval "$SSH_ORIGINAL_COMMAND"\n'
+            )
+            script = f"mount -t tmpfs run /run && mkdir /run/sshd && exec {shutil.which('sshd')} -D -e -f {settings}"
+            start(*self.on(index, "sh", "-c", script)).wait_for("listening")
+        options = "-o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o LogLevel=ERROR"
+        return {"COVEY_SSH": f"ssh -F none -i {key} {options}"}

@@ -1,0 +1,31 @@
+"""The GoogleTest programs, and the installed package."""
+
+import pytest
+from jobs import ROOT, run
+
+
+@pytest.mark.parametrize("preset", ["release", "asan", "tsan"])
+def test_core(preset):
+    run(ROOT / "dev", "build", preset)
+    # The sanitizers' shadow memory needs a fixed layout on kernels with much address randomisation.
+    done = run("setarch", "-R", ROOT / "build" / preset / "bin" / "core_tests", "--gtest_brief=1")
+    assert "[  PASSED  ]" in done.stdout
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 5])
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_training_matches_one_libtorch_process(workers, transport):
+    done = run("covey", "run", "-n", workers, "--", "torch_tests", env={"COVEY_TRANSPORT": transport})
+    assert done.stdout.count("[  PASSED  ]") == workers
+
+
+def test_an_outside_project_builds_against_the_installed_package(tmp_path):
+    prefix, build = tmp_path / "prefix", tmp_path / "build"
+    run("cmake", "--install", ROOT / "build" / "release", "--prefix", prefix)
+    run("cmake", "-S", ROOT / "examples" / "cpp", "-B", build, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", build)
+    job = [prefix / "bin" / "covey", "run", "-n", 2, "--", build / "train"]
+    losses = [float(line.split()[-1]) for line in run(*job, cwd=tmp_path).stdout.splitlines()]
+    assert len(losses) == 5
+    assert losses[-1] < losses[0] / 2
+    assert run(*job, cwd=tmp_path).stdout == ""
