@@ -107,7 +107,7 @@ def ethernet(runs: int) -> Iterator[Row]:
     for hosts in (2, 4):
         sides = {
             "covey": on_hosts(hosts, "1gbit", "covey", "bench", "allreduce", "--json"),
-            "gloo": on_hosts(hosts, "1gbit", sys.executable, "peer_allreduce.py", "gloo"),
+            "gloo": on_hosts(hosts, "1gbit", sys.executable, "peer_allreduce.py"),
         }
         yield from by_size(f"{hosts} hosts at 1 Gbit/s, against Gloo", runs, sides, (3, None, 0.99))
 
