@@ -1,6 +1,5 @@
 #include <array>
 #include <atomic>
-#include <bit>
 #include <cstring>
 #include <vector>
 
@@ -29,7 +28,6 @@ constexpr std::size_t kLinkBytes = kSlotsOffset + 2 * kSlotsEach * kMaxPayload;
 struct Counters {
   alignas(2 * kCacheLine) std::atomic<std::uint64_t> written;
   alignas(2 * kCacheLine) std::atomic<std::uint64_t> consumed;
-  std::atomic<std::uint64_t> slots_given_back;  // A bit for each.
   alignas(2 * kCacheLine) std::atomic<bool> reader_sleeps;
   alignas(2 * kCacheLine) std::atomic<bool> writer_sleeps;
 };
@@ -99,7 +97,7 @@ class SharedMemoryLink final : public Link {
   void pop() override {
     if (takes_slot(header_)) slots_.push_back(header_.slot);
     if (slots_.size() > kSlotsEach) {
-      in_.counters->slots_given_back |= 1ULL << slots_.front();
+      spare_slots() |= 1ULL << slots_.front();
       slots_.erase(slots_.begin());
     }
     in_.consumed += frame_bytes(header_);
@@ -130,12 +128,15 @@ class SharedMemoryLink final : public Link {
     return takes_slot(header) ? memory_->data() + kSlotsOffset + header.slot * kMaxPayload : frame + sizeof header;
   }
 
-  // One at a time: a rank that held more than its half could leave the peer with none.
+  // A bit for each slot that neither rank holds. No rank keeps more than half, so the other always gets one.
+  [[nodiscard]] std::atomic<std::uint64_t>& spare_slots() const {
+    return *reinterpret_cast<std::atomic<std::uint64_t>*>(memory_->data() + 2 * sizeof(Counters));
+  }
+
   bool has_slot() {
-    const std::uint64_t given_back = slots_.empty() ? out_.counters->slots_given_back % (1U << (2 * kSlotsEach)) : 0;
-    if (given_back != 0) {
-      slots_.push_back(std::countr_zero(given_back));
-      out_.counters->slots_given_back &= ~(1ULL << slots_.back());
+    for (std::uint64_t slot = 0; slots_.empty() && slot < 2 * kSlotsEach; ++slot) {
+      const std::uint64_t bit = 1ULL << slot;
+      if ((spare_slots() & bit) != 0 && (spare_slots().fetch_and(~bit) & bit) != 0) slots_.push_back(slot);
     }
     return !slots_.empty();
   }
