@@ -18,12 +18,11 @@ dependencies:
   - zlib
   - gtest
   - openmpi
+  - clang=22
   - clang-tools=22
   - pytest
   - mypy
   - ruff=0.16
   - safetensors
   - nanobind
-  - scikit-build-core
-  - dlpack
-  - keras
+  - pip

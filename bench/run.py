@@ -56,8 +56,8 @@ def on_hosts(count: int, rate: str, *command: str) -> list[str]:
     return [str(HERE / "on-hosts"), str(count), rate, *command]
 
 
-def peer_step(rate: str, workload: str, mode: str, *settings: str) -> list[str]:
-    return on_hosts(2, rate, "env", *settings, sys.executable, "peer_step.py", workload, mode)
+def python_step(rate: str, workload: str, mode: str, *settings: str) -> list[str]:
+    return on_hosts(2, rate, "env", *settings, sys.executable, "step.py", workload, mode)
 
 
 def step_times(runs: int, sides: dict[str, list[str]]) -> dict[str, list[float]]:
@@ -69,15 +69,42 @@ def cpp_step(runs: int) -> Iterator[Row]:
         ms = step_times(
             runs,
             {
-                "ddp": peer_step("local", workload, "ddp"),
+                "ddp": python_step("local", workload, "ddp"),
                 "covey": on_hosts(2, "local", "bench-step", workload, "covey"),
-                "compute": peer_step("local", workload, "compute"),
-                "kept": peer_step("local", workload, "ddp", KEPT_MEMORY),
+                "compute": python_step("local", workload, "compute"),
+                "kept": python_step("local", workload, "ddp", KEPT_MEMORY),
             },
         )
         yield Row(f"C++ {workload} against DDP", "ms", ms["covey"], ms["ddp"], target)
         yield Row(f"C++ {workload} against DDP with Covey's malloc settings", "ms", ms["covey"], ms["kept"])
         yield Row(f"C++ {workload} against forward and backward alone", "ms", ms["covey"], ms["compute"], 1 / 1.2)
+
+
+def python_steps(runs: int, rate: str, targets: dict[str, dict[str, float]]) -> Iterator[Row]:
+    names = {
+        "covey": "distribute",
+        "overlap": "distribute with overlap_forward",
+        "backend": "DDP on the covey back end",
+    }
+    for workload, modes in targets.items():
+        ms = step_times(runs, {mode: python_step(rate, workload, mode) for mode in ("ddp", *modes)})
+        for mode, target in modes.items():
+            place = "one host" if rate == "local" else "1 Gbit/s"
+            yield Row(f"{workload}, {names[mode]}, {place}, against DDP", "ms", ms[mode], ms["ddp"], target)
+
+
+def python_one_host(runs: int) -> Iterator[Row]:
+    targets = {"mlp": (1.5, 1.3), "convnet": (1.25, 1), "gpt": (1.1, 1)}
+    yield from python_steps(
+        runs, "local", {name: {"covey": ours, "backend": backend} for name, (ours, backend) in targets.items()}
+    )
+
+
+def python_ethernet(runs: int) -> Iterator[Row]:
+    even: dict[str, float] = {"covey": 1, "overlap": 1, "backend": 1}
+    yield from python_steps(
+        runs, "1gbit", {"mlp": even, "convnet": even, "gpt": even | {"covey": 1.2, "overlap": 1.35}}
+    )
 
 
 def memory(_runs: int) -> Iterator[Row]:
@@ -114,6 +141,8 @@ def ethernet(runs: int) -> Iterator[Row]:
 
 SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "cpp-step": cpp_step,
+    "python": python_one_host,
+    "python-ethernet": python_ethernet,
     "memory": memory,
     "shared-memory": shared_memory,
     "ethernet": ethernet,

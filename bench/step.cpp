@@ -1,4 +1,4 @@
-// The C++ side of peer_step.py, with the models of workloads.py: bench-step mlp|convnet covey|compute
+// The C++ side of step.py, with the models of workloads.py: bench-step mlp|convnet covey|compute
 #include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/conv.h>

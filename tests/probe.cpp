@@ -24,7 +24,7 @@ int calls_until_kill = 0;
 
 template <class Function>
 Function* survive_and_find(const char* name) {
-  if (calls_until_kill > 0 && --calls_until_kill == 0) kill(getpid(), SIGKILL);
+  if (--calls_until_kill == 0) kill(getpid(), SIGKILL);
   return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
 }
 

@@ -25,13 +25,24 @@ once_for() {
   } 9>"$cache/.lock"
 }
 
+find_conda() { command -v micromamba || command -v mamba || command -v conda; }
+
 make_conda_environment() {
-  echo "dev: setting up $prefix with $1 (once; about 5 GB)"
-  if [[ $1 == micromamba ]]; then
-    micromamba create --yes --quiet --prefix "$prefix" --file "$root/environment.yml"
+  local tool=$1 file=$2
+  echo "dev: setting up $prefix (once)"
+  rm -rf "$prefix"
+  if [[ $tool == */micromamba ]]; then
+    "$tool" create --yes --quiet --prefix "$prefix" --file "$file"
   else
-    "$1" env update --quiet --prune --prefix "$prefix" --file "$root/environment.yml"
+    "$tool" env create --quiet --prefix "$prefix" --file "$file"
   fi
+}
+
+# Prints a folder that holds a compiler and the core's libraries.
+wheel_environment() {
+  local tool file prefix=$cache/wheel-env
+  file=$(dirname "${BASH_SOURCE[0]}")/wheel-environment.yml
+  tool=$(find_conda) && once_for "$file" make_conda_environment "$tool" "$file" && echo "$prefix"
 }
 
 make_debian_environment() {
@@ -41,10 +52,9 @@ make_debian_environment() {
 
 activate_environment() {
   local tool
-  for tool in micromamba mamba conda ''; do command -v "$tool" >/dev/null && break; done
-  if [[ -n $tool ]]; then
+  if tool=$(find_conda); then
     prefix=$cache/env
-    once_for "$root/environment.yml" make_conda_environment "$tool"
+    once_for "$root/environment.yml" make_conda_environment "$tool" "$root/environment.yml"
     # The compiler by name, in place of conda's activation, whose flags would reach the caller's own builds.
     export CXX=$prefix/bin/c++ CC=$prefix/bin/cc CMAKE_PREFIX_PATH=$prefix${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
   else
@@ -53,6 +63,8 @@ activate_environment() {
     once_for "$root/tools/requirements.txt" "$prefix/bin/pip" install --quiet -r "$root/tools/requirements.txt"
   fi
   export PATH=$root/build/release/bin:$prefix/bin:$PATH
+  export PYTHONPATH=$root/python:$root/build/release/python${PYTHONPATH:+:$PYTHONPATH}
+  once_for "$root/tools/frameworks.txt" "$prefix/bin/pip" install --quiet -r "$root/tools/frameworks.txt"
   export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root
 }
 

@@ -44,11 +44,7 @@ struct Worker {
 class Launcher {
  public:
   explicit Launcher(const Launch& job) : job_(job), console_(job.prefixed) {
-    // Ranks must never inherit a place in some outer job, so only the settings are read.
-    const GroupOptions settings = discover([](const std::string& name) {
-      return name.starts_with("COVEY_") && name != "COVEY_RANK" && name != "COVEY_SIZE" ? get_variable(name)
-                                                                                        : std::nullopt;
-    });
+    const GroupOptions settings = discover_settings(get_variable);
     timeout_ = settings.timeout;
     key_ = settings.key.empty() ? to_hex(random_bytes(32)) : settings.key;
     for (const Placement& placement : place_workers(job.hosts, job.workers)) workers_.push_back({placement});

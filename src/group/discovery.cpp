@@ -102,11 +102,10 @@ net::PortRange ports_from(const Environment& environment) {
   return {first, in_range("the last port of COVEY_PORTS", ends[1], first, kMaxPort)};
 }
 
-GroupOptions discover(const Environment& environment) {
+GroupOptions discover_settings(const Environment& environment) {
   constexpr double kMinSeconds = 0.1;
   constexpr double kMaxSeconds = 1e6;
   GroupOptions options;
-  find_job(environment, options);
   options.key = key_from(environment);
   const net::PortRange ports = ports_from(environment);
   options.first_port = ports.first;
@@ -125,6 +124,12 @@ GroupOptions discover(const Environment& environment) {
         parse_choice<Algorithm>("COVEY_ALGORITHM", *text, std::array{"auto", "ring", "doubling", "two-level"});
   }
   options.host = environment("COVEY_HOST").value_or("");
+  return options;
+}
+
+GroupOptions discover(const Environment& environment) {
+  GroupOptions options = discover_settings(environment);
+  find_job(environment, options);
   return options;
 }
 

@@ -12,6 +12,8 @@ constexpr int kMaxRanks = 4096;
 constexpr const char* kVictimFileVariable = "COVEY_VICTIM_FILE";
 
 GroupOptions discover(const Environment& environment);
+/// Covey's own settings alone, for a caller that knows its place in the job by other means.
+GroupOptions discover_settings(const Environment& environment);
 
 /// COVEY_KEY, or the content of COVEY_KEY_FILE; empty if neither is set.
 std::string key_from(const Environment& environment);
@@ -21,6 +23,6 @@ net::PortRange ports_from(const Environment& environment);
 void set_endpoint(std::string_view endpoint, const std::string& source, GroupOptions& options);
 
 /// Reads the JSON of TF_CONFIG or CLUSTER_SPEC, named by `variable`. False if it describes no cluster.
-bool read_cluster_description(const std::string& variable, const std::string& json, GroupOptions& options);
+bool read_cluster_description(const std::string& variable, const std::string& text, GroupOptions& options);
 
 }  // namespace covey

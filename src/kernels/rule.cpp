@@ -31,18 +31,11 @@ std::array<std::string_view, kStateSlots> state_names(const Rule& rule) {
 }
 
 void validate(const Rule& rule) {
-  const auto at_least_zero = [](std::string_view name, double value) {
-    if (!std::isfinite(value) || value < 0) fail(name, " is ", value, "; it must be 0 or more");
-  };
-  at_least_zero("lr", rule.lr);
-  at_least_zero("weight_decay", rule.weight_decay);
-  at_least_zero("momentum", rule.momentum);
-  at_least_zero("alpha", rule.alpha);
-  at_least_zero("eps", rule.eps);
-  at_least_zero("lr_decay", rule.lr_decay);
-  at_least_zero("initial_accumulator_value", rule.initial_accumulator_value);
-  at_least_zero("beta1", rule.beta1);
-  at_least_zero("beta2", rule.beta2);
+  for (const auto& [name, field] : kRuleNumbers) {
+    const double value = rule.*field;
+    if (!std::isfinite(value) || (value < 0 && field != &Rule::dampening))
+      fail(name, " is ", value, "; it must be 0 or more");
+  }
   if (rule.beta1 >= 1 || rule.beta2 >= 1) {
     fail("beta1 and beta2 are ", rule.beta1, " and ", rule.beta2, "; both must be below 1");
   }

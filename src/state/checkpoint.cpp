@@ -109,8 +109,10 @@ void save_checkpoint(const std::filesystem::path& folder, const TrainingState& s
   const std::vector<Slot> slots = slots_in_use(state, optimizer.updates);
   std::vector<Tensor> tensors(slots.size());
   std::ranges::transform(slots, tensors.begin(), &Slot::tensor);
+  tensors.insert(tensors.end(), state.others.begin(), state.others.end());
   manifest.files[CheckpointFolder::kOptimizer] =
       safetensors::write(files.draft(CheckpointFolder::kOptimizer), tensors, [&](std::size_t index, auto bytes) {
+        if (index >= slots.size()) return copy_to_row_major(tensors[index], bytes.data());
         std::vector<std::byte> in_memory_order(bytes.size());
         optimizer.read(slots[index].parameter, slots[index].index, in_memory_order);
         Tensor whole = tensors[index];
@@ -140,6 +142,8 @@ void load_checkpoint(const std::filesystem::path& folder, const Group& group, Tr
     }
     std::vector<Slot> slots = slots_in_use(state, updates);
     for (const Slot& slot : slots) file.check_fits(slot.tensor, "it was saved with another optimizer");
+    for (const Tensor& tensor : state.others) file.check_fits(tensor, "its manifest lists one");
+    for (const Tensor& tensor : state.others) file.read(tensor);
     load_optimizer(file, std::move(slots), *state.optimizer);
     state.optimizer->updates = updates;
   }
@@ -148,6 +152,10 @@ void load_checkpoint(const std::filesystem::path& folder, const Group& group, Tr
   state.step = manifest.step;
   state.extra = manifest.extra;
   group.barrier();  // From here on, any rank may read the others' state.
+}
+
+std::string read_extra(const std::filesystem::path& folder, const Group& group) {
+  return on_rank(group, 0, [&] { return CheckpointFolder(folder).read_manifest().extra; });
 }
 
 bool has_checkpoint(const std::filesystem::path& folder, const Group& group) {

@@ -12,6 +12,7 @@ namespace covey {
 struct TrainingState {
   std::vector<Tensor> model;            ///< Parameters and buffers, under all their names.
   OptimizerState* optimizer = nullptr;  ///< Null: load the weights alone.
+  std::vector<Tensor> others;           ///< State that the caller keeps itself. It goes with the optimizer's.
   std::span<const Rule> rules;          ///< By parameter.
   Sampler* sampler = nullptr;
   std::int64_t step = 0;
@@ -24,6 +25,9 @@ void save_checkpoint(const std::filesystem::path& folder, const TrainingState& s
 /// Collective. Rank 0 reads the files and the others get them from it. A checkpoint that does not fit is refused
 /// before anything changes.
 void load_checkpoint(const std::filesystem::path& folder, const Group& group, TrainingState& state);
+
+/// Collective: the `extra` of the checkpoint that rank 0 sees there.
+std::string read_extra(const std::filesystem::path& folder, const Group& group);
 
 /// Collective: whether rank 0 sees a checkpoint there.
 bool has_checkpoint(const std::filesystem::path& folder, const Group& group);

@@ -73,6 +73,7 @@ void AllReduce::set_rules(std::vector<Rule> rules) {
 }
 
 void AllReduce::reduce_gradients() {
+  looked_ = true;
   if (!gradients_.reduced()) negotiate(Intent::reduce);
 }
 
@@ -113,9 +114,10 @@ void AllReduce::swap_reports(Intent intent, double next_samples) {
   own.rules_hash = rules_hash_;
   own.next_samples = next_samples;
   own.loss = loss_;
+  own.looked = looked_ && gradients_.reduced() && intent == Intent::step;
   if (intent >= Intent::step) buffers_.find_changed(message.last(buffers_.size()));
-  if (group_.size() > 1 &&
-      (intent == Intent::finish || (intent == Intent::step && steps_ % kStepsBetweenHashes == 0))) {
+  const bool hash_is_due = steps_ % kStepsBetweenHashes == 0 || std::has_single_bit<std::uint64_t>(steps_);
+  if (group_.size() > 1 && !retired_ && (intent == Intent::finish || (intent == Intent::step && hash_is_due))) {
     own.weights_hash = checksum(as_text({arena_.data(Arena::weights), arena_.bytes()})) | 1U;
   }
   std::memcpy(message.data(), &own, sizeof own);
@@ -127,6 +129,20 @@ void AllReduce::swap_reports(Intent intent, double next_samples) {
 
 Contributions AllReduce::contributions(bool reduced) const {
   return {.combine = options_.combine, .weights = weights_, .exists = gradient_flags_, .reduced = reduced};
+}
+
+// Workers that looked at the combined gradient may have changed it, as clipping does. The others have not.
+Contributions AllReduce::reduced_contributions() {
+  const auto looker = std::ranges::find_if(reports_, &Report::looked);
+  const bool updates = std::ranges::any_of(rules_, [](const Rule& rule) { return rule.kind != Rule::Kind::none; });
+  if (!updates || looker == reports_.end() || std::ranges::all_of(reports_, &Report::looked))
+    return contributions(true);
+  const auto rank = looker - reports_.begin();
+  std::ranges::fill(weights_, 0);
+  weights_[rank] = 1;
+  if (rank == group_.rank()) gradients_.offer_all();
+  fence();
+  return {.weights = weights_, .exists = gradient_flags_};
 }
 
 void AllReduce::serve_reduce() {
@@ -159,7 +175,7 @@ StepResult AllReduce::serve_step(bool reduced) {
   buffers_.merge(buffer_flags_, per_rank_);
 
   if (result.applied) {
-    const Contributions from = contributions(reduced);
+    const Contributions from = reduced ? reduced_contributions() : contributions(false);
     double scale = 1;
     if (options_.clip_norm > 0) {
       constexpr double kTorchEpsilon = 1e-6;
@@ -170,6 +186,7 @@ StepResult AllReduce::serve_step(bool reduced) {
   }
   gradients_.end_step();
   loss_ = kNaN;
+  looked_ = false;
   ++steps_;
   return result;
 }
@@ -211,7 +228,8 @@ bool AllReduce::log_exceptions(bool reduced) {
   }
   if (group_.rank() != 0) return finite;
   constexpr std::int64_t kAlwaysLogged = 8;
-  if (!notes.empty() && (++exceptions_ <= kAlwaysLogged || std::has_single_bit<std::uint64_t>(exceptions_))) {
+  if (!notes.empty()) ++exceptions_;
+  if (!notes.empty() && (exceptions_ <= kAlwaysLogged || std::has_single_bit<std::uint64_t>(exceptions_))) {
     log("step ", steps_ + 1, ": ", join(notes, "; "),
         exceptions_ > kAlwaysLogged ? cat(" (", exceptions_, " such steps so far)") : "");
   }
@@ -251,6 +269,11 @@ void AllReduce::update(const Contributions& from, double scale) {
 
 void AllReduce::fence(const Buffer& input, const Buffer& output) {
   communicator_->run(communicator_->fence(number_, input, output));
+}
+
+void AllReduce::retire() {
+  retired_ = true;
+  buffers_.let_go();
 }
 
 void AllReduce::wait_for_weights(std::size_t parameter) {

@@ -35,6 +35,7 @@ class AllReduce final : public Strategy {
   [[nodiscard]] bool gradients_are_reduced() const override { return gradients_.reduced(); }
   StepResult step() override { return negotiate(Intent::step).value_or(StepResult{}); }
   std::optional<StepResult> stand_in() override { return negotiate(Intent::finish); }
+  void retire() override;
   void wait_for_weights(std::size_t parameter) override;
   void wait_for_all_weights() override { wait_for_weights(arena_.size()); }
 
@@ -53,6 +54,7 @@ class AllReduce final : public Strategy {
   std::optional<StepResult> negotiate(Intent intent, double next_samples = 0);
   void swap_reports(Intent intent, double next_samples);
   [[nodiscard]] Contributions contributions(bool reduced) const;
+  Contributions reduced_contributions();
   void serve_reduce();
   StepResult serve_step(bool reduced);
   void check_replicas() const;
@@ -83,6 +85,8 @@ class AllReduce final : public Strategy {
   std::int64_t steps_ = 0;
   double loss_;
   bool stop_ = false;
+  bool looked_ = false;
+  bool retired_ = false;
   bool standing_in_ = false;
   std::int64_t exceptions_ = 0;
 

@@ -34,6 +34,10 @@ void Buffers::move(std::span<const std::span<std::byte>> places) {
   }
 }
 
+void Buffers::let_go() {
+  for (std::size_t index = 0; index < size(); ++index) tensors_[index].data = agreed_[index].data();
+}
+
 void Buffers::remember() {
   for (std::size_t index = 0; index < size() && group_.size() > 1; ++index) {
     agreed_[index].assign(tensors_[index].span().begin(), tensors_[index].span().end());
@@ -84,7 +88,7 @@ void Buffers::merge(std::span<const std::span<const std::uint8_t>> changed, std:
       }
       std::copy_n(averaged ? own + offset : terms_.front().values, tensor.bytes(), agreed_[index].begin());
     }
-    std::ranges::copy(agreed_[index], tensor.data);
+    if (tensor.data != agreed_[index].data()) std::ranges::copy(agreed_[index], tensor.data);
   });
 }
 

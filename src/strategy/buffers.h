@@ -16,6 +16,8 @@ class Buffers {
 
   [[nodiscard]] std::size_t size() const { return tensors_.size(); }
   void move(std::span<const std::span<std::byte>> places);
+  /// Works on its own copies from now on.
+  void let_go();
   /// Takes the present values as agreed.
   void remember();
   void find_changed(std::span<std::uint8_t> changed) const;

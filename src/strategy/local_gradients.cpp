@@ -51,6 +51,12 @@ void LocalGradients::offer(std::size_t parameter) {
   entries_[parameter].offered = true;
 }
 
+void LocalGradients::offer_all() {
+  for (std::size_t parameter = 0; parameter < entries_.size(); ++parameter) {
+    if (entries_[parameter].exists) offer(parameter);
+  }
+}
+
 void LocalGradients::set_batch(double rows, double total) {
   batch_ = {rows, total};
   if (declared_ || (in_progress_ && total == 0)) return;

@@ -33,6 +33,7 @@ class LocalGradients {
   void describe(Intent intent, Report& report, std::span<std::uint8_t> exists);
   /// The arena now holds the combined gradient of these parameters, and no other.
   void become_reduced(std::span<const std::uint8_t> exists);
+  void offer_all();
   void forget_reduction() { reduced_ = false; }
   [[nodiscard]] bool reduced() const { return reduced_; }
   void end_step();

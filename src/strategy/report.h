@@ -21,7 +21,8 @@ struct Report {
   std::uint8_t reduced = 0;      ///< Its arena holds the combined gradients.
   std::uint8_t accumulated = 0;  ///< Its gradients span passes whose shares may differ.
   std::uint8_t stop = 0;
-  std::uint16_t unused = 0;
+  std::uint8_t looked = 0;  ///< It asked for the combined gradients.
+  std::uint8_t unused = 0;
   std::uint32_t rules_hash = 0;
   std::uint32_t weights_hash = 0;
   double samples = 0;       ///< Its weight, when `share` is not needed.

@@ -55,6 +55,8 @@ class Strategy {
   virtual StepResult step() = 0;
   /// For a worker with no batches left: takes part in the others' next step, or returns nothing once all are here.
   virtual std::optional<StepResult> stand_in() = 0;
+  /// The framework is going away. stand_in() still works, and touches none of its memory.
+  virtual void retire() = 0;
 
   virtual void wait_for_weights(std::size_t parameter) = 0;
   virtual void wait_for_all_weights() = 0;

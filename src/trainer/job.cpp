@@ -69,21 +69,8 @@ Rule read_rule(const Section& optimizer) {
     keys.insert(keys.end(), {"alpha", "eps", "momentum", "centered"});
   }
   optimizer.allow(keys);
-  for (const auto& [key, field] : {std::pair{"lr", &Rule::lr},
-                                   {"weight_decay", &Rule::weight_decay},
-                                   {"momentum", &Rule::momentum},
-                                   {"dampening", &Rule::dampening},
-                                   {"beta1", &Rule::beta1},
-                                   {"beta2", &Rule::beta2},
-                                   {"alpha", &Rule::alpha},
-                                   {"eps", &Rule::eps},
-                                   {"lr_decay", &Rule::lr_decay},
-                                   {"initial_accumulator_value", &Rule::initial_accumulator_value}}) {
-    rule.*field = optimizer.number(key, rule.*field);
-  }
-  rule.nesterov = optimizer.flag("nesterov", false);
-  rule.amsgrad = optimizer.flag("amsgrad", false);
-  rule.centered = optimizer.flag("centered", false);
+  for (const auto& [key, field] : kRuleNumbers) rule.*field = optimizer.number(key, rule.*field);
+  for (const auto& [key, field] : kRuleFlags) rule.*field = optimizer.flag(key, false);
   try {
     validate(rule);
   } catch (const Error& error) {

@@ -80,8 +80,7 @@ class Run {
       return record_.to_json();  // A record that cannot be saved is refused now, not after an epoch.
     });
     if (has_checkpoint(latest, group_)) {
-      const Record saved =
-          Record::from_json(on_rank(group_, 0, [&] { return Record::read(latest).to_json(); }), latest.string());
+      const Record saved = Record::from_json(read_extra(latest, group_), latest.string());
       if (saved.model != record_.model)
         fail(out_.string(), " holds a run of another model; choose another --out, or remove it");
       if (Record{.encoding = saved.encoding}.to_json() != Record{.encoding = record_.encoding}.to_json()) {

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PATIENCE = 240
+PATIENCE = 600
 
 
 def environment(variables):
@@ -31,7 +31,7 @@ def run(*command, env=None, cwd=None, status=0):
 
 
 def wait_until(condition, describe=str):
-    deadline = time.monotonic() + PATIENCE / 4
+    deadline = time.monotonic() + PATIENCE / 10
     while not (result := condition()):
         assert time.monotonic() < deadline, f"it never happened\n{describe()}"
         time.sleep(0.02)

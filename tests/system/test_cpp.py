@@ -1,7 +1,11 @@
 """The GoogleTest programs, and the installed package."""
 
+import covey.torch
 import pytest
 from jobs import ROOT, run
+
+import torch
+from torch import nn
 
 
 @pytest.mark.parametrize("preset", ["release", "asan", "tsan"])
@@ -28,4 +32,14 @@ def test_an_outside_project_builds_against_the_installed_package(tmp_path):
     losses = [float(line.split()[-1]) for line in run(*job, cwd=tmp_path).stdout.splitlines()]
     assert len(losses) == 5
     assert losses[-1] < losses[0] / 2
-    assert run(*job, cwd=tmp_path).stdout == ""
+
+    # The example takes up a checkpoint from Python, of a run with one epoch to go.
+    model = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 4))
+    _, optimizer = covey.torch.distribute(model, torch.optim.AdamW(model.parameters()))
+    loader = covey.torch.Loader(range(2048), 128)
+    covey.torch.load(tmp_path / "checkpoint", model, optimizer, loader)
+    loader.set_epoch(4)
+    covey.torch.save(tmp_path / "from python" / "checkpoint", model, optimizer, loader)
+    [line] = run(*job, cwd=tmp_path / "from python").stdout.splitlines()
+    assert "epoch 5" in line
+    assert float(line.split()[-1]) < losses[0] / 2

@@ -1,0 +1,68 @@
+"""Any framework's arrays, without importing the framework."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from covey import _core
+
+
+def _instance_of(value: object, module: str, *names: str) -> bool:
+    return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], name) for name in names))
+
+
+def maker_if_immutable(value: object) -> Callable[[Any], Any] | None:
+    """What turns a NumPy array into the kind of `value`, if that kind cannot be changed in place."""
+    if isinstance(value, np.ndarray):
+        return None
+    if isinstance(value, np.generic):
+        return lambda array: array[()]
+    if isinstance(value, int | float):
+        return lambda array: array if array.ndim else array.item()
+    if _instance_of(value, "tensorflow", "Tensor", "Variable"):
+        return lambda array: sys.modules["tensorflow"].convert_to_tensor(array)
+    if _instance_of(value, "jax", "Array"):
+        return lambda array: sys.modules["jax"].numpy.asarray(array)
+    return None
+
+
+def view(array: Any, *, writable: bool) -> _core.View:
+    if maker_if_immutable(array):
+        if writable:
+            raise _core.Error(f"a {type(array).__name__} cannot be written to; leave `out` out and use the result")
+        array = np.array(array, order="C")
+    if _instance_of(array, "torch", "Tensor"):
+        if array.is_sparse:
+            raise _core.Error("the tensor is sparse; make it dense")
+        array = array.detach()
+    # NumPy has no bfloat16 of its own, and cannot export the one that TensorFlow and JAX add.
+    if isinstance(array, np.ndarray) and array.dtype.kind == "V" and array.dtype.name == "bfloat16":
+        return _core.view(array.view(np.uint16), writable, True)
+    return _core.view(array, writable, False)
+
+
+def in_place(array: Any) -> tuple[_core.View, Callable[[], Any]]:
+    """Where a call should work, and how to get its result afterwards."""
+    make = maker_if_immutable(array)
+    if make is None:
+        return view(array, writable=True), lambda: array
+    copy = np.array(array, order="C")
+    return view(copy, writable=True), lambda: make(copy)
+
+
+def output(like: Any, shape: Sequence[int], out: Any) -> tuple[_core.View, Callable[[], Any]]:
+    """As `in_place`, for `out`; or if that is None, for a new array of the kind and type of `like`."""
+    make = maker_if_immutable(like) if out is None else None
+    if out is None and _instance_of(like, "torch", "Tensor"):
+        out = like.new_empty(shape)
+    elif out is None:
+        out = np.empty(
+            shape, (np.asarray(like) if make or isinstance(like, np.ndarray) else np.from_dlpack(like)).dtype
+        )
+    return view(out, writable=True), lambda: make(out) if make else out
+
+
+def shape_of(array: Any) -> tuple[int, ...]:
+    return tuple(getattr(array, "shape", ()))

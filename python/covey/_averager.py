@@ -1,0 +1,52 @@
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey import _core
+from covey._group import Group
+
+Gradients = list[NDArray[Any] | None]
+
+
+class Averager:
+    """The workers' gradients, weighted by their samples, for a framework that runs its own optimizer."""
+
+    def __init__(self, group: Group, variables: Sequence[Any]) -> None:
+        """Collective. Of the variables, only the shapes and types matter."""
+        wide = [getattr(variable.dtype, "name", variable.dtype) == "float64" for variable in variables]
+        blanks = [
+            np.zeros(tuple(v.shape), np.float64 if w else np.float32) for v, w in zip(variables, wide, strict=True)
+        ]
+        tensors = [
+            _core.tensor(f"variable {index}", blank.dtype.name, blank.shape, [], blank.ctypes.data)
+            for index, blank in enumerate(blanks)
+        ]
+        options = _core.training_options("allreduce", "mean", 0, False, [])
+        self.engine = _core.engine(group._core, tensors, [], options, False, False)
+        self._slots = [
+            self.engine.arena_bytes(index, True).view(blank.dtype).reshape(blank.shape)
+            for index, blank in enumerate(blanks)
+        ]
+
+    def average(self, gradients: Sequence[NDArray[Any] | None], samples: float) -> tuple[_core.StepResult, Gradients]:
+        """Each gradient is of a mean over `samples`. A result is None where no worker has a gradient."""
+        self.engine.set_samples(samples)
+        for index, (slot, gradient) in enumerate(zip(self._slots, gradients, strict=True)):
+            if gradient is not None:
+                slot[...] = gradient
+                self.engine.gradient_ready(index, False)
+        self.engine.reduce_gradients()
+        return self.engine.step(), self._take()
+
+    def stand_in(self) -> tuple[_core.StepResult, Gradients] | None:
+        """For a worker with no batches left: the others' next result, or None once all have finished."""
+        result = self.engine.stand_in()
+        return result and (result, self._take())
+
+    def _take(self) -> Gradients:
+        gradients = [slot.copy() if self.engine.has_gradient(index) else None for index, slot in enumerate(self._slots)]
+        for index in range(len(gradients)):
+            self.engine.gradient_dropped(index)
+        return gradients

@@ -1,0 +1,31 @@
+"""Keras 3, on its TensorFlow and PyTorch back ends."""
+
+from typing import TypeVar
+
+import keras
+
+from covey import _core, _job
+from covey._group import Group
+from covey.keras._trainer import Trainer
+
+__all__ = ["distribute"]
+
+Model = TypeVar("Model")
+
+
+def distribute(
+    model: Model, *, sync_batch_norm: bool = True, same_stream: bool | None = None, group: Group | None = None
+) -> Model:
+    """Makes `fit` and `evaluate` of a compiled model collective. It changes the model in place, and returns it.
+
+    Give every worker the same data, as you would give one machine: each takes its share of every batch. If the workers'
+    first batches differ, each uses the whole of its own. `same_stream` settles which.
+    """
+    if keras.backend.backend() not in ("tensorflow", "torch"):
+        raise _core.Error(f"Keras's {keras.backend.backend()} back end is not supported; use tensorflow or torch")
+    if not getattr(model, "compiled", False):
+        raise _core.Error("compile() the model before covey.keras.distribute()")
+    if "fit" in vars(model):
+        raise _core.Error("this model is distributed already")
+    Trainer(model, group or _job.init(), sync_batch_norm, same_stream).take_over()
+    return model

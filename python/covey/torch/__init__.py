@@ -1,0 +1,11 @@
+"""PyTorch: `distribute` the model and its optimizer, and take batches from a `Loader`."""
+
+from covey.torch import backend
+from covey.torch._checkpoint import load, resume, save, save_on_sigterm
+from covey.torch._loader import Loader
+from covey.torch._metrics import gather
+from covey.torch._optimizer import Optimizer, distribute
+
+__all__ = ["Loader", "Optimizer", "distribute", "gather", "load", "resume", "save", "save_on_sigterm"]
+
+backend.register()

@@ -1,0 +1,135 @@
+from __future__ import annotations
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from covey import _core, _job
+from covey.torch import _codec
+from covey.torch._loader import Loader
+from covey.torch._optimizer import FusedOptimizer, Optimizer
+from covey.torch._tensors import describe_all, plain_name
+from torch import Tensor, nn
+
+Folder = str | os.PathLike[str]
+_VERSION = 1
+
+
+def save(folder: Folder, model: nn.Module, optimizer: Optimizer, loader: Loader | None = None) -> None:
+    """Rank 0 writes the weights, the optimizer with all that it tracks, and the loader's position.
+
+    On other ranks this returns at once, and they need not call it. A crash at any point leaves the folder's old
+    checkpoint or the new one.
+    """
+    _require_distributed(optimizer)
+    if optimizer._binding.group.rank > 0:
+        return
+    optimizer._prepare()
+    tensors, rest = _split_state(model)
+    groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+    state = {
+        "optimizer": optimizer._original.__name__,
+        "groups": groups,
+        "unsliced": None if isinstance(optimizer, FusedOptimizer) else optimizer.state_dict(),
+        "tracked": [tracked.state_dict() for tracked in optimizer._tracked],
+        "model": rest,
+    }
+    others: list[Tensor] = []
+    extra = json.dumps({"python": _VERSION, "state": _codec.encode(state, others)})
+    sampler = None if loader is None else loader._position
+    optimizer._binding.engine.save(Path(folder), describe_all(tensors), _numbered(others), sampler, extra)
+
+
+def load(folder: Folder, model: nn.Module, optimizer: Optimizer | None = None, loader: Loader | None = None) -> None:
+    """Collective. Only rank 0 needs the folder, and it may have been saved by any number of workers, or from C++.
+
+    With no optimizer, it loads the weights and buffers alone.
+    """
+    tensors, _ = _split_state(model)
+    if optimizer is None:
+        _core.load_weights(Path(folder), _job.init()._core, describe_all(tensors))
+        return
+    _require_distributed(optimizer)
+    optimizer._prepare()
+    others: list[Tensor] = []
+    state = _read_state(folder, optimizer, others)
+    sampler = None if loader is None else loader._position
+    optimizer._binding.engine.load(Path(folder), describe_all(tensors), _numbered(others), sampler)
+    torch.autograd.graph.increment_version([tensor for _, tensor in tensors])
+    if loader is not None:
+        loader._broken_off = False
+    if state is None:
+        return
+    if state["unsliced"]:
+        optimizer.load_state_dict(state["unsliced"])
+    for group, saved in zip(optimizer.param_groups, state["groups"], strict=True):
+        group.update(saved)
+    for tracked, saved in zip(optimizer._tracked, state["tracked"], strict=False):
+        tracked.load_state_dict(saved)
+    if state["model"]:
+        model.load_state_dict(state["model"], strict=False)
+
+
+def resume(folder: Folder, model: nn.Module, optimizer: Optimizer, loader: Loader | None = None) -> bool:
+    """Collective: `load`, if rank 0 finds a checkpoint there. Returns whether it did."""
+    _require_distributed(optimizer)
+    found = _core.has_checkpoint(Path(folder), optimizer._binding.group._core)
+    if found:
+        load(folder, model, optimizer, loader)
+    return found
+
+
+def save_on_sigterm(folder: Folder, model: nn.Module, optimizer: Optimizer, loader: Loader) -> None:
+    """Once any worker gets SIGTERM, all finish the step, and the loader saves and exits with status 143."""
+
+    def stop_if_asked() -> None:
+        if optimizer._stop_requested:
+            save(folder, model, optimizer, loader)
+            optimizer._binding.group.barrier()
+            sys.exit(_core.TERMINATED_STATUS)
+
+    _require_distributed(optimizer)
+    loader._after_batch = stop_if_asked
+    _core.watch_for_sigterm()
+
+
+def _require_distributed(optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise _core.Error("the optimizer must have been through covey.torch.distribute()")
+
+
+def _split_state(model: nn.Module) -> tuple[list[tuple[str, Tensor]], dict[str, Any]]:
+    """The model's own tensors, and whatever else its state holds."""
+    state = model.state_dict(keep_vars=True)
+    rest = {name: value for name, value in state.items() if name.endswith("_extra_state") or not torch.is_tensor(value)}
+    return [(plain_name(name), value) for name, value in state.items() if name not in rest], rest
+
+
+def _numbered(tensors: list[Tensor]) -> list[_core.Tensor]:
+    return describe_all((f"/python/{index}", tensor) for index, tensor in enumerate(tensors))
+
+
+def _read_state(folder: Folder, optimizer: Optimizer, others: list[Tensor]) -> dict[str, Any] | None:
+    """None for a checkpoint from C++. Refuses one that does not fit."""
+    extra = json.loads(_core.read_extra(Path(folder), optimizer._binding.group._core))
+    name = optimizer._original.__name__
+    if not isinstance(extra, dict) or "python" not in extra:
+        if not isinstance(optimizer, FusedOptimizer):
+            raise _core.Error(f"{folder} has no state for {name}; load the weights alone, with no optimizer")
+        return None
+    if extra["python"] > _VERSION:
+        raise _core.Error(f"{folder} was written by a newer Covey")
+    state: dict[str, Any] = _codec.decode(extra["state"], others)
+    for what, saved, here in (
+        ("optimizer", state["optimizer"], name),
+        ("number of parameter groups", len(state["groups"]), len(optimizer.param_groups)),
+        ("number of track() calls", len(state["tracked"]), len(optimizer._tracked) or len(state["tracked"])),
+    ):
+        if saved != here:
+            raise _core.Error(f"in {folder} the {what} is {saved}, but here it is {here}")
+    if state["tracked"] and not optimizer._tracked and optimizer._binding.group.rank == 0:
+        _core.log(f"{folder} holds a scheduler or other tracked state; call track() before load() to restore it")
+    return state

@@ -1,0 +1,206 @@
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from itertools import chain, islice, tee
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+import torch
+from covey import _core, _job, _streams
+from covey._group import Group
+from covey.torch import _batches, _codec
+
+_ENDLESS = 1 << 62
+Dealt = Iterator[tuple[Any, int, int]]  # A batch, its rows, and the rows of the global batch.
+
+
+class Loader:
+    """A `DataLoader` that gives each worker its share of every global batch.
+
+    The global batches depend on the seed and the epoch, and never on the number of workers. No sample is repeated to
+    fill a batch, so a share may have no rows. Each `for` loop over it is the next epoch.
+
+    Args:
+        batch_size: Over all workers.
+        shares: Each worker's part of a batch. By default those given to `distribute`.
+        same_stream: For an iterable data set: whether every worker reads the same samples, and keeps its share of
+            them, or each reads its own. By default their first batches tell.
+        options: `DataLoader`'s, such as `num_workers`, `collate_fn` and `sampler`.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        *,
+        seed: int = 0,
+        drop_last: bool = False,
+        shares: Sequence[float] = (),
+        same_stream: bool | None = None,
+        group: Group | None = None,
+        **options: Any,
+    ) -> None:
+        self.dataset, self.batch_size = dataset, batch_size
+        self._group = group or _job.init()
+        self._shuffle, self._drop_last, self._shares, self._same_stream = bool(shuffle), drop_last, shares, same_stream
+        self._order = options.pop("sampler", None)
+        self._collate = options.pop("collate_fn", None) or default_collate
+        self._is_stream = isinstance(dataset, IterableDataset)
+        if options.pop("batch_sampler", None) is not None or batch_size is None or not options.get("in_order", True):
+            raise _core.Error("a Loader makes the batches itself: give batch_size, and no batch_sampler or in_order")
+        if isinstance(self._order, torch.utils.data.DistributedSampler):
+            raise _core.Error("a Loader divides the data itself; leave the DistributedSampler out")
+        if self._is_stream and (shuffle or self._order is not None):
+            raise _core.Error("an iterable data set has its own order; leave shuffle and sampler out")
+        self._samples = _ENDLESS if self._is_stream else len(dataset if self._order is None else self._order)
+        self._position = self._dealer(self._samples, seed)
+        self._broken_off = False
+        self._after_batch: Callable[[], None] = lambda: None
+        self._indices = _Indices()
+        self._generator = options.setdefault("generator", torch.Generator())
+        self._loader = (
+            DataLoader(dataset, batch_size, collate_fn=list, **options)
+            if self._is_stream
+            else DataLoader(dataset, batch_sampler=self._indices, collate_fn=self._collate, **options)
+        )
+
+    @property
+    def epoch(self) -> int:
+        """Epochs finished, those before a resume included."""
+        return self._position.position[0]
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """The epochs up to `count`, from where a resumed job stands."""
+        for epoch in range(self.epoch, count):
+            self.set_epoch(epoch)
+            yield epoch
+            self.set_epoch(max(self.epoch, epoch + 1))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next loop that epoch. A resumed loader keeps its place in it."""
+        if self._broken_off or epoch != self.epoch:
+            self._position.seek(epoch, 0)
+        self._broken_off = False
+
+    def __len__(self) -> int:
+        return self._dealer(len(self.dataset) if self._is_stream else self._samples, 0).batches_per_epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        self.set_epoch(self.epoch + self._broken_off)
+        epoch, offset = self._position.position
+        # It seeds the loader's processes, so that each worker and epoch gets its own augmentations.
+        self._generator.manual_seed(hash((self._position.seed, epoch, self._group.rank)))
+        with _batches.iteration() as hand_out:
+            for batch, rows, total in (self._from_stream if self._is_stream else self._by_index)(epoch, offset):
+                offset += self.batch_size if self._is_stream else total
+                self._position.seek(epoch, offset)
+                self._broken_off = True
+                hand_out(rows, total)
+                yield batch
+                self._after_batch()
+        self.set_epoch(epoch + 1)
+
+    def _dealer(self, samples: int, seed: int) -> _core.Sampler:
+        shares = list(self._shares or self._group._shares)
+        return _core.sampler(self._group._core, samples, self.batch_size, self._shuffle, seed, self._drop_last, shares)
+
+    def _by_index(self, epoch: int, offset: int) -> Dealt:
+        dealer = self._dealer(self._samples, self._position.seed)
+        order: Any = range(self._samples)
+        if self._order is not None:
+            order = self._group.broadcast(np.fromiter(self._order, np.int64)).tolist()
+
+        def shares() -> Iterator[_core.Share]:
+            return filter(None, (dealer.at(epoch, start) for start in range(offset, self._samples, self.batch_size)))
+
+        # An empty share takes its form from one sample.
+        self._indices.make = lambda: ([order[index] for index in share.indices or [0]] for share in shares())
+        for batch, share in zip(self._loader, shares(), strict=True):
+            rows = len(share.indices)
+            yield batch if rows else _without_rows(batch), rows, share.total
+
+    def _from_stream(self, epoch: int, offset: int) -> Dealt:
+        group, size = self._group, self.batch_size
+        samples, ahead = tee(chain.from_iterable(self._loader))
+        first = list(islice(ahead, size))
+        del ahead
+        same = self._same_stream
+        if same is None:
+            contents = _arrays_in(self._collate(first)) if first else []
+            same = _streams.is_one_stream(group, contents, say_so=epoch == 0)
+        take = size if same else max(1, len(self._own_rows(size)))
+        empty = self._empty_batch(first)
+        rest = islice(samples, offset // size * take, None)
+        while True:
+            chunk = list(islice(rest, take))
+            counts = group.all_gather(len(chunk)).tolist()
+            if same and len(set(counts)) > 1:
+                raise _core.Error("the workers' streams began alike and differ in length; pass same_stream=False")
+            total = counts[0] if same else sum(counts)
+            if total == 0 or (self._drop_last and total < size):
+                return
+            own = [chunk[index] for index in self._own_rows(total)] if same else chunk
+            yield self._collate(own) if own else empty(), len(own), total
+
+    def _own_rows(self, total: int) -> list[int]:
+        share = self._dealer(total, 0).at(0, 0)
+        return share.indices if share else []
+
+    def _empty_batch(self, first: list[Any]) -> Callable[[], Any]:
+        def own() -> Any:
+            return _without_rows(self._collate(first[:1]))
+
+        has_samples = self._group.all_gather(bool(first)).tolist()
+        if all(has_samples) or not any(has_samples):
+            return own
+        # A worker whose stream is empty learns from another what a batch looks like.
+        form = json.dumps(_codec.encode(own(), [])) if first else ""
+        form = self._group._core.text_of(has_samples.index(True), form)
+        return own if first else lambda: _codec.decode(json.loads(form), [])
+
+
+class _Indices:
+    """A batch sampler that can be aimed anew, so that the loader's processes may persist."""
+
+    make: Callable[[], Iterator[list[int]]]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.make()
+
+
+def _without_rows(batch: Any) -> Any:
+    """Of a batch of one sample."""
+    if isinstance(batch, torch.Tensor | np.ndarray):
+        return batch[:0] if batch.ndim else batch
+    if isinstance(batch, MutableMapping):
+        emptied = copy.copy(batch)
+        emptied.update({key: _without_rows(value) for key, value in batch.items()})
+        return emptied
+    if isinstance(batch, list | tuple):
+        items = [_without_rows(item) for item in batch]
+        if hasattr(batch, "_make"):
+            return batch._make(items)
+        is_column = len(batch) == 1 and not isinstance(batch[0], torch.Tensor | np.ndarray | Mapping | list | tuple)
+        return type(batch)([] if is_column else items)
+    if hasattr(batch, "__dataclass_fields__"):
+        batch = copy.copy(batch)
+        vars(batch).update(_without_rows(vars(batch)))
+    return batch
+
+
+def _arrays_in(batch: Any) -> list[Any]:
+    if isinstance(batch, torch.Tensor):
+        return [batch.detach().double().numpy()]
+    if isinstance(batch, np.ndarray | str | bytes | int | float):
+        return [batch]
+    items = (
+        batch
+        if isinstance(batch, list | tuple)
+        else (batch if isinstance(batch, Mapping) else getattr(batch, "__dict__", {})).values()
+    )
+    return [array for item in items for array in _arrays_in(item)]

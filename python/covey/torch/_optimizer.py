@@ -1,0 +1,278 @@
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from covey import _core, _job
+from covey._group import Group
+from covey._metrics import Mean
+from covey.torch import _batches, _layers
+from covey.torch._binding import Binding, entry_of
+from covey.torch._sliced_state import FUSED, SlicedState, rule_of
+from torch import Tensor, nn
+
+Model = TypeVar("Model", bound=nn.Module)
+Tracked = TypeVar("Tracked")
+
+
+class Optimizer(torch.optim.Optimizer):
+    """What `distribute` makes of an optimizer. It is still an instance of its own class too."""
+
+    committed = True
+    """False if the last step will be redone."""
+    applied = True
+    """False if all workers skipped the last update: a gradient was not finite, or there was none."""
+    gradient_norm = math.nan
+    """Of the last step's global gradient before clipping, if `clip_norm` is set."""
+
+    _binding: Binding
+    _original: type[torch.optim.Optimizer]
+    _clip_norm: float
+    _tracked: list[Any]
+    _stop_requested = False
+    _holds = 0
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Collective. Combines the workers' gradients and updates every worker's weights."""
+        self._opt_called = True  # What a scheduler's own wrapper of step() would set.
+        return self._step(closure)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._binding.clear_gradients(self._parameters(), set_to_none=set_to_none)
+        self._binding.watch_unfrozen()
+
+    def set_samples(self, samples: float | Tensor) -> None:
+        """The next backward pass is a mean over this many samples, such as tokens. It may be 0.
+
+        Without it, the rows from a `Loader` count; without one, all workers count equally. A second call within one
+        step waits for the other workers.
+        """
+        self._binding.notice_gradients()
+        self._binding.engine.set_samples(float(samples))
+
+    def set_loss(self, loss: float | Tensor) -> None:
+        """This worker's loss in this step, which `combine="best"` needs."""
+        self._binding.engine.set_loss(loss.item() if isinstance(loss, Tensor) else loss)
+
+    def track(self, state: Tracked) -> Tracked:
+        """Makes checkpoints hold the `state_dict()` of a scheduler, a gradient scaler or the like. Returns it."""
+        if not (hasattr(state, "state_dict") and hasattr(state, "load_state_dict")):
+            raise _core.Error(f"track() needs state_dict() and load_state_dict(), which {type(state).__name__} lacks")
+        self._tracked.append(state)
+        return state
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in here send nothing. It only saves traffic: passes add up without it too."""
+        self._holds += 1
+        self._binding.engine.hold_gradients(True)
+        try:
+            yield
+        finally:
+            self._holds -= 1
+            self._binding.engine.hold_gradients(self._holds > 0)
+
+    def join(self) -> None:
+        """For a worker that has no batches left: takes part in the others' steps until all have called this."""
+        self._prepare()
+        while result := self._binding.engine.stand_in():
+            self._finish(result)
+        self._binding.wait_for_weights()
+
+    @property
+    def steps(self) -> int:
+        """Taken so far, those before a resume included."""
+        return self._binding.engine.steps()
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _prepare(self) -> None:
+        binding = self._binding
+        for parameter in self._parameters():
+            if (entry := entry_of(parameter)) is None or entry.binding is not binding:
+                raise _core.Error(
+                    f"{entry.name} has since been distributed with another optimizer"
+                    if entry
+                    else "the optimizer has a parameter that the model did not have at distribute()"
+                )
+        binding.notice_changes()
+        _job.stand_in_at_exit(binding.engine)
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
+        """Any optimizer: every worker gets the whole gradient and runs the whole update."""
+        self._prepare()
+        if closure is None:
+            self._binding.reduce_gradients()
+            self._finish(self._binding.engine.step())
+            return None
+
+        def on_all_workers() -> Tensor:
+            loss = Mean(self._binding.group)
+            loss.add(closure(), self._binding.engine.pass_weight())
+            self._binding.reduce_gradients()
+            self._clip()
+            return torch.tensor(loss.compute(), dtype=torch.float64)
+
+        loss = self._run_original(on_all_workers)
+        self._binding.notice_changes()
+        self._record(self._binding.engine.step())
+        return loss
+
+    def _finish(self, result: _core.StepResult) -> None:
+        self._record(result)
+        if result.applied:
+            self._binding.show_gradients()
+            self._clip()
+            self._run_original()
+
+    def _record(self, result: _core.StepResult) -> None:
+        self.committed, self.applied, self._stop_requested = result.committed, result.applied, result.stop
+        self._binding.after_step()
+
+    def _clip(self) -> None:
+        if self._clip_norm:
+            self.gradient_norm = nn.utils.clip_grad_norm_(self._parameters(), self._clip_norm).item()
+
+    def _run_original(self, *closure: Callable[[], Any]) -> Any:
+        step: Any = self._original.step
+        # Its outermost wrapper runs the step hooks, which ours has done.
+        return (step.__wrapped__ if getattr(step, "hooked", False) else step)(self, *closure)
+
+
+Optimizer.step = torch.optim.Optimizer.profile_hook_step(Optimizer.step)  # type: ignore[method-assign]
+vars(Optimizer.step).update(hooked=True, _wrapped_by_lr_sched=True)
+
+
+class FusedOptimizer(Optimizer):
+    """Each slice's owner keeps its state and runs its update, in C++."""
+
+    @property
+    def state(self) -> SlicedState:  # type: ignore[override]
+        """A copy, fetched from the owners. To change the state, use `load_state_dict`."""
+        return SlicedState(FUSED[self._original], self.param_groups, self._binding.engine)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Collective."""
+        super().load_state_dict({**state_dict, "state": {}})  # It would round the state to the parameters' type.
+        numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
+        saved = state_dict["state"]
+        self._replace_state({p: saved[n] for n, p in zip(numbers, self._parameters(), strict=True) if n in saved})
+
+    def _replace_state(self, states: dict[Tensor, Any]) -> None:
+        self._binding.group.barrier()  # Another worker may still be reading this one's slices.
+        self.state.replace(states)
+        self._binding.group.barrier()
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        rules = [_core.rule("none", {})] * len(self._binding.by_index)
+        for group in self.param_groups:
+            rule = rule_of(FUSED[self._original], group)
+            for entry in filter(None, map(entry_of, group["params"])):
+                rules[entry.index] = rule
+        self._binding.engine.set_rules(rules)
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        if not self._binding.has_new_gradients and not self._binding.engine.gradients_are_reduced():
+            self._binding.engine.set_batch(*_batches.current())  # The gradients were assigned, or there are none.
+        self._prepare()
+        self._finish(self._binding.engine.step())
+        return loss
+
+    def _finish(self, result: _core.StepResult) -> None:
+        self._record(result)
+        self.gradient_norm = result.gradient_norm
+
+
+class _NoSync:
+    """A model's `no_sync`. In a copy of the model it does nothing."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+
+    def __call__(self) -> contextlib.AbstractContextManager[None]:
+        return self._optimizer.no_sync()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (contextlib.nullcontext,)
+
+
+def distribute(
+    model: Model,
+    optimizer: torch.optim.Optimizer,
+    strategy: str = "auto",
+    *,
+    combine: str = "mean",
+    clip_norm: float | None = None,
+    sync_batch_norm: bool = False,
+    overlap_forward: bool = False,
+    shares: Sequence[float] = (),
+    group: Group | None = None,
+) -> tuple[Model, Optimizer]:
+    """Collective. Changes the model and the optimizer in place, and returns them. All start from rank 0's weights.
+
+    Args:
+        strategy: "auto" or "allreduce".
+        combine: "mean", weighted by samples; "sum", "min", "max"; or "best", the gradient with the lowest loss.
+        clip_norm: Cuts the global gradient's norm to this, at less cost than `clip_grad_norm_`.
+        sync_batch_norm: Takes batch statistics over all workers, which must then all run every pass.
+        overlap_forward: Lets new weights from other hosts arrive during the next forward pass.
+        shares: Each worker's part of every batch and of the update, in any unit. Equal by default.
+        group: By default `covey.init()`.
+    """
+    _refuse_the_unsupported(model, optimizer)
+    group = group or _job.init()
+    original = type(optimizer)
+    fused = original in FUSED
+    if clip_norm is not None and not clip_norm >= 0:
+        raise _core.Error(f"clip_norm is {clip_norm}; it must be above 0")
+    batch_norms, has_local_batch_norm = _layers.split_batch_norms(model, synchronise=sync_batch_norm)
+    binding = Binding(
+        group,
+        model,
+        {parameter for members in optimizer.param_groups for parameter in members["params"]},
+        _core.training_options(
+            strategy, combine, (clip_norm or 0) if fused else 0, sync_batch_norm, list(shares or ())
+        ),
+        has_local_batch_norm=has_local_batch_norm,
+        overlap_forward=overlap_forward and fused,
+    )
+    _layers.install(model, batch_norms, binding)
+    group._shares = list(shares or ())
+
+    # In place, so that schedulers and other holders of the optimizer keep working.
+    optimizer.__class__ = type(original.__name__, (FusedOptimizer if fused else Optimizer, original), {})
+    assert isinstance(optimizer, Optimizer)
+    attributes = vars(optimizer)
+    attributes.pop("step", None)  # A scheduler's wrapper of the old step().
+    attributes.update(_binding=binding, _original=original, _clip_norm=clip_norm or 0, _tracked=[])
+    attributes["_step_supports_amp_scaling"] = False  # A gradient scaler must unscale by itself.
+    if isinstance(optimizer, FusedOptimizer):
+        optimizer._replace_state(attributes.pop("state"))
+    optimizer._prepare()
+    vars(model)["no_sync"] = _NoSync(optimizer)
+    return model, optimizer
+
+
+def _refuse_the_unsupported(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    if not isinstance(model, nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError("distribute() takes a torch.nn.Module and then its torch.optim.Optimizer")
+    if isinstance(optimizer, Optimizer):
+        raise _core.Error("this optimizer is distributed already")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise _core.Error("distribute() takes the place of DistributedDataParallel; pass it the plain model")
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        raise _core.Error("SparseAdam is not supported, since Covey makes sparse gradients dense; use Adam")
+    own = set(model.parameters())
+    for members in optimizer.param_groups:
+        if members.get("differentiable"):
+            raise _core.Error("an optimizer with differentiable=True is not supported")
+        if not own.issuperset(members["params"]):
+            raise _core.Error("the optimizer has a parameter that the model lacks; put all in one nn.ModuleList")

@@ -1,0 +1,39 @@
+"""A model's tensors as the core sees them."""
+
+from collections.abc import Iterable
+
+import torch
+from covey import _core
+from torch import Tensor, nn
+
+
+def describe(name: str, tensor: Tensor) -> _core.Tensor:
+    """The description holds an address, so the tensor must outlive its use."""
+    if nn.parameter.is_lazy(tensor):
+        raise _core.Error(f"{name} belongs to a lazy layer; run one forward pass first")
+    if not tensor.is_cpu:
+        raise _core.Error(f"{name} is on {tensor.device}; only models on the CPU are supported")
+    if tensor.layout != torch.strided or not _is_dense(tensor):
+        raise _core.Error(f"{name} is sparse, expanded or a slice with gaps; make it contiguous")
+    dtype = "uint8" if tensor.dtype == torch.bool else str(tensor.dtype).removeprefix("torch.")
+    try:
+        return _core.tensor(
+            name, dtype, tensor.shape, [] if tensor.is_contiguous() else tensor.stride(), tensor.data_ptr()
+        )
+    except _core.Error as error:
+        raise _core.Error(f"{name}: {error}") from None
+
+
+def describe_all(named: Iterable[tuple[str, Tensor]]) -> list[_core.Tensor]:
+    return [describe(name, tensor) for name, tensor in named]
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    if tensor.is_contiguous():
+        return True
+    return tensor.permute(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))).is_contiguous()
+
+
+def plain_name(name: str) -> str:
+    """Without the level that torch.compile adds."""
+    return name.replace("_orig_mod.", "")

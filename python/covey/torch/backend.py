@@ -1,0 +1,229 @@
+"""The torch.distributed back end named "covey"."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch.distributed as dist
+
+import torch
+from covey import _core, _job
+from covey._group import Group
+from covey._group import Work as Call
+from torch import Tensor
+
+_OP = dist.ReduceOp
+_NATIVE = ((_OP.SUM, "sum"), (_OP.AVG, "mean"), (_OP.MIN, "min"), (_OP.MAX, "max"))
+_FOLDED = (
+    (_OP.PRODUCT, torch.mul),
+    (_OP.BAND, torch.bitwise_and),
+    (_OP.BOR, torch.bitwise_or),
+    (_OP.BXOR, torch.bitwise_xor),
+)
+Started = tuple[list[Call[Any]], Callable[[], object]]  # Calls, and what to do once they are over.
+
+
+def register() -> None:
+    """PyTorch calls this when it first meets the name. Older releases need `import covey.torch`."""
+    if dist.is_available() and not hasattr(dist.Backend, "COVEY"):
+        dist.Backend.register_backend("covey", _create, extended_api=True, devices=["cpu"])
+
+
+def _create(options: Any, _: object) -> ProcessGroup:
+    world = dist.group.WORLD
+    if isinstance(world, ProcessGroup):
+        return ProcessGroup(world.group.subgroup(options.global_ranks_in_group), options.store, owns_job=False)
+    _core.keep_freed_memory()
+    core = _job.join_through_store(options.store, "backend", options.group_rank, options.group_size)
+    atexit.register(_core.leave_at_exit, core, None)
+    return ProcessGroup(Group(core), options.store, owns_job=True)
+
+
+class Work(dist.Work):
+    def __init__(self, owner: ProcessGroup, results: list[Tensor], parts: Sequence[Started]) -> None:
+        super().__init__()
+        self._owner, self._results, self._parts = owner, results, list(parts)
+        self._lock = threading.Lock()
+
+    def wait(self, timeout: Any = None) -> bool:
+        with self._lock:
+            for calls, finish in self._parts:
+                for call in calls:
+                    call.wait()
+                with torch.no_grad():
+                    finish()
+            self._parts = []
+        return True
+
+    def is_completed(self) -> bool:
+        return all(call.done() for calls, _ in self._parts for call in calls) and self.wait()
+
+    def result(self) -> list[Tensor]:
+        return self._results
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        over: torch.futures.Future[None] = torch.futures.Future()
+
+        def complete() -> None:
+            try:
+                self.wait()
+            finally:
+                over.set_result(None)
+
+        self._owner.waiter.submit(complete)
+        # An error reaches DDP's C++ only if a callback raises it.
+        return over.then(lambda _: self._results if self.wait() else [])
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """Contiguous, and of real numbers. A copy only if it has to be."""
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        raise _core.Error("the covey back end does not take sparse tensors")
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).contiguous()
+
+
+def _written(tensor: Tensor, start: Callable[[Tensor], Call[Any]]) -> Started:
+    plain = _plain(tensor)
+    return [start(plain)], lambda: plain.data_ptr() == tensor.data_ptr() or tensor.copy_(plain)
+
+
+def _sent(call: Call[Any]) -> Started:
+    return [call], lambda: None
+
+
+def _copied(target: Tensor, source: Tensor) -> Started:
+    return [], lambda: target.copy_(source.view_as(target))
+
+
+class ProcessGroup(dist.ProcessGroup):
+    _INTERNAL_TAG = -1
+
+    def __init__(self, group: Group, store: dist.Store, *, owns_job: bool) -> None:
+        super().__init__(group.rank, group.size)  # type: ignore[call-arg, arg-type]
+        self.group, self._store, self._owns_job = group, store, owns_job
+        self.waiter = ThreadPoolExecutor(1, "covey")
+        self._unfinished: list[Work] = []
+        self._name = self._description = ""
+
+    def _work(self, results: list[Tensor], *parts: Started) -> Work:
+        # Callers may drop a Work and rely on a later call, so it is kept until it is over.
+        work = Work(self, results, parts)
+        self._unfinished = [*(earlier for earlier in self._unfinished if not earlier.is_completed()), work]
+        return work
+
+    def _reduction(self, tensor: Tensor, op: Any) -> Started:
+        for known, name in _NATIVE:
+            if op == known:
+                logical = "max" if tensor.dtype == torch.bool and name == "sum" else name
+                return _written(tensor, functools.partial(self.group.all_reduce_async, op=logical))
+        for known, fold in _FOLDED:
+            if op == known:
+                call = self.group.all_gather_async(_plain(tensor))
+                return [call], lambda: tensor.copy_(functools.reduce(fold, call.wait()))  # noqa: B023
+        raise _core.Error(f"the covey back end does not have the reduction {op}")
+
+    def _exchange(self, outputs: dict[int, Tensor], inputs: dict[int, Tensor]) -> Work:
+        """Sends each input to the rank that is its key, and receives each output likewise."""
+        own, tag = self.group.rank, self._INTERNAL_TAG
+        parts = [
+            _sent(self.group.send_async(_plain(tensor), rank, tag)) for rank, tensor in inputs.items() if rank != own
+        ]
+        for rank, tensor in outputs.items():
+            receive = functools.partial(self.group.receive_async, source=rank, tag=tag)
+            parts.append(_copied(tensor, inputs[own]) if rank == own else _written(tensor, receive))
+        return self._work(list(outputs.values()), *parts)
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        op = _OP.SUM if opts is None else getattr(opts, "reduceOp", opts)
+        return self._work(tensors, *[self._reduction(tensor, op) for tensor in tensors])
+
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
+        return self.allreduce(tensors if opts.rootRank == self.group.rank else [t.clone() for t in tensors], opts)
+
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
+        start = functools.partial(self.group.broadcast_async, root=opts.rootRank)
+        return self._work(tensors, *[_written(tensor, start) for tensor in tensors])
+
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
+        return self._exchange(dict(enumerate(outputs[0])), dict.fromkeys(range(self.group.size), inputs[0]))
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:  # type: ignore[override]
+        return self._work([output], _written(output, lambda out: self.group.all_gather_async(_plain(input), out)))
+
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Work:  # type: ignore[override]
+        return self.reduce_scatter_single(outputs[0], torch.stack(inputs[0]), opts)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:  # type: ignore[override]
+        op = _OP.SUM if opts is None else opts.reduceOp
+        for known, name in _NATIVE:
+            if op == known:
+                start = functools.partial(self.group.reduce_scatter_async, _plain(input).flatten(), op=name)
+                return self._work([output], _written(output, start))
+        whole = input.clone().reshape(self.group.size, -1)
+        return self._work([output], self._reduction(whole, op), _copied(output, whole[self.group.rank]))
+
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
+        return self._exchange(dict(enumerate(outputs)), dict(enumerate(inputs)))
+
+    def all_to_all_single(  # type: ignore[override]
+        self, output: Tensor, input: Tensor, output_sizes: list[int], input_sizes: list[int], opts: Any = None
+    ) -> Work:
+        def blocks(tensor: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+            return tensor.detach().split_with_sizes(sizes or [len(tensor) // self.group.size] * self.group.size)
+
+        return self.alltoall(blocks(output, output_sizes), blocks(input, input_sizes))
+
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
+        return self._exchange(dict(enumerate(outputs[0] if outputs else [])), {opts.rootRank: inputs[0]})
+
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:  # type: ignore[override]
+        return self._exchange({opts.rootRank: outputs[0]}, dict(enumerate(inputs[0] if inputs else [])))
+
+    def send(self, tensors: list[Tensor], rank: int, tag: int) -> Work:  # type: ignore[override]
+        return self._work(tensors, _sent(self.group.send_async(_plain(tensors[0]), rank, tag)))
+
+    def recv(self, tensors: list[Tensor], rank: int, tag: int) -> Work:  # type: ignore[override]
+        return self._work(tensors, _written(tensors[0], lambda plain: self.group.receive_async(plain, rank, tag)))
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:  # type: ignore[override]
+        raise _core.Error("the covey back end cannot receive from any source; give src")
+
+    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+        earlier = self._unfinished
+        return self._work([], ([self.group.barrier_async()], lambda: [work.is_completed() for work in earlier]))
+
+    def shutdown(self) -> None:
+        self.waiter.shutdown()
+        if self._owns_job:
+            self.group._core.close()
+
+    def abort(self) -> None:
+        self.group.abort("its process group was aborted")
+
+    # What PyTorch's C++ asks of a group written in Python, and the names that its earlier releases call.
+    def getBackendName(self) -> str:
+        return "covey"
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    allreduce_coalesced = allreduce  # type: ignore[assignment]
+    _allgather_base = all_gather_single  # type: ignore[assignment]
+    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
+    alltoall_base = all_to_all_single  # type: ignore[assignment]

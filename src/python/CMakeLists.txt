@@ -1,0 +1,23 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN covey ${sources})
+target_compile_definitions(_core PRIVATE COVEY_VERSION="${PROJECT_VERSION}")
+target_link_libraries(_core PRIVATE covey_strategy)
+
+if(SKBUILD)
+  set(package ${CMAKE_CURRENT_BINARY_DIR})
+  install(TARGETS _core covey LIBRARY DESTINATION covey COMPONENT wheel RUNTIME DESTINATION covey/bin COMPONENT wheel)
+  install(FILES ${package}/_core.pyi DESTINATION covey COMPONENT wheel)
+else()
+  # A checkout is used in place. This record lets PyTorch find the back end there, as it does in a wheel.
+  set(package ${PROJECT_SOURCE_DIR}/python/covey)
+  set(record ${PROJECT_BINARY_DIR}/python/covey_checkout-${PROJECT_VERSION}.dist-info)
+  file(WRITE ${record}/METADATA "Metadata-Version: 2.1\nName: covey-checkout\nVersion: ${PROJECT_VERSION}\n")
+  file(WRITE ${record}/entry_points.txt "[torch.distributed.backends]\ncovey = covey.torch.backend:register\n")
+endif()
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+nanobind_add_stub(core_stub MODULE _core OUTPUT ${package}/_core.pyi PYTHON_PATH ${package} DEPENDS _core)

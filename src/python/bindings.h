@@ -1,0 +1,15 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+/// The module covey._core. It knows no framework: arrays come through DLPack, and a model's tensors as addresses.
+namespace covey::python {
+
+namespace nb = nanobind;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+void bind_group(nb::module_& module);
+void bind_start(nb::module_& module);
+void bind_training(nb::module_& module);
+
+}  // namespace covey::python

@@ -1,0 +1,207 @@
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+#include <map>
+
+#include "python/bindings.h"
+#include "python/engine.h"
+#include "strategy/batch_norm.h"
+#include "strategy/linear.h"
+
+namespace covey::python {
+namespace {
+
+using Path = std::filesystem::path;
+using Tensors = std::vector<Tensor>;
+using Doubles = nb::ndarray<double, nb::c_contig, nb::device::cpu>;
+
+std::span<double> span_of(const Doubles& array) { return {array.data(), array.size()}; }
+std::byte* bytes_at(std::uintptr_t address) { return std::bit_cast<std::byte*>(address); }
+
+// Turns a method of Strategy into one of Engine.
+template <class Result, class... Arguments>
+auto forward(Result (Strategy::*method)(Arguments...)) {
+  return [method](const Engine& engine, Arguments... arguments) { return (*engine.strategy.*method)(arguments...); };
+}
+template <class Result, class... Arguments>
+auto forward(Result (Strategy::*method)(Arguments...) const) {
+  return [method](const Engine& engine, Arguments... arguments) { return (*engine.strategy.*method)(arguments...); };
+}
+
+// The array keeps the memory alive, so a model outlives its optimizer.
+nb::ndarray<nb::numpy, std::uint8_t, nb::ndim<1>> arena_bytes(const Engine& engine, std::size_t parameter,
+                                                              bool gradient) {
+  using Shared = std::shared_ptr<net::Memory>;
+  const Arena& arena = engine.strategy->arena();
+  const Shared& memory = arena.memory(gradient ? Arena::gradients : Arena::weights);
+  const nb::capsule owner(new Shared(memory), [](void* held) noexcept { delete static_cast<Shared*>(held); });
+  return {memory->data() + arena.offsets().at(parameter), {arena.parameter(parameter).bytes()}, owner};
+}
+
+// `settings` is a parameter group of torch.optim, with its betas taken apart.
+Rule make_rule(const std::string& kind, const nb::dict& settings) {
+  Rule rule{.kind = parse_rule_kind(kind)};
+  for (const auto& [name, field] : kRuleNumbers) {
+    if (settings.contains(name)) rule.*field = static_cast<double>(nb::float_(settings[name]));
+  }
+  for (const auto& [name, field] : kRuleFlags) {
+    if (settings.contains(name)) rule.*field = static_cast<bool>(nb::bool_(settings[name]));
+  }
+  return rule;
+}
+
+void bind_values(nb::module_& module) {
+  nb::class_<Tensor>(module, "Tensor");
+  module.def("tensor", [](std::string name, const std::string& dtype, std::vector<std::int64_t> shape,
+                          std::vector<std::int64_t> strides, std::uintptr_t address) {
+    return Tensor{std::move(name), parse_dtype(dtype), std::move(shape), std::move(strides), bytes_at(address)};
+  });
+  nb::class_<Rule>(module, "Rule").def_prop_ro("state_names", &state_names);
+  module.def("rule", &make_rule);
+  nb::class_<TrainingOptions>(module, "TrainingOptions");
+  module.def("training_options", [](std::string strategy, const std::string& combine, double clip_norm,
+                                    bool sync_batch_norm, std::vector<double> shares) {
+    return TrainingOptions{std::move(strategy), parse_combine(combine), clip_norm, sync_batch_norm, std::move(shares)};
+  });
+  nb::class_<StepResult>(module, "StepResult")
+      .def_ro("committed", &StepResult::committed)
+      .def_ro("applied", &StepResult::applied)
+      .def_ro("stop", &StepResult::stop)
+      .def_ro("samples", &StepResult::samples)
+      .def_ro("loss", &StepResult::loss)
+      .def_ro("gradient_norm", &StepResult::gradient_norm);
+}
+
+void bind_sampler(nb::module_& module) {
+  using Pair = std::pair<std::int64_t, std::int64_t>;
+  nb::class_<Share>(module, "Share").def_ro("indices", &Share::indices).def_ro("total", &Share::total);
+  nb::class_<Sampler>(module, "Sampler")
+      .def("at", [](Sampler& sampler, std::int64_t epoch, std::int64_t offset) { return sampler.at({epoch, offset}); })
+      .def("seek", [](Sampler& sampler, std::int64_t epoch, std::int64_t offset) { sampler.seek({epoch, offset}); })
+      .def_prop_ro("position",
+                   [](const Sampler& sampler) { return Pair(sampler.position().epoch, sampler.position().offset); })
+      .def_prop_ro("seed", [](const Sampler& sampler) { return sampler.options().seed; })
+      .def_prop_ro("batches_per_epoch", &Sampler::batches_per_epoch);
+  module.def("sampler", [](const Group& group, std::int64_t samples, std::int64_t batch_size, bool shuffle,
+                           std::uint64_t seed, bool drop_last, std::vector<double> shares) {
+    return Sampler(group.rank(), group.size(), samples, {batch_size, shuffle, seed, drop_last, std::move(shares)});
+  });
+}
+
+void bind_engine(nb::module_& module) {
+  nb::class_<Engine>(module, "Engine")
+      .def("arena_bytes", &arena_bytes)
+      .def("gradient_ready", forward(&Strategy::gradient_ready))
+      .def("gradient_changed", forward(&Strategy::gradient_changed))
+      .def("gradient_dropped", forward(&Strategy::gradient_dropped))
+      .def("has_gradient", forward(&Strategy::has_gradient))
+      .def("hold_gradients", forward(&Strategy::hold_gradients))
+      .def("set_samples", forward(&Strategy::set_samples), WithoutGil())
+      .def("set_batch", forward(&Strategy::set_batch))
+      .def("set_loss", forward(&Strategy::set_loss))
+      .def("set_rules", forward(&Strategy::set_rules))
+      .def("pass_weight", forward(&Strategy::pass_weight))
+      .def("request_stop", forward(&Strategy::request_stop))
+      .def("reduce_gradients", forward(&Strategy::reduce_gradients), WithoutGil())
+      .def("gradients_are_reduced", forward(&Strategy::gradients_are_reduced))
+      .def("step", forward(&Strategy::step), WithoutGil())
+      .def("stand_in", forward(&Strategy::stand_in), WithoutGil())
+      .def("wait_for_weights", forward(&Strategy::wait_for_weights), WithoutGil())
+      .def("wait_for_all_weights", forward(&Strategy::wait_for_all_weights), WithoutGil())
+      .def("steps", forward(&Strategy::steps))
+      .def("move_buffers",
+           [](const Engine& engine, const std::vector<std::pair<std::uintptr_t, std::size_t>>& places) {
+             std::vector<std::span<std::byte>> spans;
+             spans.reserve(places.size());
+             for (const auto& [address, bytes] : places) spans.emplace_back(bytes_at(address), bytes);
+             engine.strategy->move_buffers(spans);
+           })
+      .def(
+          "updates",
+          [](const Engine& engine, std::size_t parameter) {
+            return engine.strategy->optimizer_state().updates.at(parameter);
+          },
+          WithoutGil())
+      .def(
+          "set_updates",
+          [](const Engine& engine, std::size_t parameter, std::int64_t count) {
+            engine.strategy->optimizer_state().updates.at(parameter) = count;
+          },
+          WithoutGil())
+      .def(
+          "read_state",
+          [](const Engine& engine, std::size_t parameter, std::size_t slot, const Tensor& whole) {
+            engine.strategy->optimizer_state().read(parameter, slot, whole.span());
+          },
+          WithoutGil())
+      .def(
+          "write_state",
+          [](const Engine& engine, std::size_t parameter, std::size_t slot, const std::optional<Tensor>& whole) {
+            engine.strategy->optimizer_state().write(parameter, slot, whole ? whole->span() : std::span<std::byte>());
+          },
+          nb::arg("parameter"), nb::arg("slot"), nb::arg("whole").none(), WithoutGil())
+      .def(
+          "save",
+          [](const Engine& engine, const Path& folder, Tensors model, Tensors others, Sampler* sampler,
+             std::string extra) {
+            engine.strategy->save(folder, {.model = std::move(model),
+                                           .others = std::move(others),
+                                           .sampler = sampler,
+                                           .extra = std::move(extra)});
+          },
+          nb::arg("folder"), nb::arg("model"), nb::arg("others"), nb::arg("sampler").none(), nb::arg("extra"),
+          WithoutGil())
+      .def(
+          "load",
+          [](const Engine& engine, const Path& folder, Tensors model, Tensors others, Sampler* sampler) {
+            engine.strategy->load(folder, {.model = std::move(model), .others = std::move(others), .sampler = sampler});
+          },
+          nb::arg("folder"), nb::arg("model"), nb::arg("others"), nb::arg("sampler").none(), WithoutGil());
+  module.def(
+      "engine",
+      [](const Group& group, Tensors parameters, Tensors buffers, const TrainingOptions& options,
+         bool has_local_batch_norm, bool overlap_forward) {
+        return Engine{make_strategy(
+            group, {std::move(parameters), std::move(buffers), has_local_batch_norm, overlap_forward}, options)};
+      },
+      WithoutGil());
+}
+
+}  // namespace
+
+void bind_training(nb::module_& module) {
+  bind_values(module);
+  bind_sampler(module);
+  bind_engine(module);
+  module.def("has_checkpoint", &has_checkpoint, WithoutGil());
+  module.def("read_extra", &read_extra, WithoutGil());
+  module.def(
+      "load_weights",
+      [](const Path& folder, const Group& group, Tensors model) {
+        TrainingState state{.model = std::move(model)};
+        load_checkpoint(folder, group, state);
+      },
+      WithoutGil());
+  module.def("rows_per_block", &linear::rows_per_block);
+  module.def("product_is_finite", [](const Tensor& left, const Tensor& right, std::size_t elements) {
+    return linear::product_is_finite({left.data, left.count(), left.dtype}, {right.data, right.count(), right.dtype},
+                                     elements);
+  });
+  module.def("merge_moments", [](const Group& group, double count, const Doubles& mean, const Doubles& variance) {
+    const nb::gil_scoped_release released;
+    return batch_norm::merge_moments(group, count, span_of(mean), span_of(variance));
+  });
+  module.def("merge_gradient_sums", [](const Group& group, double weight, double count, const Doubles& sums) {
+    const nb::gil_scoped_release released;
+    batch_norm::merge_gradient_sums(group, weight, count, span_of(sums));
+  });
+}
+
+}  // namespace covey::python

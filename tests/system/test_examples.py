@@ -1,0 +1,47 @@
+import os
+
+import numpy as np
+import pytest
+from jobs import ROOT, run
+from PIL import Image
+
+
+@pytest.fixture
+def example(tmp_path):
+    """Returns rank 0's lines."""
+
+    def on_two_workers(name, *arguments):
+        done = run("covey", "run", "-n", 2, "--", "python", ROOT / "examples" / name, *arguments, cwd=tmp_path)
+        return [line for line in done.stdout.splitlines() if line.startswith("[0]")]
+
+    return on_two_workers
+
+
+def last_number(line):
+    return float(line.split()[-1])
+
+
+@pytest.mark.parametrize("name", ["fashion_mnist_torch.py", "fashion_mnist_keras.py"])
+def test_fashion_mnist(example, name):
+    assert last_number(example(name, os.environ["FASHION_MNIST"], "--samples", 5000)[-1]) > 0.7
+
+
+def test_resnet50(example, tmp_path):
+    random = np.random.default_rng(0)
+    for index in range(13):
+        folder = tmp_path / ("train" if index < 8 else "val") / f"n{index % 2}"
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.integers(255, size=(40, 50, 3), dtype=np.uint8)).save(folder / f"{index}.JPEG")
+    [line] = example("resnet50.py", ".", "--epochs", 1, "--batch-size", 4, "--side", 32)
+    assert line.endswith("on 5 images")
+
+
+def test_distilgpt2(example, tmp_path):
+    (tmp_path / "text").write_text("".join(f"Worker {n} trains{' and trains' * n}.\n" for n in range(9)))
+    first, second = example("distilgpt2.py", "text")
+    assert last_number(second) < last_number(first)
+    assert (tmp_path / "runs" / "distilgpt2" / "model.safetensors").exists()
+
+
+def test_dqn_learns_to_balance(example):
+    assert last_number(example("dqn.py")[-1]) >= 195

@@ -1,0 +1,52 @@
+"""Each way of installing, into a new environment outside the checkout."""
+
+import os
+import re
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from jobs import ROOT, run
+
+JOB = "import covey, numpy; print(covey.init().all_reduce(numpy.ones(1))[0], covey.__file__)"
+
+
+@pytest.fixture
+def environment(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    return tmp_path / "venv" / "bin"
+
+
+def check_a_job(environment):
+    job = [environment / "covey", "run", "-n", 2, "--", "python", "-c", JOB]
+    lines = run(*job, env={"PATH": f"{environment}:/usr/bin:/bin"}, cwd=environment).stdout.splitlines()
+    assert [f" 2.0 {environment.parent}" in line for line in lines] == [True, True]
+
+
+def test_a_wheel_carries_what_it_needs(environment, tmp_path):
+    run(environment / "pip", "wheel", "--no-deps", ROOT, cwd=tmp_path, env={"CMAKE_CXX_COMPILER_LAUNCHER": "ccache"})
+    [wheel] = tmp_path.glob("covey-*.whl")
+    assert {"covey/_core.pyi", "covey/py.typed"} <= set(zipfile.ZipFile(wheel).namelist())
+    run(environment / "pip", "install", wheel)
+    check_a_job(environment)
+    [package] = environment.parent.glob("lib/*/site-packages/covey")
+    for binary in (*package.glob("_core*.so"), package / "bin" / "covey"):
+        for library in re.findall(r"=> (\S+)", run("ldd", binary).stdout):
+            assert library.startswith(str(environment.parent)) or re.search(
+                r"/lib(c|m|z|dl|rt|pthread|gcc_s)\.so", library
+            )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [ROOT, f"git+file://{ROOT}"], ids=["folder", "git"])
+def test_pip_installs_from_source_without_the_development_environment(environment, source, monkeypatch):
+    if Path(sys.prefix, "conda-meta").exists():
+        tools = [Path(tool).parent for tool in map(shutil.which, ("micromamba", "mamba", "conda")) if tool]
+        monkeypatch.setenv("PATH", os.pathsep.join([*map(str, tools), "/usr/bin", "/bin"]))
+    for name in ("CXX", "CC", "CMAKE_PREFIX_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    run(environment / "pip", "install", source)
+    check_a_job(environment)
