@@ -59,10 +59,10 @@ def mean_return(episodes: int) -> float:
 
 
 game = gymnasium.make("CartPole-v1")
-state, _ = game.reset(seed=group.rank)
+state = game.reset(seed=group.rank)[0]
 for step in range(1, STEPS):
     action = int(random.integers(2)) if random.random() < max(0.05, 1 - step / 4000) else best_action(state)
-    following, _, fell, timed_out, _ = game.step(action)
+    following, _reward, fell, timed_out, _ = game.step(action)
     memory[step - 1], priorities[step - 1] = [*state, action, *following, fell], max(1, priorities[:step].max())
     state = game.reset()[0] if fell or timed_out else following
     if step >= WARM_UP:

@@ -2,7 +2,7 @@ find_package(GTest CONFIG REQUIRED)
 
 file(GLOB core_sources CONFIGURE_DEPENDS core/*.cpp)
 add_executable(core_tests ${core_sources})
-target_link_libraries(core_tests PRIVATE covey_strategy covey_cluster hwy::hwy GTest::gmock GTest::gtest_main)
+target_link_libraries(core_tests PRIVATE covey_strategy hwy::hwy GTest::gmock GTest::gtest_main)
 
 add_executable(probe probe.cpp)
 target_link_libraries(probe PRIVATE covey_strategy ${CMAKE_DL_LIBS})

@@ -16,6 +16,8 @@ __all__ = ["build_sdist", "build_wheel", "get_requires_for_build_sdist", "get_re
 
 HEADERS = ("hwy/highway.h", "openssl/evp.h", "zlib.h", "nlohmann/json.hpp", "CLI/CLI.hpp")
 DEBIAN_PACKAGES = "g++ python3-dev libhwy-dev libssl-dev zlib1g-dev nlohmann-json3-dev libcli11-dev"
+# conda-forge's start-up code is marked as needing x86-64-v2, for which wheels have no tag.
+REPAIR = ["--disable-isa-ext-check"]
 
 
 def has_libraries() -> bool:
@@ -50,7 +52,9 @@ def build_wheel(wheel_directory: str, config_settings: Any = None, metadata_dire
         borrow_libraries()
     with tempfile.TemporaryDirectory() as bare, tempfile.TemporaryDirectory() as packed:
         wheel = Path(bare, build.build_wheel(bare, config_settings))
-        subprocess.run([sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", packed, wheel], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "auditwheel", "repair", *REPAIR, "--wheel-dir", packed, wheel], check=True
+        )
         [result] = Path(packed).iterdir()
         shutil.move(result, Path(wheel_directory, result.name))
         return result.name

@@ -43,7 +43,7 @@ class Averager:
     def stand_in(self) -> tuple[_core.StepResult, Gradients] | None:
         """For a worker with no batches left: the others' next result, or None once all have finished."""
         result = self.engine.stand_in()
-        return result and (result, self._take())
+        return None if result is None else (result, self._take())
 
     def _take(self) -> Gradients:
         gradients = [slot.copy() if self.engine.has_gradient(index) else None for index, slot in enumerate(self._slots)]

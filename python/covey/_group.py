@@ -118,15 +118,15 @@ class Group:
         """Ends every call of the job, on every rank, with an error that gives `reason`."""
         self._core.abort(reason)
 
-    def _all_reduce(self, array: Any, op: str, wait: bool) -> Work[Any]:
+    def _all_reduce(self, array: Array, op: str, wait: bool) -> Work[Array]:
         values, result = _arrays.in_place(array)
         return Work(self._core.all_reduce(values, op, wait), result)
 
-    def _broadcast(self, array: Any, root: int, wait: bool) -> Work[Any]:
+    def _broadcast(self, array: Array, root: int, wait: bool) -> Work[Array]:
         values, result = _arrays.in_place(array)
         return Work(self._core.broadcast(values, root, wait), result)
 
-    def _receive(self, array: Any, source: int, tag: int, wait: bool) -> Work[Any]:
+    def _receive(self, array: Array, source: int, tag: int, wait: bool) -> Work[Array]:
         values, result = _arrays.in_place(array)
         return Work(self._core.receive(values, source, tag, wait), result)
 

@@ -55,7 +55,8 @@ def test_the_back_end_under_torchrun():
 
 
 def test_the_back_end_across_hosts_gets_its_key_from_the_store(make_hosts, start):
-    script = "import torch, torch.distributed as d; d.init_process_group('covey'); d.all_reduce(x := torch.ones(1)); print(x)"
+    script = "import torch; d = torch.distributed; d.init_process_group('covey')\n"
+    script += "d.all_reduce(x := torch.ones(1)); print(x)"
     for process in make_hosts(2).start_ranks(start, "python", "-c", script, address="10.78.0.1", env={"COVEY_KEY": ""}):
         assert "tensor([2.])" in process.finish()
 

@@ -43,14 +43,12 @@ class Trainer:
 
     def take_over(self) -> None:
         model = self.model
-        for name, wrapper in {
-            "fit": self.run_loop,
-            "evaluate": self.run_loop,
-            "train_step": self.train_step,
-            "test_step": lambda step, data: step(self.own_share(data, training=False)),
-            "_get_metrics_result_or_logs": self.end_pass,
-        }.items():
-            _wrap(model, name, wrapper)
+        _wrap(model, "fit", self.run_loop)
+        _wrap(model, "evaluate", self.run_loop)
+        _wrap(model, "train_step", self.train_step)
+        _wrap(model, "test_step", lambda step, data: step(self.own_share(data, training=False)))
+        _wrap(model, "_compute_loss", _loss_of_any_share)
+        _wrap(model, "_get_metrics_result_or_logs", self.end_pass)
         model.train_function = model.test_function = None
         if model.built:
             _replicas.take_rank_zeros(self.group, model.weights)
@@ -197,6 +195,14 @@ class Trainer:
             if self.should_apply(result):
                 gradients = [keras.ops.convert_to_tensor(mean, weight.dtype) for mean, weight in pairs]
                 self.apply_alone(gradients, [weight for _, weight in pairs])
+
+
+def _loss_of_any_share(compute: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Keras leaves the loss of a batch that it knows to be empty unreduced."""
+    outputs = keras.tree.flatten(inspect.signature(compute).bind(*arguments, **keywords).arguments.get("y_pred"))
+    if keras.ops.is_tensor(outputs[0]) and tuple(outputs[0].shape[:1]) == (0,):
+        return sum(keras.ops.sum(output) for output in outputs)
+    return compute(*arguments, **keywords)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -67,7 +67,7 @@ class Arriving(nn.Parameter):
             parameter.__class__ = nn.Parameter  # type: ignore[assignment]
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
             raise _core.Error("overlap_forward cannot be used with torch.compile")
         if function not in _ABOUT_A_TENSOR:

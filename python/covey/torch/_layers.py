@@ -33,7 +33,7 @@ class _Norm:
     def forward(self: Any, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102
             if self.training:
-                return _train_batch_norm(self, input)
+                return _train_batch_norm(self, input)  # type: ignore[no-any-return]
         tracked = self.running_mean is not None
         return nn.functional.batch_norm(
             input, self.running_mean, self.running_var, self.weight, self.bias, not tracked, 0.0, self.eps

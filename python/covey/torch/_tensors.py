@@ -31,7 +31,7 @@ def describe_all(named: Iterable[tuple[str, Tensor]]) -> list[_core.Tensor]:
 def _is_dense(tensor: Tensor) -> bool:
     if tensor.is_contiguous():
         return True
-    return tensor.permute(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))).is_contiguous()
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)).is_contiguous()
 
 
 def plain_name(name: str) -> str:

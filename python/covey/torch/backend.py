@@ -154,13 +154,13 @@ class ProcessGroup(dist.ProcessGroup):
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
         return self._exchange(dict(enumerate(outputs[0])), dict.fromkeys(range(self.group.size), inputs[0]))
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:  # type: ignore[override]
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self._work([output], _written(output, lambda out: self.group.all_gather_async(_plain(input), out)))
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Work:  # type: ignore[override]
         return self.reduce_scatter_single(outputs[0], torch.stack(inputs[0]), opts)
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:  # type: ignore[override]
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         op = _OP.SUM if opts is None else opts.reduceOp
         for known, name in _NATIVE:
             if op == known:
@@ -169,10 +169,10 @@ class ProcessGroup(dist.ProcessGroup):
         whole = input.clone().reshape(self.group.size, -1)
         return self._work([output], self._reduction(whole, op), _copied(output, whole[self.group.rank]))
 
-    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None) -> Work:
         return self._exchange(dict(enumerate(outputs)), dict(enumerate(inputs)))
 
-    def all_to_all_single(  # type: ignore[override]
+    def all_to_all_single(
         self, output: Tensor, input: Tensor, output_sizes: list[int], input_sizes: list[int], opts: Any = None
     ) -> Work:
         def blocks(tensor: Tensor, sizes: list[int]) -> Sequence[Tensor]:
@@ -186,16 +186,16 @@ class ProcessGroup(dist.ProcessGroup):
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:  # type: ignore[override]
         return self._exchange({opts.rootRank: outputs[0]}, dict(enumerate(inputs[0] if inputs else [])))
 
-    def send(self, tensors: list[Tensor], rank: int, tag: int) -> Work:  # type: ignore[override]
+    def send(self, tensors: list[Tensor], rank: int, tag: int) -> Work:
         return self._work(tensors, _sent(self.group.send_async(_plain(tensors[0]), rank, tag)))
 
-    def recv(self, tensors: list[Tensor], rank: int, tag: int) -> Work:  # type: ignore[override]
+    def recv(self, tensors: list[Tensor], rank: int, tag: int) -> Work:
         return self._work(tensors, _written(tensors[0], lambda plain: self.group.receive_async(plain, rank, tag)))
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:  # type: ignore[override]
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         raise _core.Error("the covey back end cannot receive from any source; give src")
 
-    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Work:
         earlier = self._unfinished
         return self._work([], ([self.group.barrier_async()], lambda: [work.is_completed() for work in earlier]))
 
@@ -223,7 +223,7 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    allreduce_coalesced = allreduce  # type: ignore[assignment]
-    _allgather_base = all_gather_single  # type: ignore[assignment]
+    allreduce_coalesced = allreduce
+    _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
     alltoall_base = all_to_all_single  # type: ignore[assignment]
