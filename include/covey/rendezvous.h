@@ -18,7 +18,7 @@ class Rendezvous {
   /// The job's secret, the same on every rank. With an empty one, Covey listens on loopback only.
   virtual std::string key() = 0;
   /// Gives this rank's card to all ranks and returns everyone's, by rank.
-  virtual std::vector<Card> swap(const std::string& card) = 0;
+  virtual std::vector<Card> exchange(const std::string& card) = 0;
 };
 
 }  // namespace covey

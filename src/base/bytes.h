@@ -44,7 +44,7 @@ class Reader {
     requires std::is_trivially_copyable_v<T>
   T get() {
     T value;
-    std::memcpy(&value, get_raw(sizeof value).data(), sizeof value);
+    get_raw(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
   std::string_view get_raw(std::size_t size) {

@@ -40,7 +40,7 @@ class TcpRendezvous final : public Rendezvous {
 
   std::string key() override { return options_.key; }
 
-  std::vector<Card> swap(const std::string& card) override {
+  std::vector<Card> exchange(const std::string& card) override {
     if (options_.address.empty() || options_.port == 0)
       fail("a group of ", options_.size, " needs an address and a port");
     if (options_.rank != 0) return report_to(call_rank_zero(), card);

@@ -69,12 +69,12 @@ Address Address::with_port(int port) const {
 }
 
 bool Address::is_loopback() const {
-  const std::string numeric = host();
+  std::string numeric = host();
   return numeric.starts_with("127.") || numeric == "::1";
 }
 
 std::string Address::text() const {
-  const std::string numeric = host();
+  std::string numeric = host();
   if (family() == AF_UNIX) return numeric;
   return numeric.find(':') == std::string::npos ? cat(numeric, ":", port()) : cat("[", numeric, "]:", port());
 }

@@ -53,7 +53,8 @@ class Builder {
 
   Mesh build() {
     std::vector<Socket> listeners;
-    for (const Card& card : settings_.rendezvous->swap(encode(listen(listeners)))) contacts_.push_back(decode(card));
+    for (const Card& card : settings_.rendezvous->exchange(encode(listen(listeners))))
+      contacts_.push_back(decode(card));
     if (std::ssize(contacts_) != settings_.size) fail("the rendezvous returned ", contacts_.size(), " ranks");
     for (const Contact& contact : contacts_) mesh_.hosts.push_back(contact.host);
     deadline_ = Deadline(settings_.timeout);

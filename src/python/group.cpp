@@ -84,7 +84,7 @@ class Call {
 }  // namespace
 
 void bind_group(nb::module_& module) {
-  nb::class_<View>(module, "View");
+  const nb::class_<View> view(module, "View");
   module.def("view", &make_view);
   nb::class_<Call>(module, "Call").def("wait", &Call::wait, WithoutGil()).def("done", &Call::done, WithoutGil());
   nb::class_<Group>(module, "Group")

@@ -24,7 +24,7 @@ class StoreRendezvous final : public Rendezvous {
   StoreRendezvous(std::string key, Swap swap) : key_(std::move(key)), swap_(std::move(swap)) {}
 
   std::string key() override { return key_; }
-  std::vector<Card> swap(const std::string& card) override {
+  std::vector<Card> exchange(const std::string& card) override {
     const nb::gil_scoped_acquire gil;
     std::vector<Card> cards;
     for (const auto& [bytes, address] : swap_(nb::bytes(card.data(), card.size())))

@@ -28,7 +28,9 @@ std::byte* bytes_at(std::uintptr_t address) { return std::bit_cast<std::byte*>(a
 // Turns a method of Strategy into one of Engine.
 template <class Result, class... Arguments>
 auto forward(Result (Strategy::*method)(Arguments...)) {
-  return [method](const Engine& engine, Arguments... arguments) { return (*engine.strategy.*method)(arguments...); };
+  return [method](const Engine& engine, Arguments... arguments) {
+    return (*engine.strategy.*method)(std::move(arguments)...);
+  };
 }
 template <class Result, class... Arguments>
 auto forward(Result (Strategy::*method)(Arguments...) const) {
@@ -58,14 +60,14 @@ Rule make_rule(const std::string& kind, const nb::dict& settings) {
 }
 
 void bind_values(nb::module_& module) {
-  nb::class_<Tensor>(module, "Tensor");
+  const nb::class_<Tensor> tensor(module, "Tensor");
   module.def("tensor", [](std::string name, const std::string& dtype, std::vector<std::int64_t> shape,
                           std::vector<std::int64_t> strides, std::uintptr_t address) {
     return Tensor{std::move(name), parse_dtype(dtype), std::move(shape), std::move(strides), bytes_at(address)};
   });
   nb::class_<Rule>(module, "Rule").def_prop_ro("state_names", &state_names);
   module.def("rule", &make_rule);
-  nb::class_<TrainingOptions>(module, "TrainingOptions");
+  const nb::class_<TrainingOptions> options(module, "TrainingOptions");
   module.def("training_options", [](std::string strategy, const std::string& combine, double clip_norm,
                                     bool sync_batch_norm, std::vector<double> shares) {
     return TrainingOptions{std::move(strategy), parse_combine(combine), clip_norm, sync_batch_norm, std::move(shares)};

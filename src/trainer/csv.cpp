@@ -169,7 +169,9 @@ double Csv::number(std::size_t column) {
   const std::string& cell = text(column);
   const double value = parse_decimal(cell).value_or(std::nan(""));
   if (!(std::abs(value) <= std::numeric_limits<float>::max())) {
-    refuse(column, cat("'", cell.substr(0, kQuoted), "' is not a finite number; data.ignore leaves a column out"));
+    refuse(column, cat("'", cell.substr(0, kQuoted), "' is not a finite number; ",
+                       cell.find_first_of("0123456789") < cell.size() ? "write it without units or thousands separators"
+                                                                      : "data.ignore leaves a column out"));
   }
   if (const auto mark = cell.find_first_of(".,"); mark != std::string::npos) {
     if (decimal_mark_ != 0 && decimal_mark_ != cell[mark]) {

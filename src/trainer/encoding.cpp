@@ -41,16 +41,16 @@ Scaling measure(std::span<const std::int64_t> indices, std::size_t width, std::s
   return scaling;
 }
 
-// Labels that are output numbers stay so. Any others take the outputs in sorted order.
+// Labels that are output numbers stay so. Any others take the outputs in sorted order, whatever their letter case.
 std::vector<std::string> find_classes(const Dataset& data, const Layer& last, std::int64_t outputs) {
-  std::set<std::pair<double, std::string>> found;
+  std::map<std::pair<double, std::string>, std::string> found;
   bool are_outputs = true;
   for (const Split* split : {&data.train, &data.test}) {
     for (const std::string& label : std::set(split->samples->labels.begin(), split->samples->labels.end())) {
       const auto number = parse_number<std::int64_t>(label).value_or(-1);
       are_outputs = are_outputs && number >= 0 && number < outputs;
       const double value = parse_decimal(label).value_or(0);
-      found.emplace(std::isnan(value) ? 0 : value, label);
+      found.emplace(std::pair(std::isnan(value) ? 0 : value, lower(label)), label);
     }
   }
   std::vector<std::string> classes;
@@ -68,9 +68,10 @@ std::vector<std::string> find_classes(const Dataset& data, const Layer& last, st
 void encode_classes(Dataset& data, const Layer& last, std::int64_t outputs) {
   data.encoding.classes = find_classes(data, last, outputs);
   std::map<std::string, float> numbers;
-  for (const std::string& name : data.encoding.classes) numbers.emplace(name, static_cast<float>(numbers.size()));
+  for (const std::string& name : data.encoding.classes)
+    numbers.emplace(lower(name), static_cast<float>(numbers.size()));
   for (Split* split : {&data.train, &data.test}) {
-    for (const std::string& label : split->samples->labels) split->targets.push_back(numbers.at(label));
+    for (const std::string& label : split->samples->labels) split->targets.push_back(numbers.at(lower(label)));
   }
 }
 

@@ -79,7 +79,7 @@ double Section::number(std::string_view key, double otherwise, double low, doubl
   const toml::node* node = find(key);
   if (node == nullptr) return otherwise;
   const double value = node->value_or(std::nan(""));
-  if (!(value >= low && value <= high)) refuse_value(key, cat("a number from ", low, " to ", high));
+  if (std::isnan(value) || value < low || value > high) refuse_value(key, cat("a number from ", low, " to ", high));
   return value;
 }
 

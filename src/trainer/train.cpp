@@ -200,7 +200,7 @@ int train(const fs::path& job_file, const fs::path& out, std::span<const std::st
   }
   const Group group = init(options);
   Dataset data = load_dataset(job);
-  const std::string own =
+  std::string own =
       cat(data.checksum, " ", job.epochs, " ", job.accumulate, " ", job.sampling.batch_size, " ", job.sampling.seed,
           " ", job.sampling.shuffle, " ", job.data.holdout, " ", job.data.divide_by, " ", job.model.source);
   if (on_rank(group, 0, [&] { return own; }) != own) {

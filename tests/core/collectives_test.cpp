@@ -149,6 +149,7 @@ TEST_P(Collectives, BackgroundCallsFinishWithNobodyWaitingAndInAnyOrder) {
     std::vector<std::vector<double>> buffers;
     std::vector<Work> calls;
     buffers.reserve(kCounts.size());
+    calls.reserve(kCounts.size());
     for (const std::size_t count : kCounts)
       calls.push_back(group.all_reduce_async(buffers.emplace_back(values_of<double>(group.rank(), count))));
     while (group.rank() == 0 && !calls.back().done()) std::this_thread::sleep_for(std::chrono::milliseconds(1));

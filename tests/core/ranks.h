@@ -39,7 +39,7 @@ class TableRendezvous final : public Rendezvous {
   TableRendezvous(std::vector<Card>& cards, std::barrier<>& all_there, int rank)
       : cards_(cards), all_there_(all_there), rank_(rank) {}
   std::string key() override { return ""; }
-  std::vector<Card> swap(const std::string& card) override {
+  std::vector<Card> exchange(const std::string& card) override {
     cards_[rank_].bytes = card;
     all_there_.arrive_and_wait();
     return cards_;

@@ -54,6 +54,7 @@ TABLES = {
     "tabs": TABLE.replace(",", "\t"),
     "blanks": TABLE.replace(",", "   "),
     "letter case and padding": " Width , HEIGHT,Depth , Kind\n" + BODY.replace(",", ", ").rstrip(),
+    "labels in other letter case": TABLE.replace("oak", "OAK", 2).replace("ash", "Ash", 1),
     "empty rows": "\n" + TABLE.replace("\n", "\n,,,\n\n"),
     "titles": 'Trees,,,\n"Measured, by hand",2026\n\n' + TABLE,
     "quotes": each_line(lambda _, line: '"' + line.replace(",", '","') + '",'),
