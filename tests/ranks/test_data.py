@@ -27,6 +27,14 @@ def test_three_epochs_are_new_orders_that_do_not_depend_on_the_workers(options):
     assert len(loader) == 4
 
 
+def test_a_second_loop_within_an_epoch_repeats_it_and_does_not_count():
+    loader = Loader(range(9), 4, True)
+    for epoch in loader.epochs(3):
+        next(iter(loader))
+        assert global_batches(loader) == global_batches(loader)
+        assert loader.epoch == epoch + 1
+
+
 def test_five_samples_are_five_on_any_number_of_workers():
     samples = [{"value": torch.tensor([value]), "name": str(value)} for value in (1.0, 2.0, 3.0, 4.0, 10.0)]
     each, means = covey.Mean(), covey.Mean()

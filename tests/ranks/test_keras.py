@@ -55,6 +55,35 @@ def test_fit_and_evaluate_give_one_process_s_weights_and_history(batch_norm, tmp
     assert_like(keras.saving.load_model(tmp_path / "model.keras"), expected)
 
 
+def test_a_model_that_is_built_by_its_first_batch_and_evaluated_in_mid_epoch():
+    models = []
+    for seed in (0, RANK):
+        keras.utils.set_random_seed(seed)
+        model = keras.Sequential([layers.Dense(3, "softmax")])
+        model.compile("sgd", "sparse_categorical_crossentropy")
+        models.append(covey.keras.distribute(model) if models else model)
+        peek = keras.callbacks.LambdaCallback(
+            on_train_batch_begin=lambda batch, logs, m=model: m.evaluate(X, Y, verbose=0)
+        )
+        model.fit(X, Y, batch_size=16, shuffle=False, verbose=0, callbacks=[peek])
+    assert_like(*reversed(models))
+
+
+def test_all_resume_from_rank_zero_s_backup(tmp_path):
+    def interrupt(epoch, _):
+        if epoch == 2:
+            raise InterruptedError
+
+    options = {"batch_size": 8, "epochs": 4, "shuffle": False, "verbose": 0}
+    callbacks = [keras.callbacks.BackupAndRestore(tmp_path), keras.callbacks.LambdaCallback(interrupt)]
+    with pytest.raises(InterruptedError):
+        covey.keras.distribute(make()).fit(X, Y, callbacks=callbacks, **options)
+    expected, model = make(), covey.keras.distribute(make(5))
+    expected.fit(X, Y, **options)
+    assert model.fit(X, Y, callbacks=callbacks[:1], **options).epoch == [2, 3]
+    assert_like(model, expected)
+
+
 def test_arrays_are_shuffled_as_on_rank_zero():
     expected = make()
     expected.fit(X, Y, batch_size=6, epochs=2, verbose=0)

@@ -342,6 +342,26 @@ def test_copies_pickles_and_scripts_of_the_model_are_plain():
     pair.train(1).check()
 
 
+@pytest.mark.parametrize("make_optimizer", [sgd, optim.Adadelta])
+@pytest.mark.parametrize("clip", [False, True])
+def test_gradients_that_are_assigned(make_optimizer, clip):
+    pair = Pair(make_optimizer=make_optimizer)
+    x, y = batch(0, 14)
+    for index, share in enumerate(covey.torch.Loader(torch.utils.data.TensorDataset(x, y), 7)):
+        for model, rows in ((pair.model, share), (pair.expected, (x.split(7)[index], y.split(7)[index]))):
+            parameters = list(model.parameters())
+            for parameter, gradient in zip(
+                parameters, torch.autograd.grad(loss(model, *rows), parameters), strict=True
+            ):
+                parameter.grad = gradient
+        if clip:
+            pair.optimizer.reduce_gradients()
+            clip_by_hand(pair.model)
+            clip_by_hand(pair.expected)
+        pair.step()
+    pair.check()
+
+
 def test_the_best_gradient():
     pair = Pair(combine="best")
     loss(pair.model, *batch(RANK)).backward()

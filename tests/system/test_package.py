@@ -16,6 +16,7 @@ JOB = "import covey, numpy; print(covey.init().all_reduce(numpy.ones(1))[0], cov
 @pytest.fixture
 def environment(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
+    monkeypatch.setenv("CMAKE_CXX_COMPILER_LAUNCHER", shutil.which("ccache"))
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     return tmp_path / "venv" / "bin"
 
@@ -27,7 +28,7 @@ def check_a_job(environment):
 
 
 def test_a_wheel_carries_what_it_needs(environment, tmp_path):
-    run(environment / "pip", "wheel", "--no-deps", ROOT, cwd=tmp_path, env={"CMAKE_CXX_COMPILER_LAUNCHER": "ccache"})
+    run(environment / "pip", "wheel", "--no-deps", ROOT, cwd=tmp_path)
     [wheel] = tmp_path.glob("covey-*.whl")
     assert {"covey/_core.pyi", "covey/py.typed"} <= set(zipfile.ZipFile(wheel).namelist())
     run(environment / "pip", "install", wheel)
@@ -43,10 +44,9 @@ def test_a_wheel_carries_what_it_needs(environment, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("source", [ROOT, f"git+file://{ROOT}"], ids=["folder", "git"])
 def test_pip_installs_from_source_without_the_development_environment(environment, source, monkeypatch):
+    monkeypatch.delenv("CMAKE_PREFIX_PATH", raising=False)
+    monkeypatch.setenv("PATH", os.environ["PATH"].replace(f"{sys.prefix}/bin:", ""))
     if Path(sys.prefix, "conda-meta").exists():
-        tools = [Path(tool).parent for tool in map(shutil.which, ("micromamba", "mamba", "conda")) if tool]
-        monkeypatch.setenv("PATH", os.pathsep.join([*map(str, tools), "/usr/bin", "/bin"]))
-    for name in ("CXX", "CC", "CMAKE_PREFIX_PATH"):
-        monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("CXX", "no-compiler-here")  # The build must then borrow one, with the libraries.
     run(environment / "pip", "install", source)
     check_a_job(environment)

@@ -16,7 +16,12 @@ from covey.keras import _batch_norm, _replicas
 from covey.keras._bridge import call_numpy, to_numpy
 
 # All workers would write the same files.
-_CHIEF_ONLY = (keras.callbacks.ModelCheckpoint, keras.callbacks.CSVLogger, keras.callbacks.TensorBoard)
+_CHIEF_ONLY = (
+    keras.callbacks.BackupAndRestore,
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.CSVLogger,
+    keras.callbacks.TensorBoard,
+)
 
 
 @dataclass
@@ -49,6 +54,8 @@ class Trainer:
         _wrap(model, "test_step", lambda step, data: step(self.own_share(data, training=False)))
         _wrap(model, "_compute_loss", _loss_of_any_share)
         _wrap(model, "_get_metrics_result_or_logs", self.end_pass)
+        if hasattr(model, "_maybe_symbolic_build"):  # On TensorFlow, Keras builds a model only in its first step.
+            _wrap(model, "_maybe_symbolic_build", lambda _, **data: model.built or model._symbolic_build(**data))
         model.train_function = model.test_function = None
         if model.built:
             _replicas.take_rank_zeros(self.group, model.weights)
@@ -72,10 +79,11 @@ class Trainer:
             starts = [to_numpy(array[:64]) if keras.ops.is_tensor(array) else array[:64] for array in inputs]
             if _streams.same_on_all(self.group, starts):
                 _replicas.shuffle_as_rank_zero(self.group)
+        outer = self.current  # A callback may evaluate in the middle of an epoch.
         try:
             return loop(*call.args, **call.kwargs)
         finally:
-            self.current = None
+            self.current = outer
             if fitting:
                 self.averager = None
 
@@ -98,6 +106,7 @@ class Trainer:
             if isinstance(layer, keras.layers.BatchNormalization):
                 _batch_norm.synchronise(layer, self.group, lambda: self.current.rows if self.current else 1)
         _replicas.take_rank_zeros(self.group, [*model.weights, *model.optimizer.variables])
+        model._initial_epoch = self.group.broadcast(model._initial_epoch or 0)  # From BackupAndRestore.
 
     def begin_pass(self, *, training: bool) -> None:
         self.current = _Pass(training, self.same_stream)

@@ -116,7 +116,7 @@ class Binding:
         self.engine = _core.engine(group._core, parameters, buffers, options, has_local_batch_norm, overlap_forward)
         self.entries: list[Entry] = []
         self.in_pass = False
-        self.has_new_gradients = False
+        self.has_new_gradients = self.warns_of_assignment = False
         for index, (name, parameter) in enumerate(named):
             if earlier := entry_of(parameter):
                 earlier.binding.release(earlier)
@@ -124,6 +124,8 @@ class Binding:
             _entries[id(parameter)] = self.entries[-1]
         self.by_index = list(self.entries)
         self.notice_changes()
+        self.has_new_gradients = False  # Any that came before distribute() may be read by one rank alone.
+        self.warns_of_assignment = group.rank == 0 and group.size > 1
 
     def release(self, entry: Entry) -> None:
         self.entries.remove(entry)
@@ -193,11 +195,26 @@ class Binding:
     def notice_gradients(self) -> None:
         """Catches up with gradients that were cleared, edited or assigned outside a backward pass."""
         for entry in self.entries:
-            if entry.parameter.grad is None:
+            gradient = entry.parameter.grad
+            if gradient is not None and gradient is not entry.guard and not self.engine.has_gradient(entry.index):
+                self.notice_assignment()
+            if gradient is None:
                 entry.is_placeholder = False
                 self.engine.gradient_dropped(entry.index)
             elif entry.take_gradient() or not (entry.is_placeholder or self.engine.has_gradient(entry.index)):
                 self.engine.gradient_changed(entry.index)
+
+    def notice_assignment(self) -> None:
+        if self.has_new_gradients or self.engine.gradients_are_reduced():
+            return
+        self.has_new_gradients = True
+        self.engine.set_batch(*_batches.current())
+        if self.warns_of_assignment:
+            self.warns_of_assignment = False
+            _core.log(
+                "a gradient that is assigned to .grad stays this worker's own until step(); "
+                "to clip or read the global one, call optimizer.reduce_gradients() first"
+            )
 
     def notice_changes(self) -> None:
         self.in_pass = False

@@ -60,7 +60,7 @@ def load(folder: Folder, model: nn.Module, optimizer: Optimizer | None = None, l
     optimizer._binding.engine.load(Path(folder), describe_all(tensors), _numbered(others), sampler)
     torch.autograd.graph.increment_version([tensor for _, tensor in tensors])
     if loader is not None:
-        loader._broken_off = False
+        loader._unfinished_from = None
     if state is None:
         return
     if state["unsliced"]:

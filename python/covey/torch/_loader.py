@@ -59,7 +59,8 @@ class Loader:
             raise _core.Error("an iterable data set has its own order; leave shuffle and sampler out")
         self._samples = _ENDLESS if self._is_stream else len(dataset if self._order is None else self._order)
         self._position = self._dealer(self._samples, seed)
-        self._broken_off = False
+        self._unfinished_from: int | None = None  # Where a loop began that has not reached its end.
+        self._counted_epoch: int | None = None
         self._after_batch: Callable[[], None] = lambda: None
         self._indices = _Indices()
         self._generator = options.setdefault("generator", torch.Generator())
@@ -75,31 +76,40 @@ class Loader:
         return self._position.position[0]
 
     def epochs(self, count: int) -> Iterator[int]:
-        """The epochs up to `count`, from where a resumed job stands."""
-        for epoch in range(self.epoch, count):
-            self.set_epoch(epoch)
-            yield epoch
-            self.set_epoch(max(self.epoch, epoch + 1))
+        """The epochs up to `count`, from where a resumed job stands. Further loops within one of them repeat it."""
+        try:
+            for epoch in range(self.epoch, count):
+                self.set_epoch(epoch)
+                self._counted_epoch = epoch
+                yield epoch
+                self.set_epoch(max(self.epoch, epoch + 1))
+        finally:
+            self._counted_epoch = None
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next loop that epoch. A resumed loader keeps its place in it."""
-        if self._broken_off or epoch != self.epoch:
+        if epoch != self.epoch:
             self._position.seek(epoch, 0)
-        self._broken_off = False
+        elif self._unfinished_from is not None:
+            self._position.seek(epoch, self._unfinished_from)
+        self._unfinished_from = None
 
     def __len__(self) -> int:
         return self._dealer(len(self.dataset) if self._is_stream else self._samples, 0).batches_per_epoch
 
     def __iter__(self) -> Iterator[Any]:
-        self.set_epoch(self.epoch + self._broken_off)
-        epoch, offset = self._position.position
+        counted, broken_off = self._counted_epoch, self._unfinished_from is not None
+        self.set_epoch(self.epoch + (broken_off and counted is None))
+        epoch, start = (counted, 0) if counted is not None and self.epoch > counted else self._position.position
+        moves, offset = epoch == self.epoch, start
         # It seeds the loader's processes, so that each worker and epoch gets its own augmentations.
         self._generator.manual_seed(hash((self._position.seed, epoch, self._group.rank)))
         with _batches.iteration() as hand_out:
-            for batch, rows, total in (self._from_stream if self._is_stream else self._by_index)(epoch, offset):
+            for batch, rows, total in (self._from_stream if self._is_stream else self._by_index)(epoch, start):
                 offset += self.batch_size if self._is_stream else total
-                self._position.seek(epoch, offset)
-                self._broken_off = True
+                if moves:
+                    self._position.seek(epoch, offset)
+                    self._unfinished_from = start
                 hand_out(rows, total)
                 yield batch
                 self._after_batch()

@@ -10,7 +10,7 @@ import torch
 from covey import _core, _job
 from covey._group import Group
 from covey._metrics import Mean
-from covey.torch import _batches, _layers
+from covey.torch import _layers
 from covey.torch._binding import Binding, entry_of
 from covey.torch._sliced_state import FUSED, SlicedState, rule_of
 from torch import Tensor, nn
@@ -58,6 +58,11 @@ class Optimizer(torch.optim.Optimizer):
         """This worker's loss in this step, which `combine="best"` needs."""
         self._binding.engine.set_loss(loss.item() if isinstance(loss, Tensor) else loss)
 
+    def reduce_gradients(self) -> None:
+        """Makes `.grad` the global gradient. Only gradients that you assigned yourself need this."""
+        self._binding.warns_of_assignment = False
+        self._binding.reduce_gradients()
+
     def track(self, state: Tracked) -> Tracked:
         """Makes checkpoints hold the `state_dict()` of a scheduler, a gradient scaler or the like. Returns it."""
         if not (hasattr(state, "state_dict") and hasattr(state, "load_state_dict")):
@@ -87,6 +92,9 @@ class Optimizer(torch.optim.Optimizer):
     def steps(self) -> int:
         """Taken so far, those before a resume included."""
         return self._binding.engine.steps()
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise _core.Error("a distributed optimizer cannot be pickled or copied; use its state_dict()")
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
@@ -180,8 +188,6 @@ class FusedOptimizer(Optimizer):
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        if not self._binding.has_new_gradients and not self._binding.engine.gradients_are_reduced():
-            self._binding.engine.set_batch(*_batches.current())  # The gradients were assigned, or there are none.
         self._prepare()
         self._finish(self._binding.engine.step())
         return loss
