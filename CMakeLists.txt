@@ -47,7 +47,7 @@ if(COVEY_TORCH)
 endif()
 
 add_subdirectory(src)
-if(COVEY_DEVELOPER)
+if(COVEY_DEVELOPER AND NOT SKBUILD)
   add_subdirectory(tests)
   add_subdirectory(bench)
 endif()

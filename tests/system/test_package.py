@@ -28,7 +28,10 @@ def check_a_job(environment):
 
 
 def test_a_wheel_carries_what_it_needs(environment, tmp_path):
-    run(environment / "pip", "wheel", "--no-deps", ROOT, cwd=tmp_path)
+    # With the release build's flags and depth of folder, ccache has most of it already.
+    settings = ["-Cbuild-dir=build/wheel", "-Ccmake.define.COVEY_DEVELOPER=ON"]
+    shutil.rmtree(ROOT / "build" / "wheel", ignore_errors=True)
+    run(environment / "pip", "wheel", "--no-deps", *settings, ROOT, cwd=tmp_path)
     [wheel] = tmp_path.glob("covey-*.whl")
     assert {"covey/_core.pyi", "covey/py.typed"} <= set(zipfile.ZipFile(wheel).namelist())
     run(environment / "pip", "install", wheel)
