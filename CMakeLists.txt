@@ -31,11 +31,6 @@ if(COVEY_SANITIZE)
   add_link_options(-fsanitize=${COVEY_SANITIZE})
 endif()
 
-if(SKBUILD)
-  # A wheel must not depend on which C++ library the process has loaded already.
-  add_link_options(-static-libstdc++ -static-libgcc LINKER:--exclude-libs,ALL)
-endif()
-
 find_package(Threads REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(ZLIB REQUIRED)

@@ -273,6 +273,7 @@ void Engine::on_notice(int peer, Notice notice, std::string_view payload, Fd des
     peers_[peer].said_goodbye = true;
   } else {
     const auto kind = payload.starts_with('m') ? Failure::Kind::mismatch : Failure::Kind::peer;
+    while (!router_.operations().empty() && !failure_ && pump(false)) continue;  // What came before it still counts.
     fail_all(kind, std::string(payload.substr(payload.empty() ? 0 : 1)), false);
     peers_[peer].gone_at = Clock::now();
   }

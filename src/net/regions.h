@@ -21,6 +21,8 @@ class Regions {
   void release(std::uint64_t id);
   void read(int peer, std::uint64_t id, std::size_t offset, std::span<std::byte> into);
   [[nodiscard]] bool may_be_read_by(int peer);
+  /// Call before and after writing exposed memory, to order the writes with the control thread's reads.
+  void synchronise() { const std::scoped_lock lock(mutex_); }
 
   /// Hands shared memory to a rank of this host, which attaches it under the same id.
   void offer(int peer, std::uint64_t id, const Memory& memory);

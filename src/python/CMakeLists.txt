@@ -7,8 +7,11 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN covey ${sources})
 target_compile_definitions(_core PRIVATE COVEY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE covey_strategy)
+# A framework that was imported first may have loaded an older C++ library.
+target_link_options(_core PRIVATE -static-libstdc++ -static-libgcc LINKER:--exclude-libs,ALL)
 
 if(SKBUILD)
+  target_link_options(covey PRIVATE -static-libstdc++ -static-libgcc)
   set(package ${CMAKE_CURRENT_BINARY_DIR})
   install(TARGETS _core covey LIBRARY DESTINATION covey COMPONENT wheel RUNTIME DESTINATION covey/bin COMPONENT wheel)
   install(FILES ${package}/_core.pyi DESTINATION covey COMPONENT wheel)

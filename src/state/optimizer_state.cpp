@@ -70,6 +70,7 @@ void OptimizerState::read(std::size_t parameter, std::size_t slot, std::span<std
 }
 
 void OptimizerState::write(std::size_t parameter, std::size_t slot, std::span<const std::byte> whole) {
+  communicator_->engine().regions().synchronise();
   for (const Run& run : runs(parameter, slot, whole.empty() ? describe(parameter).bytes() : whole.size())) {
     if (run.owner != communicator_->rank()) continue;
     const std::span state(memory_->data() + run.in_state, run.bytes);
@@ -79,6 +80,7 @@ void OptimizerState::write(std::size_t parameter, std::size_t slot, std::span<co
       std::ranges::fill(state, std::byte{});  // Only then, so that pages never written stay free.
     }
   }
+  communicator_->engine().regions().synchronise();
 }
 
 }  // namespace covey

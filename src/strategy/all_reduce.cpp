@@ -252,10 +252,13 @@ double AllReduce::gradient_norm(const Contributions& from) {
 
 void AllReduce::update(const Contributions& from, double scale) {
   const bool overlap = overlap_forward_ && replicas_.any_far();
+  net::Regions& regions = communicator_->engine().regions();
+  regions.synchronise();
   std::size_t first = 0;
   for (std::size_t parameter = 0; parameter < arena_.size(); ++parameter) {
     if (rules_[parameter].kind != Rule::Kind::none && Owner::is_used(from, parameter)) {
       owner_.update(from, parameter, rules_[parameter], scale, state_);
+      regions.synchronise();
     }
     const std::size_t staged = arena_.offsets()[parameter + 1] - arena_.offsets()[first];
     if (overlap && (staged > arena_.bytes() / kStages || parameter + 1 == arena_.size())) {

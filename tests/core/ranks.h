@@ -75,14 +75,19 @@ inline std::vector<std::string> on_threads(int size, const std::function<void(in
 inline std::vector<std::string> errors_of(const Job& job, const std::function<void(const Group&)>& body) {
   std::vector<Card> cards(job.size);
   std::barrier all_there(job.size);
-  return on_threads(job.size, [&](int rank) {
+  std::vector<std::string> errors(job.size);
+  const auto start_errors = on_threads(job.size, [&](int rank) {
     const int host = job.spread == Spread::one_host ? 0 : job.spread == Spread::pairs ? rank / 2 : rank;
-    body(init({.rank = rank,
-               .size = job.size,
-               .host = cat("host", host),
-               .algorithm = job.algorithm,
-               .rendezvous = std::make_shared<TableRendezvous>(cards, all_there, rank)}));
+    const Group group = init({.rank = rank,
+                              .size = job.size,
+                              .host = cat("host", host),
+                              .algorithm = job.algorithm,
+                              .rendezvous = std::make_shared<TableRendezvous>(cards, all_there, rank)});
+    // Caught while the group lives: an exception that ends it would abort the job, and might overtake others' errors.
+    errors[rank] = error_of([&] { body(group); });
   });
+  EXPECT_THAT(start_errors, testing::Each(""));
+  return errors;
 }
 
 inline void run(const Job& job, const std::function<void(const Group&)>& body) {
