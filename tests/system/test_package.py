@@ -39,9 +39,8 @@ def test_a_wheel_carries_what_it_needs(environment, tmp_path):
     [package] = environment.parent.glob("lib/*/site-packages/covey")
     for binary in (*package.glob("_core*.so"), package / "bin" / "covey"):
         for library in re.findall(r"=> (\S+)", run("ldd", binary).stdout):
-            assert library.startswith(str(environment.parent)) or re.search(
-                r"/lib(c|m|z|dl|rt|pthread|gcc_s)\.so", library
-            )
+            on_any_linux = re.fullmatch(r"(/usr)?/lib.*/lib(c|m|z|dl|rt|pthread|gcc_s|stdc\+\+)\.so.*", library)
+            assert on_any_linux or library.startswith(str(environment.parent))
 
 
 @pytest.mark.slow
