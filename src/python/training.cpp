@@ -51,10 +51,10 @@ nb::ndarray<nb::numpy, std::uint8_t, nb::ndim<1>> arena_bytes(const Engine& engi
 Rule make_rule(const std::string& kind, const nb::dict& settings) {
   Rule rule{.kind = parse_rule_kind(kind)};
   for (const auto& [name, field] : kRuleNumbers) {
-    if (settings.contains(name)) rule.*field = static_cast<double>(nb::float_(settings[name]));
+    if (settings.contains(name)) rule.*field = nb::cast<double>(settings[name]);
   }
   for (const auto& [name, field] : kRuleFlags) {
-    if (settings.contains(name)) rule.*field = static_cast<bool>(nb::bool_(settings[name]));
+    if (settings.contains(name)) rule.*field = nb::cast<int>(settings[name]) != 0;
   }
   return rule;
 }

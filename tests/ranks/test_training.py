@@ -11,7 +11,7 @@ import torch
 from torch import nn, optim
 
 OPTIMIZERS = {
-    "sgd": partial(optim.SGD, lr=0.02, momentum=0.9, nesterov=True),
+    "sgd": partial(optim.SGD, lr=torch.tensor(0.02, dtype=torch.float64), momentum=0.9, nesterov=True),
     "adam": partial(optim.Adam, amsgrad=True, weight_decay=0.1),
     "adam, decoupled": partial(optim.Adam, weight_decay=0.1, decoupled_weight_decay=True, maximize=True),
     "adamw": partial(optim.AdamW, betas=(0.8, 0.9), fused=True),
