@@ -20,7 +20,11 @@ def compiler_includes() -> list[str]:
 
 
 def main(build: str, *words: str) -> int:
-    sources = {entry["file"] for entry in json.loads(Path(build, "compile_commands.json").read_text())}
+    compiled = {entry["file"] for entry in json.loads(Path(build, "compile_commands.json").read_text())}
+    # The build also compiles nanobind's sources, which are not ours to lint.
+    sources = [
+        source for source in compiled if Path(source).resolve().is_relative_to(Path(__file__).resolve().parents[1])
+    ]
     chosen = sorted(source for source in sources if not words or any(word in source for word in words))
     command = ["clang-tidy", "--quiet", "-p", build, *compiler_includes()]
 
