@@ -8,3 +8,6 @@ if(COVEY_TORCH)
   add_executable(bench-step step.cpp)
   target_link_libraries(bench-step PRIVATE covey_torch)
 endif()
+
+add_executable(bench-delay delay.cpp)
+target_link_libraries(bench-delay PRIVATE covey_base)

@@ -21,13 +21,14 @@ target_compile_options(covey_kernels PRIVATE -ffp-contract=off)
 covey_library(net PUBLIC covey_kernels)
 covey_library(group PUBLIC covey_net PRIVATE ${json})
 covey_library(state PUBLIC covey_group PRIVATE ${json})
-covey_library(strategy PUBLIC covey_state)
+covey_library(plan PUBLIC covey_state)
+covey_library(strategy PUBLIC covey_plan)
 
 add_library(covey_covey INTERFACE)
 target_link_libraries(covey_covey INTERFACE covey_strategy)
 set_target_properties(covey_covey PROPERTIES EXPORT_NAME covey)
 add_library(Covey::covey ALIAS covey_covey)
-install(TARGETS covey_base covey_kernels covey_net covey_group covey_state covey_strategy covey_covey
+install(TARGETS covey_base covey_kernels covey_net covey_group covey_state covey_plan covey_strategy covey_covey
         EXPORT CoveyTargets)
 
 

@@ -9,12 +9,12 @@ class Toy {
  public:
   Toy(const Group& group, const std::vector<std::int64_t>& sizes, const Rule& rule, const TrainingOptions& options = {},
       bool overlap_forward = false) {
-    std::vector<float> zeros(std::ranges::max(sizes));
+    std::vector<float> zeros(std::ranges::max(sizes) + sizes.size());
     ModelDescription model{.overlap_forward = overlap_forward};
     for (const std::int64_t size : sizes) {
       model.parameters.push_back({.name = "p" + std::to_string(model.parameters.size()),
                                   .shape = {size},
-                                  .data = reinterpret_cast<std::byte*>(zeros.data())});
+                                  .data = reinterpret_cast<std::byte*>(&zeros[model.parameters.size()])});
     }
     strategy = make_strategy(group, model, options);
     strategy->set_rules({sizes.size(), rule});
@@ -29,7 +29,7 @@ class Toy {
   /// A backward pass that gives element i of every parameter the gradient `gradient(its weight, i)`.
   template <class Gradient>
   void backward(Gradient gradient) const {
-    strategy->wait_for_all_weights();
+    strategy->wait_for_weights(strategy->arena().size());
     for (std::size_t index = strategy->arena().size(); index-- > 0;) {
       auto* to = reinterpret_cast<float*>(strategy->arena().gradient(index));
       for (std::size_t i = 0; const float weight : weights(index)) *to++ = static_cast<float>(gradient(weight, i++));

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <compare>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -11,14 +13,14 @@ struct SamplerOptions {
   bool shuffle = false;
   std::uint64_t seed = 0;
   bool drop_last = false;
-  std::vector<double> shares;  ///< Each worker's part of a batch, in any unit; equal if empty.
+  std::vector<double> shares;  ///< Each worker's part of a batch, in any unit; if empty, equal until reshare().
 };
 
 struct Position {
   std::int64_t epoch = 0;
   std::int64_t offset = 0;  ///< Samples of this epoch that have been handed out.
 
-  bool operator==(const Position&) const = default;
+  auto operator<=>(const Position&) const = default;
 };
 
 /// One worker's share of a global batch.
@@ -46,10 +48,20 @@ class Sampler {
   /// Takes over a saved run's order and position.
   void resume(std::uint64_t seed, Position position);
 
+  /// Changes the shares of the batches from `from` on, which no worker may have dealt yet.
+  void reshare(Position from, std::vector<double> shares);
+  /// Past the start of every batch that has been dealt, by at() too.
+  [[nodiscard]] Position dealt() const { return dealt_; }
+  [[nodiscard]] const std::vector<double>& latest_shares() const { return shares_.rbegin()->second; }
+  [[nodiscard]] bool has_fixed_shares() const { return fixed_; }
+
  private:
   int rank_;
   std::int64_t samples_;
   SamplerOptions options_;
+  bool fixed_;
+  std::map<Position, std::vector<double>> shares_;
+  Position dealt_;
   Position position_;
   std::vector<std::int64_t> order_;
   std::int64_t order_epoch_ = -1;

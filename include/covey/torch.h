@@ -1,6 +1,8 @@
 #pragma once
 
 #include <torch/nn/module.h>
+#include <torch/nn/modules/embedding.h>
+#include <torch/nn/modules/linear.h>
 
 #include <filesystem>
 #include <functional>
@@ -9,6 +11,7 @@
 
 #include "covey/group.h"
 #include "covey/optimizers.h"
+#include "covey/plan.h"
 #include "covey/sampler.h"
 #include "covey/training.h"
 
@@ -36,6 +39,12 @@ class Optimizer {
   /// Returns with the new weights in place. `loss` is needed for Combine::best and for StepResult::loss.
   StepResult step(std::optional<double> loss = std::nullopt);
   void zero_grad();
+  /// Updates the split layers alone, from the passes since their last update. Called after each of a step's backward
+  /// passes, it gives them a smaller batch than the other layers, which is no longer what one process would compute.
+  StepResult step_split_layers();
+  /// How each layer is exchanged, and what a step should cost; or the same for other machines. The planner chooses
+  /// after the third step.
+  [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if = std::nullopt) const;
 
   /// The next backward pass is a mean over this many samples. Without it, a sampler's rows count, else all workers
   /// count equally. A second call within one step waits for the other workers.
@@ -81,6 +90,14 @@ Optimizer distribute(const Group& group, ::torch::nn::Module& model, const Rule&
 /// Parameters that are in no group are not trained.
 Optimizer distribute(const Group& group, ::torch::nn::Module& model, const std::vector<ParameterGroup>& groups,
                      const TrainingOptions& options = {});
+
+/// Layers that take no memory until distribute(), which under `hybrid` makes only this worker's part of each.
+::torch::nn::Linear unmade_linear(std::int64_t inputs, std::int64_t outputs, bool bias = true);
+::torch::nn::Embedding unmade_embedding(std::int64_t rows, std::int64_t width);
+
+/// Makes split parameters whole until the next step. Operators on them do that themselves; torch::save() and
+/// data_ptr() do not. One rank may call it alone.
+void gather_weights(const ::torch::nn::Module& model);
 
 /// Collective. Loads a checkpoint's weights and buffers alone, and returns its `extra`.
 std::string load_weights(const Group& group, ::torch::nn::Module& model, const std::filesystem::path& folder);

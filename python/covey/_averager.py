@@ -23,8 +23,8 @@ class Averager:
             _core.tensor(f"variable {index}", blank.dtype.name, blank.shape, [], blank.ctypes.data)
             for index, blank in enumerate(blanks)
         ]
-        options = _core.training_options("allreduce", "mean", 0, False, [])
-        self.engine = _core.engine(group._core, tensors, [], options, False, False)
+        options = _core.training_options("allreduce", "mean", 0, False, [], "", [], "none")
+        self.engine = _core.engine(group._core, tensors, [], options, False, False, [], 1, 0)
         self._slots = [
             self.engine.arena_bytes(index, True).view(blank.dtype).reshape(blank.shape)
             for index, blank in enumerate(blanks)

@@ -64,6 +64,10 @@ inline std::string_view as_text(std::span<const std::byte> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
+inline bool all_zero(std::span<const std::byte> bytes) {
+  return bytes.empty() || (bytes[0] == std::byte{} && std::memcmp(bytes.data(), &bytes[0] + 1, bytes.size() - 1) == 0);
+}
+
 /// SplitMix64's finaliser over both arguments. For identifiers and shuffles, not for secrets.
 constexpr std::uint64_t mix(std::uint64_t seed, std::uint64_t value) {
   std::uint64_t bits = (std::rotl(seed, 23) ^ value) + 0x9e3779b97f4a7c15ULL * (seed + 1);

@@ -25,6 +25,7 @@ int run(int argc, char** argv) {
     return verb;
   };
   add("train", "Train the model that a job file describes", cli::define_train);
+  add("plan", "Show how a job would be divided, and whether more machines would help", cli::define_plan);
   add("predict", "Apply a trained model to a data file", cli::define_predict);
   add("run", "Start a program on several workers", [&](CLI::App& verb) { return cli::define_run(verb, command); });
   add("bench", "Time Covey's collectives on these machines", cli::define_bench);

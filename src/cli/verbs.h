@@ -13,6 +13,7 @@ using Action = std::function<int()>;
 /// `command` is the words after "--".
 Action define_run(CLI::App& verb, std::vector<std::string> command);
 Action define_train(CLI::App& verb);
+Action define_plan(CLI::App& verb);
 Action define_predict(CLI::App& verb);
 Action define_bench(CLI::App& verb);
 

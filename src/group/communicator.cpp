@@ -100,6 +100,14 @@ Communicator::Prepared Communicator::fence(int optimizer, const Buffer& input, c
                  {.input = input.begin_bytes(), .output = output.begin_bytes(), .blocks = true});
 }
 
+Communicator::Prepared Communicator::roll_call(std::size_t parameter, bool backward, const Buffer& input,
+                                               const Buffer& output) {
+  return prepare({.kind = Kind::split_layer,
+                  .root = static_cast<std::int32_t>(2 * parameter + (backward ? 1 : 0)),
+                  .count = input.bytes()},
+                 Method::direct_gather, {.input = input.begin_bytes(), .output = output.begin_bytes(), .blocks = true});
+}
+
 Communicator::Prepared Communicator::broadcast(const Buffer& values, int root) {
   check("broadcast", values);
   check_rank("broadcast: root", root);

@@ -30,6 +30,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// made to this rank before its own call.
   Prepared fence(int optimizer, const Buffer& input = {}, const Buffer& output = {});
 
+  /// The all-gather that opens each exchange of a split layer, in which ranks that are elsewhere are found out.
+  Prepared roll_call(std::size_t parameter, bool backward, const Buffer& input, const Buffer& output);
+
   void run(const Prepared& operation) const { engine_->run(operation); }
   Work start(Prepared operation) {
     engine_->start(operation);
@@ -48,6 +51,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   [[nodiscard]] const std::vector<int>& members() const { return *members_; }
   [[nodiscard]] int job_rank(int rank) const { return (*members_)[rank]; }
   [[nodiscard]] const std::string& name(int rank) const { return engine_->name(job_rank(rank)); }
+  [[nodiscard]] const schedules::Topology& topology() const { return topology_; }
   [[nodiscard]] bool shares_memory_with(int rank) const {
     return topology_.islands[rank] == topology_.islands[topology_.rank];
   }

@@ -38,10 +38,27 @@ HWY_INLINE V store(V vector, std::byte* values, std::size_t i) {
   return vector;
 }
 
+// Several workers may apply the same update, so it uses nothing whose bits depend on the machine: no FMA, and no pow().
+template <class V>
+HWY_INLINE V add_product(V left, V right, V to) {
+  return hn::Add(to, hn::Mul(left, right));
+}
+
+template <class V>
+HWY_INLINE V subtract_product(V left, V right, V from) {
+  return hn::Sub(from, hn::Mul(left, right));
+}
+
+double power(double base, std::int64_t exponent) {
+  double result = 1;
+  for (; exponent > 0; exponent /= 2, base *= base) result *= exponent % 2 == 1 ? base : 1;
+  return result;
+}
+
 // values = keep * values + add
 template <class T, class V>
 HWY_INLINE V decay_and_add(std::byte* values, std::size_t i, T keep, V add) {
-  return store(hn::MulAdd(load<T>(values, i), splat(keep), add), values, i);
+  return store(add_product(load<T>(values, i), splat(keep), add), values, i);
 }
 
 // The loop that all rules share. `next(gradient, weight, index)` gives the new weight.
@@ -56,9 +73,9 @@ HWY_INLINE void fused_pass(const Rule& rule, const Gradient& gradient, const Wei
     const auto weight = load<T>(own, i);
     auto sum = hn::Zero(Tag<T>());
     for (const Term& term : terms) {
-      sum = hn::MulAdd(load<T>(term.values, i), splat(static_cast<T>(term.weight * scale)), sum);
+      sum = add_product(load<T>(term.values, i), splat(static_cast<T>(term.weight * scale)), sum);
     }
-    if (decay != 0) sum = hn::MulAdd(weight, splat(decay), sum);
+    if (decay != 0) sum = add_product(weight, splat(decay), sum);
     const auto updated = store(next(sum, weight, i), own, i);
     // Streaming spares the read that an ordinary store to another worker's memory would need first.
     for (std::byte* replica : replicas) hn::Stream(updated, Tag<T>(), reinterpret_cast<T*>(replica) + i);
@@ -77,16 +94,16 @@ void sgd(const Rule& rule, const Gradient& gradient, const Weights& weights) {
   fused_pass<T>(rule, gradient, weights, [=](auto g, auto weight, std::size_t i) HWY_ATTR {
     if (momentum != 0) {
       const auto moving = decay_and_add(velocity, i, momentum, hn::Mul(g, splat(take)));
-      g = nesterov ? hn::MulAdd(moving, splat(momentum), g) : moving;
+      g = nesterov ? add_product(moving, splat(momentum), g) : moving;
     }
-    return hn::NegMulAdd(g, splat(lr), weight);
+    return subtract_product(g, splat(lr), weight);
   });
 }
 
 template <class T>
 void adam(const Rule& rule, const Gradient& gradient, const Weights& weights) {
-  const double correction = std::sqrt(1 - std::pow(rule.beta2, weights.step));
-  const auto rate = static_cast<T>(rule.lr * correction / (1 - std::pow(rule.beta1, weights.step)));
+  const double correction = std::sqrt(1 - power(rule.beta2, weights.step));
+  const auto rate = static_cast<T>(rule.lr * correction / (1 - power(rule.beta1, weights.step)));
   const auto eps = static_cast<T>(rule.eps * correction);
   const auto shrink = static_cast<T>(rule.kind == Rule::Kind::adamw ? 1 - rule.lr * rule.weight_decay : 1);
   const auto beta1 = static_cast<T>(rule.beta1);
@@ -100,7 +117,7 @@ void adam(const Rule& rule, const Gradient& gradient, const Weights& weights) {
     auto square = decay_and_add(state[1], i, beta2, hn::Mul(hn::Mul(g, splat(take2)), g));
     if (amsgrad) square = store(hn::Max(square, load<T>(state[2], i)), state[2], i);
     const auto direction = hn::Div(mean, hn::Add(hn::Sqrt(square), splat(eps)));
-    return hn::NegMulAdd(direction, splat(rate), hn::Mul(weight, splat(shrink)));
+    return subtract_product(direction, splat(rate), hn::Mul(weight, splat(shrink)));
   });
 }
 
@@ -111,8 +128,8 @@ void adagrad(const Rule& rule, const Gradient& gradient, const Weights& weights)
   const auto eps = static_cast<T>(rule.eps);
   std::byte* const squares = weights.state[0];
   fused_pass<T>(rule, gradient, weights, [=](auto g, auto weight, std::size_t i) HWY_ATTR {
-    const auto sum = decay_and_add(squares, i, T{1}, hn::MulAdd(g, g, splat(initial)));
-    return hn::NegMulAdd(hn::Div(g, hn::Add(hn::Sqrt(sum), splat(eps))), splat(rate), weight);
+    const auto sum = decay_and_add(squares, i, T{1}, add_product(g, g, splat(initial)));
+    return subtract_product(hn::Div(g, hn::Add(hn::Sqrt(sum), splat(eps))), splat(rate), weight);
   });
 }
 
@@ -129,11 +146,11 @@ void rmsprop(const Rule& rule, const Gradient& gradient, const Weights& weights)
     auto square = decay_and_add(state[0], i, alpha, hn::Mul(hn::Mul(g, splat(take)), g));
     if (centered) {
       const auto mean = decay_and_add(state[2], i, alpha, hn::Mul(g, splat(take)));
-      square = hn::NegMulAdd(mean, mean, square);
+      square = subtract_product(mean, mean, square);
     }
     auto direction = hn::Div(g, hn::Add(hn::Sqrt(square), splat(eps)));
     if (momentum != 0) direction = decay_and_add(state[1], i, momentum, direction);
-    return hn::NegMulAdd(direction, splat(lr), weight);
+    return subtract_product(direction, splat(lr), weight);
   });
 }
 
@@ -157,8 +174,7 @@ void update_native(const Rule& rule, const Gradient& gradient, const Weights& we
 template <class T>
 void add_scaled_as(std::byte* sum, const std::byte* values, T weight, std::size_t count) {
   for (std::size_t i = 0; i < count; i += hn::Lanes(Tag<T>())) {
-    // Not fused, so that CPUs with and without FMA get the same bits.
-    store(hn::Add(hn::Mul(load<T>(values, i), splat(weight)), load<T>(sum, i)), sum, i);
+    store(add_product(load<T>(values, i), splat(weight), load<T>(sum, i)), sum, i);
   }
 }
 

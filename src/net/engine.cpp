@@ -105,11 +105,13 @@ void Engine::wait_locked(Lock& lock, const Operation& operation) {
   if (polling_) waker_.wake();
   control_.set_inside_call(++waiters_ > 0);
   std::exception_ptr interruption;
+  const auto began = Clock::now();
   try {
     drive(lock, operation);
   } catch (...) {
     interruption = std::current_exception();
   }
+  seconds_waited_ += seconds_since(began);
   control_.set_inside_call(--waiters_ > 0);
   hand_to_progress_thread();
   if (interruption) std::rethrow_exception(interruption);
@@ -130,7 +132,7 @@ void Engine::drive(Lock& lock, const Operation& operation) {
     if (!idle_since) idle_since = Clock::now();
     const double idle = seconds_since(*idle_since);
     if (idle < kSpinSeconds) continue;
-    if (idle < kYieldSeconds) {
+    if (idle < kYieldSeconds && !router_.moves_bulk()) {
       lock.unlock();
       std::this_thread::yield();
       lock.lock();
@@ -328,6 +330,11 @@ void Engine::close() {
 bool Engine::usable() {
   const Lock lock(mutex_);
   return !failure_;
+}
+
+double Engine::seconds_waited() {
+  const Lock lock(mutex_);
+  return seconds_waited_;
 }
 
 bool Engine::is_forked_copy() const { return getpid() != pid_; }

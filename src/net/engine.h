@@ -44,6 +44,8 @@ class Engine {
   /// Says goodbye, and stays until peers have this rank's last frames and can need its regions no more.
   void close();
   [[nodiscard]] bool usable();
+  /// For other ranks, since the start.
+  [[nodiscard]] double seconds_waited();
 
   Regions& regions() { return regions_; }
   [[nodiscard]] int rank() const { return rank_; }
@@ -98,6 +100,7 @@ class Engine {
   std::vector<pollfd> entries_;
   Deadline next_probe_{0};
   int waiters_ = 0;
+  double seconds_waited_ = 0;
   bool polling_ = false;
   bool closed_ = false;
   std::thread progress_thread_;

@@ -17,7 +17,8 @@ struct Call {
     broadcast,
     all_to_all,
     message,
-    step
+    step,
+    split_layer
   };
 
   Kind kind = Kind::barrier;

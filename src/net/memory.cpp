@@ -6,6 +6,8 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <fstream>
+#include <limits>
 
 #include "base/elements.h"
 #include "base/environment.h"
@@ -45,12 +47,19 @@ Memory::Memory(Fd descriptor, std::size_t bytes)
   madvise(data_, mapped(size_), MADV_HUGEPAGE);  // Advice only: the host's settings decide.
 }
 
-void Memory::gather_into_huge_pages() const {
+void Memory::gather_into_huge_pages(std::size_t offset, std::size_t bytes) const {
   constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1. An older kernel refuses it, which does no harm.
-  for (std::size_t at = 0; at + kHugePage <= size_; at += kHugePage) {
+  for (std::size_t at = round_up(offset, kHugePage); at + kHugePage <= offset + bytes; at += kHugePage) {
     static_cast<void>(*static_cast<volatile std::byte*>(data_ + at));  // It takes one page to begin with.
     if (madvise(data_ + at, kHugePage, kCollapse) != 0 && errno != EAGAIN) return;
   }
+}
+
+void Memory::release(std::size_t offset, std::size_t bytes) const {
+  const std::size_t page = getpagesize();
+  const std::size_t first = round_up(offset, page);
+  const std::size_t end = (offset + bytes) / page * page;
+  if (first < end) madvise(data_ + first, end - first, MADV_REMOVE);
 }
 
 Memory::~Memory() { munmap(data_, mapped(size_)); }
@@ -83,6 +92,31 @@ std::shared_ptr<Memory> Memory::mirror(std::size_t offset, std::size_t bytes) co
   map(both->data(), bytes, MAP_SHARED | MAP_FIXED, descriptor(), offset);
   map(both->data() + bytes, bytes, MAP_SHARED | MAP_FIXED, descriptor(), offset);
   return both;
+}
+
+double available_memory(int sharers) {
+  double least = std::numeric_limits<double>::max();
+  std::ifstream host("/proc/meminfo");
+  for (std::string word; host >> word;) {
+    if (double kib = 0; word == "MemAvailable:" && host >> kib) least = kib * kKiB / sharers;
+  }
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    const auto fields = split(line, ':');
+    if (fields.size() < 3 || (!fields[1].empty() && fields[1] != "memory")) continue;
+    // A container sees its own group at the root.
+    for (const std::string& group : {fields[2], std::string()}) {
+      std::ifstream limit(
+          cat("/sys/fs/cgroup/", fields[1], group, fields[1].empty() ? "/memory.max" : "/memory.limit_in_bytes"));
+      if (double bytes = 0; limit >> bytes) least = std::min(least, bytes);
+    }
+  }
+  if (const auto text = get_variable("COVEY_MEMORY")) {
+    const auto mib = parse_number<double>(*text);
+    if (!mib || !(*mib > 0)) fail("COVEY_MEMORY is '", *text, "'; it must be a number of MiB above 0");
+    least = std::min(least, *mib * kMiB);
+  }
+  return least;
 }
 
 void keep_freed_memory() {

@@ -26,7 +26,9 @@ class Memory {
   [[nodiscard]] std::shared_ptr<Memory> mirror(std::size_t offset, std::size_t bytes) const;
 
   /// Most hosts never give shared memory huge pages unasked, and a matrix product over small ones is slower.
-  void gather_into_huge_pages() const;
+  void gather_into_huge_pages(std::size_t offset, std::size_t bytes) const;
+  /// Gives the whole pages within a range of shared memory back. They read as zeros afterwards.
+  void release(std::size_t offset, std::size_t bytes) const;
 
   [[nodiscard]] std::byte* data() const { return data_; }
   [[nodiscard]] std::size_t size() const { return size_; }
@@ -39,6 +41,10 @@ class Memory {
   std::size_t size_;
   std::byte* data_;
 };
+
+/// How many bytes this process can have, as one of `sharers` on its host: the least of its share of the host's, of
+/// what its control groups allow, and of COVEY_MEMORY.
+double available_memory(int sharers);
 
 /// Tells the C library to keep what the process frees. By default it hands a step's activations back to the kernel,
 /// and the next step pays a page fault for every 4 KiB of them. Does nothing if GLIBC_TUNABLES is set.

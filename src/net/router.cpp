@@ -11,6 +11,8 @@ namespace {
 
 constexpr std::size_t kMaxEarlyBytes = 8192 * kMiB;
 
+bool is_bulk(const Link& link, const FrameHeader& header) { return !link.shares_memory() && header.bytes >= 32 * kKiB; }
+
 bool belongs_to(const FrameHeader& header, const Operation& operation) {
   return header.context == operation.context && header.sequence == operation.sequence;
 }
@@ -150,6 +152,7 @@ bool Router::read_one(int rank, bool drain) {
   Peer& peer = peers_[rank];
   const FrameHeader* header = peer.link->peek();
   if (header == nullptr) return false;
+  last_came_in_bulk_ = is_bulk(*peer.link, *header);
   if (!peer.landing) peer.landing = choose_landing(rank, *header, drain);
   peer.unclaimed_head = !peer.landing;
   if (!peer.landing) return false;
@@ -221,6 +224,8 @@ void Router::check_agreement(int rank, const FrameHeader& header, const Operatio
   std::string_view hint;
   if (ours == theirs) {
     hint = " with another algorithm or model";
+  } else if (operation.call.kind == Call::Kind::split_layer || header.call.kind == Call::Kind::split_layer) {
+    hint = "; with split layers, every rank must run every forward and backward pass, if need be on no rows";
   } else if (operation.call.kind == Call::Kind::step || header.call.kind == Call::Kind::step) {
     hint = "; a rank that runs out of batches first must call the optimizer's join()";
   }
@@ -281,6 +286,12 @@ bool Router::has_work() const {
   return !operations_.empty() || std::ranges::any_of(peers_, [&](const Peer& peer) {
     return peer.link && (!peer.outgoing.empty() || (!peer.link->ended() && wants_to_read(peer, false)));
   });
+}
+
+bool Router::moves_bulk() const {
+  return last_came_in_bulk_ || std::ranges::any_of(peers_, [](const Peer& peer) {
+           return !peer.outgoing.empty() && is_bulk(*peer.link, peer.outgoing.front().header);
+         });
 }
 
 bool Router::waits_for(int peer) const {

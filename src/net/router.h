@@ -69,6 +69,9 @@ class Router {
   void disarm(std::span<const pollfd> entries);
 
   [[nodiscard]] bool has_work() const;
+  /// Whether the last frame to come, or one that is waiting to go, is a large one between hosts. The next event is
+  /// then far off.
+  [[nodiscard]] bool moves_bulk() const;
   /// Unlike the result of pump(), this does not count probes as progress.
   [[nodiscard]] std::uint64_t transfers_finished() const { return transfers_finished_; }
   [[nodiscard]] const std::vector<std::shared_ptr<Operation>>& operations() const { return operations_; }
@@ -118,6 +121,7 @@ class Router {
   std::vector<Transfer> finished_;
   std::map<std::uint64_t, std::shared_ptr<Memory>> windows_;
   std::size_t early_bytes_ = 0;
+  bool last_came_in_bulk_ = false;
   std::uint64_t transfers_finished_ = 0;
 };
 

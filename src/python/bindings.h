@@ -9,6 +9,7 @@ namespace nb = nanobind;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_group(nb::module_& module);
+void bind_layers(nb::module_& module);
 void bind_start(nb::module_& module);
 void bind_training(nb::module_& module);
 

@@ -13,6 +13,7 @@ NB_MODULE(_core, module) {
   mismatch_error.attr("__doc__") = "Ranks made different calls. The group cannot be used again.";
   module.attr("version") = COVEY_VERSION;
   bind_group(module);
+  bind_layers(module);
   bind_training(module);
   bind_start(module);
 }

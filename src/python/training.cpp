@@ -3,6 +3,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -13,7 +14,6 @@
 #include "python/bindings.h"
 #include "python/engine.h"
 #include "strategy/batch_norm.h"
-#include "strategy/linear.h"
 
 namespace covey::python {
 namespace {
@@ -68,13 +68,18 @@ void bind_values(nb::module_& module) {
   nb::class_<Rule>(module, "Rule").def_prop_ro("state_names", &state_names);
   module.def("rule", &make_rule);
   const nb::class_<TrainingOptions> options(module, "TrainingOptions");
-  module.def("training_options", [](std::string strategy, const std::string& combine, double clip_norm,
-                                    bool sync_batch_norm, std::vector<double> shares) {
-    return TrainingOptions{std::move(strategy), parse_combine(combine), clip_norm, sync_batch_norm, std::move(shares)};
-  });
+  module.def("training_options",
+             [](std::string strategy, const std::string& combine, double clip_norm, bool sync_batch_norm,
+                std::vector<double> shares, std::string mesh, std::vector<std::pair<std::string, std::string>> layout,
+                const std::string& compression) {
+               return TrainingOptions{
+                   std::move(strategy), parse_combine(combine), clip_norm,         sync_batch_norm,
+                   std::move(shares),   std::move(mesh),        std::move(layout), parse_compression(compression)};
+             });
   nb::class_<StepResult>(module, "StepResult")
       .def_ro("committed", &StepResult::committed)
       .def_ro("applied", &StepResult::applied)
+      .def_ro("planned", &StepResult::planned)
       .def_ro("stop", &StepResult::stop)
       .def_ro("samples", &StepResult::samples)
       .def_ro("loss", &StepResult::loss)
@@ -104,9 +109,20 @@ void bind_engine(nb::module_& module) {
       .def("gradient_changed", forward(&Strategy::gradient_changed))
       .def("gradient_dropped", forward(&Strategy::gradient_dropped))
       .def("has_gradient", forward(&Strategy::has_gradient))
+      .def("gradient_is_in_arena", forward(&Strategy::gradient_is_in_arena))
+      .def("step_split_layers", forward(&Strategy::step_split_layers), WithoutGil())
+      .def("plan", forward(&Strategy::plan), nb::arg("what_if").none(), WithoutGil())
+      .def("whole_layers",
+           [](const Engine& engine) {
+             return std::shared_ptr<WholeLayers>(engine.strategy, &engine.strategy->whole_layers());
+           })
+      .def("split_layers",
+           [](const Engine& engine) {
+             return std::shared_ptr<SplitLayers>(engine.strategy, &engine.strategy->split_layers());
+           })
       .def("hold_gradients", forward(&Strategy::hold_gradients))
       .def("set_samples", forward(&Strategy::set_samples), WithoutGil())
-      .def("set_batch", forward(&Strategy::set_batch))
+      .def("set_batch", forward(&Strategy::set_batch), nb::arg("rows"), nb::arg("total"), nb::arg("sampler").none())
       .def("set_loss", forward(&Strategy::set_loss))
       .def("set_rules", forward(&Strategy::set_rules))
       .def("pass_weight", forward(&Strategy::pass_weight))
@@ -116,7 +132,6 @@ void bind_engine(nb::module_& module) {
       .def("step", forward(&Strategy::step), WithoutGil())
       .def("stand_in", forward(&Strategy::stand_in), WithoutGil())
       .def("wait_for_weights", forward(&Strategy::wait_for_weights), WithoutGil())
-      .def("wait_for_all_weights", forward(&Strategy::wait_for_all_weights), WithoutGil())
       .def("steps", forward(&Strategy::steps))
       .def("move_buffers",
            [](const Engine& engine, const std::vector<std::pair<std::uintptr_t, std::size_t>>& places) {
@@ -169,9 +184,12 @@ void bind_engine(nb::module_& module) {
   module.def(
       "engine",
       [](const Group& group, Tensors parameters, Tensors buffers, const TrainingOptions& options,
-         bool has_local_batch_norm, bool overlap_forward) {
-        return Engine{make_strategy(
-            group, {std::move(parameters), std::move(buffers), has_local_batch_norm, overlap_forward}, options)};
+         bool has_local_batch_norm, bool overlap_forward, std::vector<LayerDescription> layers, std::size_t threads,
+         std::uint64_t seed) {
+        return Engine{make_strategy(group,
+                                    {std::move(parameters), std::move(buffers), has_local_batch_norm, overlap_forward,
+                                     std::move(layers), threads, seed},
+                                    options)};
       },
       WithoutGil());
 }
@@ -191,11 +209,6 @@ void bind_training(nb::module_& module) {
         load_checkpoint(folder, group, state);
       },
       WithoutGil());
-  module.def("rows_per_block", &linear::rows_per_block);
-  module.def("product_is_finite", [](const Tensor& left, const Tensor& right, std::size_t elements) {
-    return linear::product_is_finite({left.data, left.count(), left.dtype}, {right.data, right.count(), right.dtype},
-                                     elements);
-  });
   module.def("merge_moments", [](const Group& group, double count, const Doubles& mean, const Doubles& variance) {
     const nb::gil_scoped_release released;
     return batch_norm::merge_moments(group, count, span_of(mean), span_of(variance));

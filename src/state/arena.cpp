@@ -18,7 +18,7 @@ Arena::Arena(std::vector<Tensor> parameters) : parameters_(std::move(parameters)
   gradients_ = net::Memory::make_shared(bytes());
   for (std::size_t index = 0; index < size(); ++index) {
     std::byte* place = data(weights) + offsets_[index];
-    std::ranges::copy(parameters_[index].span(), place);
+    if (parameters_[index].data != nullptr) std::ranges::copy(parameters_[index].span(), place);
     parameters_[index].data = place;
   }
 }

@@ -14,7 +14,7 @@ class Arena {
  public:
   enum Half : std::uint8_t { weights, gradients };
 
-  /// Copies the parameters in. The framework then points its tensors at the arena.
+  /// Copies the parameters in, but for those with no `data`. The framework then points its tensors at the arena.
   explicit Arena(std::vector<Tensor> parameters);
 
   [[nodiscard]] std::size_t size() const { return parameters_.size(); }

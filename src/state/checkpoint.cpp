@@ -56,7 +56,8 @@ class SharedFile {
     if (!rest.empty()) fail(path_, " has a tensor ", rest.begin()->first, " that this model lacks");
   }
 
-  void read(const Tensor& tensor) {
+  /// In row-major order, and valid until the next call.
+  std::span<std::byte> receive(const Tensor& tensor) {
     bytes_.resize(tensor.bytes());
     if (group_.rank() == 0) {
       file_.seekg(static_cast<std::streamoff>(entries_.at(tensor.name).file_offset));
@@ -65,8 +66,10 @@ class SharedFile {
       }
     }
     group_.broadcast(bytes_);
-    copy_from_row_major(bytes_.data(), tensor);
+    return bytes_;
   }
+
+  void read(const Tensor& tensor) { copy_from_row_major(receive(tensor).data(), tensor); }
 
  private:
   Group group_;
@@ -104,8 +107,10 @@ void save_checkpoint(const std::filesystem::path& folder, const TrainingState& s
 
   files.begin_save();
   manifest.files[CheckpointFolder::kModel] =
-      safetensors::write(files.draft(CheckpointFolder::kModel), state.model,
-                         [&](std::size_t index, auto bytes) { copy_to_row_major(state.model[index], bytes.data()); });
+      safetensors::write(files.draft(CheckpointFolder::kModel), state.model, [&](std::size_t index, auto bytes) {
+        const auto parameter = state.shards->parameter_at(state.model[index].data);
+        parameter ? state.shards->read(*parameter, bytes.data()) : copy_to_row_major(state.model[index], bytes.data());
+      });
   const std::vector<Slot> slots = slots_in_use(state, optimizer.updates);
   std::vector<Tensor> tensors(slots.size());
   std::ranges::transform(slots, tensors.begin(), &Slot::tensor);
@@ -147,7 +152,10 @@ void load_checkpoint(const std::filesystem::path& folder, const Group& group, Tr
     load_optimizer(file, std::move(slots), *state.optimizer);
     state.optimizer->updates = updates;
   }
-  for (const Tensor& tensor : state.model) model.read(tensor);
+  for (const Tensor& tensor : state.model) {
+    const auto parameter = state.shards != nullptr ? state.shards->parameter_at(tensor.data) : std::nullopt;
+    parameter ? state.shards->keep(*parameter, model.receive(tensor).data()) : model.read(tensor);
+  }
   if (state.sampler != nullptr && manifest.data) state.sampler->resume(manifest.data->seed, manifest.data->position);
   state.step = manifest.step;
   state.extra = manifest.extra;

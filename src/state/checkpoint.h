@@ -5,6 +5,7 @@
 #include "covey/group.h"
 #include "covey/sampler.h"
 #include "state/optimizer_state.h"
+#include "state/shards.h"
 
 namespace covey {
 
@@ -14,6 +15,7 @@ struct TrainingState {
   OptimizerState* optimizer = nullptr;  ///< Null: load the weights alone.
   std::vector<Tensor> others;           ///< State that the caller keeps itself. It goes with the optimizer's.
   std::span<const Rule> rules;          ///< By parameter.
+  Shards* shards = nullptr;             ///< Stands in for those of the model's tensors that are split.
   Sampler* sampler = nullptr;
   std::int64_t step = 0;
   std::string extra = "{}";  ///< JSON of the caller's own.

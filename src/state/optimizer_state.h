@@ -1,7 +1,7 @@
 #pragma once
 
-#include "group/communicator.h"
 #include "kernels/rule.h"
+#include "state/exposed.h"
 #include "state/slices.h"
 
 namespace covey {
@@ -11,9 +11,6 @@ class OptimizerState {
  public:
   OptimizerState(std::shared_ptr<Communicator> communicator, std::uint64_t id, const Arena& arena,
                  const Pieces& pieces);
-  OptimizerState(const OptimizerState&) = delete;
-  OptimizerState& operator=(const OptimizerState&) = delete;
-  ~OptimizerState();
 
   [[nodiscard]] std::array<std::byte*, kStateSlots> of(const Piece& piece) const;
 
@@ -23,6 +20,8 @@ class OptimizerState {
   void read(std::size_t parameter, std::size_t slot, std::span<std::byte> whole) const;
   /// Keeps this rank's pieces of `whole`; zeros if that is empty.
   void write(std::size_t parameter, std::size_t slot, std::span<const std::byte> whole);
+  /// Fetches this rank's pieces from the state of another plan, in which the parameter is not split.
+  void take_over(const OptimizerState& old, std::size_t parameter, std::size_t slot);
 
   std::vector<std::int64_t> updates;  ///< By parameter, on every rank. One that had no gradient is not updated.
 
@@ -35,13 +34,13 @@ class OptimizerState {
   };
 
   [[nodiscard]] std::size_t place(const Piece& piece, std::size_t slot) const;
-  [[nodiscard]] std::vector<Run> runs(std::size_t parameter, std::size_t slot, std::size_t whole_bytes) const;
+  [[nodiscard]] std::vector<Run> runs(std::size_t parameter, std::size_t slot) const;
+  [[nodiscard]] Matrix as_whole(std::size_t parameter, std::size_t slot, std::span<const std::byte> bytes) const;
 
-  std::shared_ptr<Communicator> communicator_;
-  std::uint64_t id_;
+  int rank_;
   const Arena& arena_;
   const Pieces& pieces_;
-  std::shared_ptr<net::Memory> memory_;
+  Exposed memory_;
 };
 
 }  // namespace covey

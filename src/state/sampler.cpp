@@ -20,11 +20,20 @@ std::vector<std::int64_t> permutation(std::int64_t samples, std::uint64_t seed, 
 }  // namespace
 
 Sampler::Sampler(int rank, int size, std::int64_t samples, SamplerOptions options)
-    : rank_(rank), samples_(samples), options_(std::move(options)) {
+    : rank_(rank), samples_(samples), options_(std::move(options)), fixed_(!options_.shares.empty()) {
   if (options_.batch_size < 1) fail("batch_size is ", options_.batch_size, "; it must be 1 or more");
   if (samples < 0 || rank < 0 || rank >= size)
     fail("no sampler for rank ", rank, " of ", size, " on ", samples, " samples");
   options_.shares = normalise_shares(options_.shares, size);
+  shares_[{}] = options_.shares;
+}
+
+void Sampler::reshare(Position from, std::vector<double> shares) {
+  if (from < dealt_) fail("the shares of a batch cannot change once it has been dealt");
+  shares_[from] = normalise_shares(shares, static_cast<int>(options_.shares.size()));
+  while (shares_.size() > 2 && std::next(shares_.begin(), 2)->first.epoch < from.epoch - 1) {
+    shares_.erase(std::next(shares_.begin()));
+  }
 }
 
 std::optional<Share> Sampler::at(Position position) {
@@ -35,7 +44,8 @@ std::optional<Share> Sampler::at(Position position) {
     order_epoch_ = position.epoch;
   }
   Share share{.total = total};
-  const auto [first, last] = share_range(options_.shares, rank_, total);
+  dealt_ = std::max(dealt_, {position.epoch, position.offset + 1});
+  const auto [first, last] = share_range(std::prev(shares_.upper_bound(std::max(position, {})))->second, rank_, total);
   for (std::int64_t i = position.offset + first; i < position.offset + last; ++i) {
     share.indices.push_back(options_.shuffle ? order_.at(i) : i);
   }

@@ -4,9 +4,12 @@
 #include <span>
 #include <vector>
 
+#include "base/matrix.h"
 #include "state/arena.h"
 
 namespace covey {
+
+constexpr std::size_t kMaxSliceBytes = 256 * kKiB;
 
 struct Holders {
   int owner = 0;
@@ -22,19 +25,50 @@ struct SliceMap {
 /// Deals slices in stripes, so that every link has work throughout a backward pass, and in proportion to `shares`.
 SliceMap deal_slices(std::size_t bytes, std::span<const double> shares);
 
-/// Where a slice and a parameter overlap. Offsets and lengths are in bytes and are whole cache lines.
+/// What one owner updates in one go. Offsets and lengths are in bytes and are whole cache lines.
 struct Piece {
   int owner = 0;
-  std::size_t offset = 0;  ///< In the arena.
+  std::size_t offset = 0;  ///< In the arena; of a split parameter, as if the owner's block lay in its place.
   std::size_t bytes = 0;
   std::size_t owned_offset = 0;  ///< Among its owner's pieces, laid end to end.
   std::size_t state_offset = 0;  ///< The same, for one slot of optimizer state.
+  std::size_t first_row = 0;     ///< Within its owner's block, if it is whole rows.
+  std::size_t rows = 0;
+};
+
+/// Who updates a parameter, which is seen as a matrix.
+struct Holding {
+  enum class Kind : std::uint8_t {
+    sliced,    ///< Each piece has one owner, which sends the others its new weights.
+    mirrored,  ///< Every worker updates all of it.
+    split      ///< Every worker has, uses and updates one block of it.
+  };
+  enum class Factors : std::uint8_t { none, product, numbered_rows };
+
+  Kind kind = Kind::sliced;
+  Factors factors = Factors::none;  ///< With any, pieces are whole rows.
+  std::size_t rows = 0;
+  std::size_t columns = 1;
+  std::vector<Block> blocks;  ///< By rank, if it is split.
+  std::vector<int> line;      ///< The ranks, this one among them, whose blocks make up the whole.
+
+  [[nodiscard]] bool is_split() const { return kind == Kind::split; }
+  [[nodiscard]] Block block(int rank) const { return is_split() ? blocks[rank] : Block{0, rows, 0, columns}; }
+  [[nodiscard]] Block block(const Piece& piece) const {
+    const Block all = block(piece.owner);
+    return {all.first_row + piece.first_row, piece.rows, all.first_column, all.columns};
+  }
+  [[nodiscard]] Matrix whole(std::byte* data, DType dtype) const { return {data, rows, columns, dtype}; }
 };
 
 /// Every rank computes the same pieces, so each knows where any other keeps what.
 struct Pieces {
-  Pieces(const Arena& arena, const SliceMap& map, int workers);
+  Pieces(const Arena& arena, std::vector<Holding> by_parameter, std::span<const double> shares);
 
+  /// A rank's pieces of a parameter that is not sliced lie end to end from this one on.
+  [[nodiscard]] Piece first_of(std::size_t parameter, int rank) const;
+
+  std::vector<Holding> holdings;
   std::vector<std::vector<Piece>> of_parameter;
   std::vector<std::size_t> owned_bytes;  ///< By rank.
   std::vector<std::size_t> state_bytes;

@@ -9,7 +9,7 @@
 #include "base/log.h"
 #include "base/termination.h"
 #include "group/on_rank.h"
-#include "state/shares.h"
+#include "strategy/drift.h"
 #include "strategy/rule_codec.h"
 
 namespace covey {
@@ -19,30 +19,27 @@ constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 constexpr std::int64_t kStepsBetweenHashes = 256;
 constexpr std::size_t kStages = 16;
 
-std::uint64_t memory_id(const Communicator& communicator, int optimizer, int use) {
-  return mix(mix(communicator.context(), optimizer), use);
-}
-
 bool is_active(const Report& report) { return report.intent != Intent::finish; }
 
 }  // namespace
 
-AllReduce::AllReduce(const Group& group, ModelDescription model, TrainingOptions options)
+AllReduce::AllReduce(const Group& group, const ModelDescription& model, TrainingOptions options)
     : group_(group),
       communicator_(group.communicator()),
       options_(std::move(options)),
       overlap_forward_(model.overlap_forward),
       warn_of_batch_norm_(model.has_local_batch_norm),
-      number_(communicator_->next_optimizer()),
-      arena_(std::move(model.parameters)),
-      pieces_(arena_, deal_slices(arena_.bytes(), normalise_shares(options_.shares, group.size())), group.size()),
-      replicas_(communicator_, memory_id(*communicator_, number_, 0), arena_),
-      dense_(communicator_, memory_id(*communicator_, number_, 1), pieces_, replicas_),
-      state_(communicator_, memory_id(*communicator_, number_, 2), arena_, pieces_),
-      gradients_(arena_, {arena_.size(), &dense_}, options_.combine == Combine::mean),
-      owner_(group.rank(), arena_, pieces_, replicas_, {arena_.size(), &dense_}),
-      buffers_(group, std::move(model.buffers)),
-      neighbours_(group.subgroup(replicas_.near_ranks())),
+      // Local batch norm would give other results with other shares.
+      balances_(options_.combine == Combine::mean && !model.has_local_batch_norm),
+      worker_(group, model, options_),
+      arena_(worker_.arena),
+      gradients_(worker_, options_.combine == Combine::mean),
+      whole_layers_(worker_, gradients_),
+      split_layers_(worker_, gradients_),
+      owner_(worker_),
+      tuner_(worker_, options_, model.overlap_forward),
+      buffers_(group, model.buffers),
+      neighbours_(group.subgroup(worker_.replicas.near_ranks())),
       rules_(arena_.size()),
       loss_(kNaN),
       reports_(group.size()),
@@ -51,11 +48,15 @@ AllReduce::AllReduce(const Group& group, ModelDescription model, TrainingOptions
   messages_.resize(length * group.size());
   for (int rank = 0; rank < group.size(); ++rank) {
     const auto flags = std::span(messages_).subspan(rank * length + sizeof(Report), length - sizeof(Report));
-    gradient_flags_.emplace_back(flags.first(arena_.size()));
+    gradient_forms_.emplace_back(flags.first(arena_.size()));
     buffer_flags_.emplace_back(flags.last(buffers_.size()));
   }
-  // Also the point after which every worker's windows are open.
-  group_.broadcast(std::span(arena_.data(Arena::weights), arena_.bytes()));
+  worker_.observer.begin_step();
+}
+
+void AllReduce::set_batch(double rows, double total, Sampler* sampler) {
+  gradients_.set_batch(rows, total);
+  balancer_.use(balances_ ? sampler : nullptr);
 }
 
 void AllReduce::set_samples(double samples) {
@@ -78,7 +79,7 @@ void AllReduce::reduce_gradients() {
 }
 
 std::optional<StepResult> AllReduce::negotiate(Intent intent, double next_samples) {
-  wait_for_all_weights();
+  worker_.arrivals.wait_for_all();
   while (true) {
     swap_reports(intent, next_samples);
     const Intent served = least_intent(reports_);
@@ -86,7 +87,7 @@ std::optional<StepResult> AllReduce::negotiate(Intent intent, double next_sample
     if (served == Intent::next_pass) {
       gradients_.settle_shares(reports_, reports_[group_.rank()]);
     } else if (served == Intent::finish) {
-      check_replicas();
+      check_replicas(worker_, reports_, steps_);
       standing_in_ = false;
       return std::nullopt;
     } else if (reduced > 0 && reduced < group_.size()) {
@@ -95,6 +96,10 @@ std::optional<StepResult> AllReduce::negotiate(Intent intent, double next_sample
       continue;
     } else if (served == Intent::reduce) {
       serve_reduce();
+    } else if (served == Intent::step_split_layers) {
+      if (find_dissent(reports_, &Report::intent, [](const Report&) { return true; }))
+        fail("only some workers called step_split_layers()");
+      return apply(false);
     } else {
       if (intent == Intent::finish && !std::exchange(standing_in_, true)) {
         log(communicator_->name(group_.rank()), " has no batches left; it stands in until the others have finished");
@@ -116,19 +121,24 @@ void AllReduce::swap_reports(Intent intent, double next_samples) {
   own.loss = loss_;
   own.looked = looked_ && gradients_.reduced() && intent == Intent::step;
   if (intent >= Intent::step) buffers_.find_changed(message.last(buffers_.size()));
+  own.busy = worker_.observer.busy_seconds();
+  balancer_.describe(own);
   const bool hash_is_due = steps_ % kStepsBetweenHashes == 0 || std::has_single_bit<std::uint64_t>(steps_);
-  if (group_.size() > 1 && !retired_ && (intent == Intent::finish || (intent == Intent::step && hash_is_due))) {
-    own.weights_hash = checksum(as_text({arena_.data(Arena::weights), arena_.bytes()})) | 1U;
-  }
+  if (group_.size() > 1 && !retired_ && (intent == Intent::finish || (intent == Intent::step && hash_is_due)))
+    hash_weights(worker_, own);
+  Ledger& ledger = worker_.now().ledger;
+  ledger.publish_table();
   std::memcpy(message.data(), &own, sizeof own);
-  fence(message, messages_);
-  for (std::size_t rank = 0; rank < reports_.size(); ++rank) {
+  worker_.fence(message, messages_);
+  ledger.read_tables();
+  for (int rank = 0; rank < group_.size(); ++rank) {
     reports_[rank] = Reader(as_text(std::as_bytes(std::span(messages_).subspan(rank * length)))).get<Report>();
+    if (reports_[rank].has_gradients != 0 && !ledger.is_finite(rank)) reports_[rank].not_finite = 1;
   }
 }
 
 Contributions AllReduce::contributions(bool reduced) const {
-  return {.combine = options_.combine, .weights = weights_, .exists = gradient_flags_, .reduced = reduced};
+  return {.combine = options_.combine, .weights = weights_, .forms = gradient_forms_, .reduced = reduced};
 }
 
 // Workers that looked at the combined gradient may have changed it, as clipping does. The others have not.
@@ -141,25 +151,52 @@ Contributions AllReduce::reduced_contributions() {
   std::ranges::fill(weights_, 0);
   weights_[rank] = 1;
   if (rank == group_.rank()) gradients_.offer_all();
-  fence();
-  return {.weights = weights_, .exists = gradient_flags_};
+  worker_.fence();
+  return {.weights = weights_, .forms = gradient_forms_};
 }
 
 void AllReduce::serve_reduce() {
   weigh(reports_, options_.combine, weights_);
-  log_exceptions(false);
+  if (log_exceptions(false)) commit_compression_errors();
+  if (worker_.now().compressed) worker_.fence();  // Owners are about to overwrite what the errors are taken from.
   const Contributions from = contributions(false);
   std::vector<std::uint8_t> used(arena_.size());
   for (std::size_t parameter = 0; parameter < arena_.size(); ++parameter) {
     used[parameter] = Owner::is_used(from, parameter);
     if (used[parameter] != 0) owner_.publish_gradient(from, parameter);
   }
-  fence();
+  worker_.fence();
   gradients_.become_reduced(used);
 }
 
 StepResult AllReduce::serve_step(bool reduced) {
-  check_replicas();
+  check_replicas(worker_, reports_, steps_);
+  std::ranges::transform(reports_, per_rank_.begin(),
+                         [](const Report& report) { return report.not_finite != 0 ? 0 : report.samples; });
+  buffers_.merge(buffer_flags_, per_rank_);
+  StepResult result = apply(reduced);
+  gradients_.end_step();
+  loss_ = kNaN;
+  looked_ = false;
+  ++steps_;
+  const double batch = balancer_.after_step(reports_);
+  result.planned = tuner_.after_step({reports_, rules_, update_seconds_, reduced, batch});
+  worker_.observer.begin_step();
+  return result;
+}
+
+StepResult AllReduce::step_split_layers() {
+  // With none, which is so until the planner has chosen, the gradients wait for step().
+  if (!worker_.now().plan.splits_any()) return {.applied = false, .loss = kNaN, .gradient_norm = kNaN};
+  if (gradients_.reduced()) fail("step_split_layers() must come before anything looks at the global gradient");
+  const StepResult result = negotiate(Intent::step_split_layers).value_or(StepResult{});
+  for (std::size_t parameter = 0; parameter < arena_.size(); ++parameter) {
+    if (worker_.now().holding(parameter).is_split()) gradients_.dropped(parameter);
+  }
+  return result;
+}
+
+StepResult AllReduce::apply(bool reduced) {
   agree_on_rules();
   weigh(reports_, reduced ? Combine::mean : options_.combine, weights_);
   const bool finite = log_exceptions(reduced);
@@ -167,14 +204,8 @@ StepResult AllReduce::serve_step(bool reduced) {
                     .stop = std::ranges::any_of(reports_, &Report::stop),
                     .loss = mean_loss(reports_),
                     .gradient_norm = kNaN};
-  for (std::size_t rank = 0; rank < reports_.size(); ++rank) {
-    const Report& report = reports_[rank];
-    if (report.contributes()) result.samples += report.samples_seen;
-    per_rank_[rank] = report.not_finite != 0 ? 0 : report.samples;
-  }
-  buffers_.merge(buffer_flags_, per_rank_);
-
   if (result.applied) {
+    if (!reduced) commit_compression_errors();
     const Contributions from = reduced ? reduced_contributions() : contributions(false);
     double scale = 1;
     if (options_.clip_norm > 0) {
@@ -184,18 +215,16 @@ StepResult AllReduce::serve_step(bool reduced) {
     }
     update(from, scale);
   }
-  gradients_.end_step();
-  loss_ = kNaN;
-  looked_ = false;
-  ++steps_;
+  for (const Report& report : reports_) result.samples += report.contributes() ? report.samples_seen : 0;
   return result;
 }
 
-void AllReduce::check_replicas() const {
-  const auto has_hash = [](const Report& report) { return report.weights_hash != 0; };
-  if (const auto ranks = find_dissent(reports_, &Report::weights_hash, has_hash)) {
-    fail("after ", steps_, " steps, the weights of ", communicator_->name(ranks->first), " and ",
-         communicator_->name(ranks->second), " differ; any change to weights must be made alike on every worker");
+void AllReduce::commit_compression_errors() {
+  const Arrangement& now = worker_.now();
+  for (std::size_t parameter = 0; now.compressed && weights_[group_.rank()] != 0 && parameter < arena_.size();
+       ++parameter) {
+    if (now.is_compressed(parameter) && gradient_forms_[group_.rank()][parameter] == kInArena)
+      now.compressed->commit(parameter);
   }
 }
 
@@ -246,59 +275,65 @@ double AllReduce::gradient_norm(const Contributions& from) {
     const bool updated = rules_[parameter].kind != Rule::Kind::none && Owner::is_used(from, parameter);
     if (updated) own[0] += owner_.squared_norm(from, parameter);
   }
-  fence(own, per_rank_);
+  worker_.fence(own, per_rank_);
   return std::sqrt(std::accumulate(per_rank_.begin(), per_rank_.end(), 0.0));
 }
 
 void AllReduce::update(const Contributions& from, double scale) {
-  const bool overlap = overlap_forward_ && replicas_.any_far();
+  const Arrangement& now = worker_.now();
+  const bool overlap = overlap_forward_ && worker_.replicas.any_far() && !now.compressed;
+  const auto is_updated = [&](std::size_t parameter) {
+    return rules_[parameter].kind != Rule::Kind::none && Owner::is_used(from, parameter);
+  };
+  const double began = thread_seconds();  // Not the clock, on which sending the new weights shows too.
   net::Regions& regions = communicator_->engine().regions();
   regions.synchronise();
   std::size_t first = 0;
   for (std::size_t parameter = 0; parameter < arena_.size(); ++parameter) {
-    if (rules_[parameter].kind != Rule::Kind::none && Owner::is_used(from, parameter)) {
-      owner_.update(from, parameter, rules_[parameter], scale, state_);
+    if (is_updated(parameter)) {
+      owner_.update(from, parameter, rules_[parameter], scale);
       regions.synchronise();
     }
     const std::size_t staged = arena_.offsets()[parameter + 1] - arena_.offsets()[first];
     if (overlap && (staged > arena_.bytes() / kStages || parameter + 1 == arena_.size())) {
-      stages_.push_back({first, communicator_->start(communicator_->fence(number_))});
+      worker_.arrivals.expect(first, communicator_->start(communicator_->fence(worker_.number)));
       first = parameter + 1;
     }
   }
+  update_seconds_ = thread_seconds() - began;
   // Neighbours read this worker's gradients in place, so they must be done before it may write new ones.
-  overlap ? neighbours_.barrier() : fence();
-}
-
-void AllReduce::fence(const Buffer& input, const Buffer& output) {
-  communicator_->run(communicator_->fence(number_, input, output));
+  overlap ? neighbours_.barrier() : worker_.fence();
+  for (std::size_t parameter = 0; now.compressed && parameter < arena_.size(); ++parameter) {
+    if (now.is_compressed(parameter) && is_updated(parameter)) now.compressed->take_changes(parameter);
+  }
 }
 
 void AllReduce::retire() {
   retired_ = true;
+  balancer_.use(nullptr);
   buffers_.let_go();
 }
 
-void AllReduce::wait_for_weights(std::size_t parameter) {
-  for (; !stages_.empty() && stages_.front().first <= parameter; stages_.pop_front()) stages_.front().arrival.wait();
+OptimizerState& AllReduce::optimizer_state() {
+  worker_.arrivals.wait_for_all();
+  return worker_.now().state;
 }
 
-OptimizerState& AllReduce::optimizer_state() {
-  wait_for_all_weights();
-  return state_;
+void AllReduce::prepare(TrainingState& state) {
+  state.optimizer = &optimizer_state();
+  state.shards = &worker_.now().shards;
+  state.rules = rules_;
 }
 
 void AllReduce::save(const std::filesystem::path& folder, TrainingState state) {
   if (group_.rank() != 0) return;
-  state.optimizer = &optimizer_state();
-  state.rules = rules_;
+  prepare(state);
   state.step = steps_;
   save_checkpoint(folder, state);
 }
 
 std::string AllReduce::load(const std::filesystem::path& folder, TrainingState state) {
-  state.optimizer = &optimizer_state();
-  state.rules = rules_;
+  prepare(state);
   load_checkpoint(folder, group_, state);
   steps_ = state.step;
   buffers_.remember();

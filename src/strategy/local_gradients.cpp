@@ -3,38 +3,59 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/text.h"
+#include "base/bytes.h"
 #include "kernels/reduce.h"
 
 namespace covey {
 
-LocalGradients::LocalGradients(const Arena& arena, std::vector<GradientExchange*> exchanges, bool weighted)
-    : arena_(arena), exchanges_(std::move(exchanges)), weighted_(weighted), entries_(arena.size()) {}
+LocalGradients::LocalGradients(Worker& worker, bool weighted)
+    : worker_(worker), arena_(worker.arena), weighted_(weighted), entries_(arena_.size()) {}
 
 void LocalGradients::ready(std::size_t parameter, bool known_finite) {
-  changed(parameter);
-  entries_[parameter].finite = known_finite;
+  written(parameter);
+  count_pass(parameter);
+  Entry& entry = entries_[parameter];
+  entry.finite = known_finite;
+  // A gradient that took several passes last time will probably change again, so sending it now would be a waste.
+  // And while the planner watches, traffic would blur its timings.
+  const bool held = holds_ > 0 || worker_.observer.watches;
+  if (++entry.passes >= entry.passes_last_step && !held && samples_ > 0) offer(parameter);
+}
+
+void LocalGradients::recorded(std::size_t parameter) {
+  entries_.at(parameter).exists = entries_[parameter].has_factors = true;
+  count_pass(parameter);
+}
+
+void LocalGradients::count_pass(std::size_t parameter) {
+  worker_.observer.saw_gradient(parameter);
   reduced_ = false;
   in_progress_ = true;
-  if (!std::exchange(pass_counted_, true)) samples_seen_ += samples_;
-  // A gradient that took several passes last time will probably change again, so sending it now would be a waste.
-  Entry& entry = entries_[parameter];
-  if (++entry.passes >= entry.passes_last_step && !hold_ && samples_ > 0) offer(parameter);
+  if (std::exchange(pass_counted_, true)) return;
+  samples_seen_ += samples_;
+  rows_seen_ += batch_.first;
+}
+
+void LocalGradients::written(std::size_t parameter) {
+  Entry& entry = entries_.at(parameter);
+  entry.exists = entry.in_arena = true;
+  entry.offered = entry.finite = false;
 }
 
 void LocalGradients::changed(std::size_t parameter) {
-  entries_.at(parameter).exists = true;
-  entries_[parameter].offered = entries_[parameter].finite = false;
+  written(parameter);
+  if (std::exchange(entries_[parameter].has_factors, false)) worker_.now().ledger.drop_passes(parameter);
 }
 
 void LocalGradients::dropped(std::size_t parameter) {
   Entry& entry = entries_.at(parameter);
   if (!entry.exists) return;
+  if (entry.has_factors) worker_.now().ledger.drop_passes(parameter);
   entry = {.passes_last_step = entry.passes_last_step};
   if ((in_progress_ || reduced_) && std::ranges::none_of(entries_, &Entry::exists)) {
     // The step was given up, as a gradient scaler does after an overflow.
     in_progress_ = reduced_ = accumulated_ = pass_counted_ = false;
-    samples_seen_ = 0;
+    samples_seen_ = rows_seen_ = 0;
   }
 }
 
@@ -46,9 +67,15 @@ void LocalGradients::check(std::size_t parameter) {
 
 // Checking here, while the gradient is still in the cache, spares the owners a second pass and names the culprit.
 void LocalGradients::offer(std::size_t parameter) {
-  exchanges_[parameter]->offer(parameter);
+  Entry& entry = entries_[parameter];
+  // Beside factors, the arena often holds nothing but what zero_grad(set_to_none=False) left.
+  if (entry.in_arena && entry.has_factors &&
+      all_zero({arena_.gradient(parameter), arena_.parameter(parameter).bytes()}))
+    entry.in_arena = false;
+  if (!entry.in_arena) return;
+  worker_.now().exchanges[parameter]->offer(parameter);
   check(parameter);
-  entries_[parameter].offered = true;
+  entry.offered = true;
 }
 
 void LocalGradients::offer_all() {
@@ -101,14 +128,15 @@ void LocalGradients::change_share(double samples, double share) {
   if (samples == 0 && in_progress_) return;  // A mean over no samples adds nothing, so the old share can stay.
   const double ratio = samples_ == 0 ? 0 : (weighted_ && share > 0 ? share_.value_or(share) / share : 1);
   for (std::size_t parameter = 0; ratio != 1 && in_progress_ && parameter < entries_.size(); ++parameter) {
-    if (!entries_[parameter].exists) continue;
+    if (entries_[parameter].has_factors) worker_.now().ledger.scale_passes(parameter, ratio);
+    if (!entries_[parameter].in_arena) continue;
     const Tensor& tensor = arena_.parameter(parameter);
     if (ratio == 0) {
       std::fill_n(arena_.gradient(parameter), tensor.bytes(), std::byte{});
     } else {
       kernels::divide(tensor.dtype, arena_.gradient(parameter), 1 / ratio, tensor.count());
     }
-    changed(parameter);
+    written(parameter);
     reduced_ = false;
   }
   samples_ = samples;
@@ -116,18 +144,21 @@ void LocalGradients::change_share(double samples, double share) {
   pass_counted_ = false;
 }
 
-void LocalGradients::describe(Intent intent, Report& report, std::span<std::uint8_t> exists) {
+void LocalGradients::describe(Intent intent, Report& report, std::span<std::uint8_t> forms) {
   const bool active = intent != Intent::finish;
   const bool sends = active && intent != Intent::next_pass && (samples_ > 0 || reduced_);
   report = {.intent = intent, .reduced = reduced_, .accumulated = accumulated_};
   for (std::size_t parameter = 0; parameter < entries_.size(); ++parameter) {
     const Entry& entry = entries_[parameter];
-    exists[parameter] = (sends || reduced_) && entry.exists;
-    if (exists[parameter] == 0) continue;
+    const bool is_due = intent != Intent::step_split_layers || worker_.now().holding(parameter).is_split();
+    forms[parameter] = kNoGradient;
+    if (!entry.exists || !(reduced_ || (sends && is_due))) continue;
     if (!entry.offered) reduced_ ? check(parameter) : offer(parameter);
+    forms[parameter] = entry.in_arena ? kInArena : kFactorsAlone;
     report.has_gradients = 1;
-    report.not_finite |= !entry.finite;
+    report.not_finite |= entry.in_arena && !entry.finite;
   }
+  report.rows = active ? rows_seen_ : 0;
   report.samples = active ? samples_ : 0;
   report.share = active ? share_.value_or(-1) : 0;
   report.samples_seen = active ? samples_seen_ : 0;
@@ -135,15 +166,19 @@ void LocalGradients::describe(Intent intent, Report& report, std::span<std::uint
 
 void LocalGradients::become_reduced(std::span<const std::uint8_t> exists) {
   for (std::size_t parameter = 0; parameter < entries_.size(); ++parameter) {
-    entries_[parameter].exists = exists[parameter] != 0;
-    entries_[parameter].offered = entries_[parameter].finite = false;
+    changed(parameter);
+    entries_[parameter].exists = entries_[parameter].in_arena = exists[parameter] != 0;
   }
   reduced_ = true;
 }
 
 void LocalGradients::end_step() {
-  for (Entry& entry : entries_) entry = {.exists = entry.exists, .passes_last_step = entry.passes};
-  samples_seen_ = 0;
+  for (Entry& entry : entries_)
+    entry = {.exists = entry.exists,
+             .in_arena = entry.in_arena,
+             .has_factors = entry.has_factors,
+             .passes_last_step = entry.passes};
+  samples_seen_ = rows_seen_ = 0;
   pass_counted_ = in_progress_ = declared_ = accumulated_ = reduced_ = false;
   adopt_batch();
 }

@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "strategy/gradient_exchange.h"
 #include "strategy/report.h"
+#include "strategy/worker.h"
 
 namespace covey {
 
@@ -13,14 +13,19 @@ namespace covey {
 /// share of its global batch than the pass before, the sum so far is rescaled to the new share.
 class LocalGradients {
  public:
-  /// `exchanges` is by parameter. Without `weighted`, shares only tell whether a worker has samples at all.
-  LocalGradients(const Arena& arena, std::vector<GradientExchange*> exchanges, bool weighted);
+  /// Without `weighted`, shares only tell whether a worker has samples at all.
+  LocalGradients(Worker& worker, bool weighted);
 
   void ready(std::size_t parameter, bool known_finite);
+  /// A backward pass has put factors in the ledger.
+  void recorded(std::size_t parameter);
+  /// The arena now holds all of it.
   void changed(std::size_t parameter);
   void dropped(std::size_t parameter);
   [[nodiscard]] bool exists(std::size_t parameter) const { return entries_.at(parameter).exists; }
-  void hold(bool hold) { hold_ = hold; }
+  [[nodiscard]] bool is_in_arena(std::size_t parameter) const { return entries_.at(parameter).in_arena; }
+  [[nodiscard]] bool has_factors(std::size_t parameter) const { return entries_.at(parameter).has_factors; }
+  void hold(bool hold) { holds_ += hold ? 1 : -1; }
 
   void set_batch(double rows, double total);
   /// False if another pass of this step has been declared: the shares of both must then be settled with all workers.
@@ -30,7 +35,7 @@ class LocalGradients {
   [[nodiscard]] double weight() const { return samples_; }
 
   /// Offers whatever has not been, and fills in this worker's part of a report.
-  void describe(Intent intent, Report& report, std::span<std::uint8_t> exists);
+  void describe(Intent intent, Report& report, std::span<std::uint8_t> forms);
   /// The arena now holds the combined gradient of these parameters, and no other.
   void become_reduced(std::span<const std::uint8_t> exists);
   void offer_all();
@@ -41,31 +46,36 @@ class LocalGradients {
  private:
   struct Entry {
     bool exists = false;
+    bool in_arena = false;
+    bool has_factors = false;
     bool offered = false;
     bool finite = false;  // Until it has been scanned or vouched for.
     int passes = 0;
     int passes_last_step = 0;
   };
 
+  void written(std::size_t parameter);
+  void count_pass(std::size_t parameter);
   void check(std::size_t parameter);
   void offer(std::size_t parameter);
   void change_share(double samples, double share);
   void adopt_batch();
 
+  Worker& worker_;
   const Arena& arena_;
-  std::vector<GradientExchange*> exchanges_;
   bool weighted_;
   std::vector<Entry> entries_;
   std::pair<double, double> batch_{0, 0};
   double samples_ = 1;
   std::optional<double> share_;
   double samples_seen_ = 0;
+  double rows_seen_ = 0;
   bool pass_counted_ = false;
   bool in_progress_ = false;  // This step has had a backward pass.
   bool declared_ = false;
   bool accumulated_ = false;
   bool reduced_ = false;
-  bool hold_ = false;
+  int holds_ = 0;
 };
 
 }  // namespace covey

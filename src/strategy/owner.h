@@ -2,46 +2,56 @@
 
 #include "covey/training.h"
 #include "kernels/update.h"
-#include "state/optimizer_state.h"
-#include "strategy/gradient_exchange.h"
+#include "strategy/report.h"
+#include "strategy/worker.h"
 
 namespace covey {
 
 /// Whose gradients go into a step.
 struct Contributions {
   Combine combine = Combine::mean;
-  std::span<const double> weights;                        ///< By rank.
-  std::span<const std::span<const std::uint8_t>> exists;  ///< By rank, then by parameter.
-  bool reduced = false;                                   ///< Each worker's own arena holds the combined gradient.
+  std::span<const double> weights;                       ///< By rank.
+  std::span<const std::span<const std::uint8_t>> forms;  ///< A `GradientForm`, by rank and then by parameter.
+  bool reduced = false;                                  ///< Each worker's own arena holds the combined gradient.
 };
 
 /// One worker's work on the pieces that it owns.
 class Owner {
  public:
-  Owner(int rank, const Arena& arena, const Pieces& pieces, Replicas& replicas,
-        std::vector<GradientExchange*> exchanges);
+  explicit Owner(Worker& worker) : worker_(worker), rank_(worker.group.rank()), benches_(worker.threads) {}
 
   /// Whether anyone who counts has a gradient for it.
   [[nodiscard]] static bool is_used(const Contributions& from, std::size_t parameter);
 
-  /// Of the owned part of the combined gradient.
+  /// This worker's part of the combined gradient's squared norm. update() must follow.
   double squared_norm(const Contributions& from, std::size_t parameter);
-  /// Writes the combined gradient to every worker's arena.
+  /// Writes the combined gradient to every worker's arena. Collective for a split parameter.
   void publish_gradient(const Contributions& from, std::size_t parameter);
-  /// Applies `rule` to the combined gradient times `scale`, and writes the new weights to every worker's arena.
-  void update(const Contributions& from, std::size_t parameter, const Rule& rule, double scale, OptimizerState& state);
+  /// Applies `rule` to the combined gradient times `scale`, and sends the new weights to whoever needs them.
+  void update(const Contributions& from, std::size_t parameter, const Rule& rule, double scale);
 
  private:
+  // What one thread works with.
+  struct Bench {
+    std::vector<kernels::Term> terms;
+    std::vector<std::byte*> targets;
+    std::array<Matrix, 2> rooms;
+
+    std::byte* room(std::size_t index, const Piece& piece);
+  };
+
   template <class Body>
   void for_each_owned(const Contributions& from, std::size_t parameter, Body body);
+  void share_blocks(std::size_t parameter) const;
 
+  Worker& worker_;
   int rank_;
-  const Arena& arena_;
-  const Pieces& pieces_;
-  Replicas& replicas_;
-  std::vector<GradientExchange*> exchanges_;
-  std::vector<kernels::Term> terms_;
-  std::vector<std::byte*> targets_;
+  std::vector<Bench> benches_;
+  std::vector<const Piece*> owned_;
+  // A norm needs the products of factors before the update does, so they are kept in between.
+  std::shared_ptr<net::Memory> kept_;
+  std::vector<bool> is_kept_;
+  bool keeping_ = false;
 };
 
 }  // namespace covey

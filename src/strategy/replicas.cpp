@@ -25,7 +25,6 @@ Replicas::Replicas(std::shared_ptr<Communicator> communicator, std::uint64_t id,
       arenas_[rank][half] = rank == own
                                 ? arena.memory(half)
                                 : engine.regions().attach(communicator_->job_rank(rank), id_ + half, arena.bytes());
-      arenas_[rank][half]->gather_into_huge_pages();
     }
     if (any_far()) engine.with_router([&](net::Router& router) { router.open_window(id_ + half, arena.memory(half)); });
   }
@@ -41,12 +40,16 @@ std::byte* Replicas::of(int rank, Arena::Half half) const {
   return arenas_[rank][half] ? arenas_[rank][half]->data() : nullptr;
 }
 
-std::span<std::byte* const> Replicas::nearby(Arena::Half half, const Piece& piece) {
-  places_.clear();
+void Replicas::add_nearby(Arena::Half half, const Piece& piece, std::vector<std::byte*>& places) const {
   for (const int rank : near_) {
-    if (rank != communicator_->rank()) places_.push_back(of(rank, half) + piece.offset);
+    if (rank != communicator_->rank()) places.push_back(of(rank, half) + piece.offset);
   }
-  return places_;
+}
+
+void Replicas::use_huge_pages(std::size_t offset, std::size_t bytes) const {
+  for (const int rank : near_) {
+    for (const Arena::Half half : kHalves) arenas_[rank][half]->gather_into_huge_pages(offset, bytes);
+  }
 }
 
 void Replicas::send_far(Arena::Half half, const Piece& piece) const {

@@ -18,8 +18,10 @@ class Replicas {
 
   /// Null for a rank on another host.
   [[nodiscard]] std::byte* of(int rank, Arena::Half half) const;
-  /// The piece in every other arena on this host. Valid until the next call.
-  std::span<std::byte* const> nearby(Arena::Half half, const Piece& piece);
+  /// Appends the piece's place in every other arena on this host.
+  void add_nearby(Arena::Half half, const Piece& piece, std::vector<std::byte*>& places) const;
+  /// For a stretch of every arena on this host, which then takes up its memory.
+  void use_huge_pages(std::size_t offset, std::size_t bytes) const;
   /// Starts sending this rank's copy of the piece to every other host.
   void send_far(Arena::Half half, const Piece& piece) const;
   [[nodiscard]] bool any_far() const { return !far_.empty(); }
@@ -32,7 +34,6 @@ class Replicas {
   std::vector<std::array<std::shared_ptr<net::Memory>, 2>> arenas_;
   std::vector<int> near_;
   std::vector<int> far_;
-  std::vector<std::byte*> places_;
 };
 
 }  // namespace covey

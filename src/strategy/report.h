@@ -1,17 +1,23 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "covey/sampler.h"
 #include "covey/training.h"
+#include "plan/mesh.h"
 
 /// Workers agree on what to do next by swapping reports. Every decision is a pure function of all the reports, so
 /// all workers make the same one.
 namespace covey {
 
 /// What a worker wants to do. The least intent of all is served; the other workers then report again.
-enum class Intent : std::uint8_t { next_pass, reduce, step, finish };
+enum class Intent : std::uint8_t { next_pass, reduce, step_split_layers, step, finish };
+
+/// What a worker has of one parameter's gradient. One that is in the arena may have factors too.
+enum GradientForm : std::uint8_t { kNoGradient, kFactorsAlone, kInArena };
 
 /// Flags are bytes, since a peer's bool could hold any value.
 struct Report {
@@ -25,11 +31,16 @@ struct Report {
   std::uint8_t unused = 0;
   std::uint32_t rules_hash = 0;
   std::uint32_t weights_hash = 0;
-  double samples = 0;       ///< Its weight, when `share` is not needed.
+  std::array<std::uint32_t, plan::Mesh::kMaxAxes> shard_hashes{};  ///< By the axis along which they are split.
+  double samples = 0;                                              ///< Its weight, when `share` is not needed.
   double share = -1;        ///< Of the global batch; negative if it does not know.
   double next_samples = 0;  ///< For `next_pass`.
   double samples_seen = 0;  ///< In all passes of this step.
   double loss = 0;
+  double busy = 0;            ///< Seconds of its own work since the last step.
+  double rows = 0;            ///< That a loader gave it in this step.
+  std::uint64_t sampler = 0;  ///< Tells that loader's sampler from others; 0 if its shares cannot move.
+  Position dealt;
 
   [[nodiscard]] bool contributes() const { return has_gradients != 0 && samples > 0; }
 };

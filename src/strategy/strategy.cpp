@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/digest.h"
+#include "base/environment.h"
 #include "base/text.h"
 #include "group/on_rank.h"
 #include "strategy/all_reduce.h"
@@ -11,19 +12,34 @@
 namespace covey {
 namespace {
 
-constexpr std::array<std::string_view, 2> kStrategies = {"auto", "allreduce"};
+constexpr std::array<std::string_view, 3> kStrategies = {"auto", "allreduce", "hybrid"};
 
 std::string summarise(const ModelDescription& model, const TrainingOptions& options) {
   std::string summary = cat("strategy ", options.strategy, ", combine ", static_cast<int>(options.combine),
                             ", clip_norm ", options.clip_norm, ", sync_batch_norm ", options.sync_batch_norm,
-                            ", overlap_forward ", model.overlap_forward, ", shares [", join(options.shares), "]");
+                            ", overlap_forward ", model.overlap_forward, ", shares [", join(options.shares),
+                            "], mesh '", options.mesh, "', compression ", static_cast<int>(options.compression));
+  for (const auto& [pattern, choice] : options.layout) summary += cat("\nthe layout ", pattern, " = ", choice);
+  for (const LayerDescription& layer : model.layers) summary += cat("\na layer ", layer.name);
   for (const auto* tensors : {&model.parameters, &model.buffers}) {
     for (const Tensor& tensor : *tensors) {
       summary += cat("\n", tensor.name, " as ", tensor.type());
+      if (tensor.data == nullptr && tensor.count() > 0) summary += " with no values";
       if (!tensor.strides.empty()) summary += cat(" with strides [", join(tensor.strides), "]");
     }
   }
   return summary + "\nnothing more";
+}
+
+void refuse_aliases(std::span<const Tensor> parameters) {
+  std::map<const std::byte*, std::string> names;
+  for (const Tensor& tensor : parameters) {
+    if (tensor.data == nullptr || tensor.count() == 0) continue;
+    if (const auto [first, fresh] = names.emplace(tensor.data, tensor.name); !fresh) {
+      fail(first->second, " and ", tensor.name,
+           " are two parameters over the same memory; to tie them, give both places the same one");
+    }
+  }
 }
 
 // Every rank throws the same error, which quotes the first difference from rank 0.
@@ -48,9 +64,14 @@ Combine parse_combine(std::string_view name) {
   return parse_choice<Combine>("combine", name, std::array{"mean", "sum", "min", "max", "best"});
 }
 
+Compression parse_compression(std::string_view name) {
+  return parse_choice<Compression>("compression", name, std::array{"none", "bfloat16", "int8"});
+}
+
 void check_strategy_name(std::string_view name) { parse_choice<int>("strategy", name, kStrategies); }
 
-std::unique_ptr<Strategy> make_strategy(const Group& group, ModelDescription model, const TrainingOptions& options) {
+std::unique_ptr<Strategy> make_strategy(const Group& group, const ModelDescription& model,
+                                        const TrainingOptions& options) {
   if (group.role() != Role::worker) {
     fail("this task is ", group.role() == Role::evaluator ? "an evaluator" : "a parameter server",
          " in its cluster description, and only chiefs and workers train");
@@ -59,9 +80,14 @@ std::unique_ptr<Strategy> make_strategy(const Group& group, ModelDescription mod
   if (!std::isfinite(options.clip_norm) || options.clip_norm < 0) {
     fail("clip_norm is ", options.clip_norm, "; it must be above 0, or 0 for no clipping");
   }
+  refuse_aliases(model.parameters);
+  if (const auto instructions = get_variable("COVEY_SIMD")) {
+    if (parse_choice<int>("COVEY_SIMD", *instructions, std::array{"best", "baseline"}) == 1)
+      kernels::use_baseline_instructions();
+  }
   check_all_alike(group, summarise(model, options));
   net::keep_freed_memory();
-  return std::make_unique<AllReduce>(group, std::move(model), options);
+  return std::make_unique<AllReduce>(group, model, options);
 }
 
 }  // namespace covey

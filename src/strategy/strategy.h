@@ -4,18 +4,13 @@
 #include <optional>
 
 #include "covey/group.h"
+#include "covey/plan.h"
 #include "covey/training.h"
 #include "state/checkpoint.h"
+#include "strategy/split_layers.h"
+#include "strategy/whole_layers.h"
 
 namespace covey {
-
-/// What an adapter tells the core about a model.
-struct ModelDescription {
-  std::vector<Tensor> parameters;  ///< Each once, in the order of the forward pass as far as it is known.
-  std::vector<Tensor> buffers;     ///< State that no gradient changes, such as running statistics.
-  bool has_local_batch_norm = false;
-  bool overlap_forward = false;  ///< The adapter calls wait_for_weights() before each use of a weight.
-};
 
 /// Everything between one backward pass and the next forward pass. Adapters know no more of the core than this.
 /// One thread at a time may call it.
@@ -24,6 +19,9 @@ class Strategy {
   virtual ~Strategy() = default;
 
   [[nodiscard]] virtual const Arena& arena() const = 0;
+  virtual WholeLayers& whole_layers() = 0;
+  virtual SplitLayers& split_layers() = 0;
+  [[nodiscard]] virtual PlanSummary plan(const std::optional<Cluster>& what_if) const = 0;
 
   /// A backward pass has finished with this parameter's gradient in the arena. Unless it is `known_finite`, it is
   /// scanned.
@@ -32,13 +30,17 @@ class Strategy {
   virtual void gradient_changed(std::size_t parameter) = 0;
   virtual void gradient_dropped(std::size_t parameter) = 0;
   [[nodiscard]] virtual bool has_gradient(std::size_t parameter) const = 0;
-  /// While set, gradients wait for step() instead of leaving during the backward pass.
+  /// Whether any of it is in the arena; and whether any is kept as factors.
+  [[nodiscard]] virtual bool gradient_is_in_arena(std::size_t parameter) const = 0;
+  [[nodiscard]] virtual bool gradient_has_factors(std::size_t parameter) const = 0;
+  /// While more calls have held than let go, gradients wait for step() instead of leaving during the backward pass.
   virtual void hold_gradients(bool hold) = 0;
 
   /// The next backward pass is a mean over this many samples. A second call in one step is collective.
   virtual void set_samples(double samples) = 0;
-  /// A loader has handed out `rows` of a global batch of `total`; `total` is 0 once it has no more.
-  virtual void set_batch(double rows, double total) = 0;
+  /// A loader has handed out `rows` of a global batch of `total`; `total` is 0 once it has no more. The shares of its
+  /// `sampler`, which may be null and must live until the next call, then follow the workers' speeds.
+  virtual void set_batch(double rows, double total, Sampler* sampler) = 0;
   /// This worker's weight in the current pass, in a unit that all workers share.
   [[nodiscard]] virtual double pass_weight() const = 0;
   virtual void set_loss(double loss) = 0;
@@ -53,13 +55,14 @@ class Strategy {
   /// Whether the arena holds the combined gradients.
   [[nodiscard]] virtual bool gradients_are_reduced() const = 0;
   virtual StepResult step() = 0;
+  /// Updates the split parameters alone, and drops their gradients.
+  virtual StepResult step_split_layers() = 0;
   /// For a worker with no batches left: takes part in the others' next step, or returns nothing once all are here.
   virtual std::optional<StepResult> stand_in() = 0;
   /// The framework is going away. stand_in() still works, and touches none of its memory.
   virtual void retire() = 0;
 
   virtual void wait_for_weights(std::size_t parameter) = 0;
-  virtual void wait_for_all_weights() = 0;
 
   [[nodiscard]] virtual std::int64_t steps() const = 0;
   virtual OptimizerState& optimizer_state() = 0;
@@ -70,7 +73,8 @@ class Strategy {
 };
 
 /// Collective. Every worker starts from rank 0's weights and buffers.
-std::unique_ptr<Strategy> make_strategy(const Group& group, ModelDescription model, const TrainingOptions& options);
+std::unique_ptr<Strategy> make_strategy(const Group& group, const ModelDescription& model,
+                                        const TrainingOptions& options);
 
 /// Refuses a name that is not a strategy.
 void check_strategy_name(std::string_view name);

@@ -1,10 +1,15 @@
 #include "torch/binding.h"
 
+#include <ATen/Parallel.h>
 #include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/embedding.h>
+#include <torch/nn/modules/linear.h>
 
 #include <set>
 
 #include "base/text.h"
+#include "covey/torch.h"
+#include "torch/operators.h"
 
 namespace covey::torch {
 namespace {
@@ -12,23 +17,9 @@ namespace {
 namespace nn = ::torch::nn;
 using Named = std::vector<std::pair<std::string, at::Tensor>>;
 
-DType core_dtype(const std::string& name, const at::Tensor& tensor) {
-  switch (tensor.scalar_type()) {
-    case at::kFloat: return DType::float32;
-    case at::kDouble: return DType::float64;
-    case at::kHalf: return DType::float16;
-    case at::kBFloat16: return DType::bfloat16;
-    case at::kChar: return DType::int8;
-    case at::kShort: return DType::int16;
-    case at::kInt: return DType::int32;
-    case at::kLong: return DType::int64;
-    case at::kByte:
-    case at::kBool: return DType::uint8;
-    default: fail(name, " has type ", tensor.scalar_type(), ", which Covey does not support");
-  }
-}
-
 Tensor describe(const std::string& name, const at::Tensor& tensor) {
+  if (mark_of(tensor).kind == Mark::Kind::unmade)
+    return {.name = name, .dtype = core_dtype(name, tensor), .shape = tensor.sizes().vec()};
   if (!tensor.is_cpu()) fail(name, " is on ", tensor.device(), "; only models on the CPU are supported");
   if (tensor.layout() != at::kStrided || !tensor.is_non_overlapping_and_dense()) {
     fail(name, " is sparse, expanded or a slice with gaps; make it contiguous");
@@ -56,21 +47,42 @@ Named all_named(const nn::Module& model) {
 // Tied tensors count once, under their first name.
 Named distinct(Named named) {
   std::set<const c10::TensorImpl*> seen;
-  std::map<const void*, std::string> memory;
   std::erase_if(named, [&](const auto& entry) { return !seen.insert(entry.second.unsafeGetTensorImpl()).second; });
-  for (const auto& [name, tensor] : named) {
-    if (!tensor.is_cpu() || tensor.layout() != at::kStrided || tensor.numel() == 0) continue;
-    if (const auto [first, fresh] = memory.emplace(tensor.data_ptr(), name); !fresh) {
-      fail(first->second, " and ", name,
-           " are two tensors over the same memory; tie them by registering one tensor twice");
-    }
-  }
   return named;
 }
 
 // The view keeps the memory alive, so the model outlives its optimizer.
-at::Tensor view_of(const std::shared_ptr<net::Memory>& memory, std::byte* data, const at::Tensor& like) {
-  return at::from_blob(data, like.sizes(), like.strides(), [memory](void*) {}, at::TensorOptions(like.dtype()));
+at::Tensor view_of(const Arena& arena, Arena::Half half, std::size_t index, at::ScalarType type) {
+  const Tensor& like = arena.parameter(index);
+  std::byte* const data = arena.data(half) + arena.offsets()[index];
+  const auto keeper = [memory = arena.memory(half)](void*) {};
+  return like.strides.empty() ? at::from_blob(data, like.shape, keeper, type)
+                              : at::from_blob(data, like.shape, like.strides, keeper, type);
+}
+
+std::vector<LayerDescription> find_layers(const nn::Module& model, const Named& parameters) {
+  const auto index_of = [&](const at::Tensor& tensor) -> std::optional<std::size_t> {
+    const auto found =
+        std::ranges::find_if(parameters, [&](const auto& named) { return named.second.is_same(tensor); });
+    return found == parameters.end() ? std::nullopt : std::optional<std::size_t>(found - parameters.begin());
+  };
+  std::vector<LayerDescription> layers;
+  const auto visit = [&](const std::string& name, const nn::Module& module) {
+    const auto* linear = module.as<nn::Linear>();
+    const auto* embedding = module.as<nn::Embedding>();
+    if (const auto weight = linear != nullptr ? index_of(linear->weight) : std::nullopt)
+      layers.push_back({name, false, *weight, index_of(linear->bias)});
+    if (const auto weight = embedding != nullptr ? index_of(embedding->weight) : std::nullopt) {
+      layers.push_back({name, true, *weight, std::nullopt, embedding->options.padding_idx().value_or(-1)});
+    }
+  };
+  visit("", model);
+  for (const auto& child : model.named_modules("", false)) visit(child.key(), *child.value());
+  return layers;
+}
+
+void unmake(const at::Tensor& parameter, at::IntArrayRef shape) {
+  parameter.set_data(intercepted(at::zeros({1}).expand(shape), {.kind = Mark::Kind::unmade}));
 }
 
 template <class Layer>
@@ -93,7 +105,31 @@ Named batch_norm_markers(const nn::Module& model) {
 
 }  // namespace
 
-std::vector<Tensor> named_state(const nn::Module& model) { return describe_all(all_named(model)); }
+nn::Linear unmade_linear(std::int64_t inputs, std::int64_t outputs, bool bias) {
+  nn::Linear layer(nn::LinearOptions(1, 1).bias(bias));
+  layer->options.in_features(inputs).out_features(outputs);
+  unmake(layer->weight, {outputs, inputs});
+  if (bias) unmake(layer->bias, {outputs});
+  return layer;
+}
+
+nn::Embedding unmade_embedding(std::int64_t rows, std::int64_t width) {
+  nn::Embedding layer(1, 1);
+  layer->options.num_embeddings(rows).embedding_dim(width);
+  unmake(layer->weight, {rows, width});
+  return layer;
+}
+
+void gather_weights(const nn::Module& model) {
+  for (const at::Tensor& parameter : model.parameters()) {
+    if (mark_of(parameter).kind == Mark::Kind::weights) made_whole(parameter);
+  }
+}
+
+std::vector<Tensor> named_state(const nn::Module& model) {
+  gather_weights(model);
+  return describe_all(all_named(model));
+}
 
 Binding::Binding(const Group& group, nn::Module& model, const TrainingOptions& options) : named_(all_named(model)) {
   const Named parameters = distinct(model.named_parameters().pairs());
@@ -103,19 +139,30 @@ Binding::Binding(const Group& group, nn::Module& model, const TrainingOptions& o
   for (const auto& [name, marker] : markers) {
     if (synchronise && !marker.defined()) fail(name, " cannot be synchronised: it has no weight and no running mean");
   }
-  strategy_ = make_strategy(group,
-                            {.parameters = describe_all(parameters),
-                             .buffers = describe_all(buffers),
-                             .has_local_batch_norm = !markers.empty() && !synchronise},
-                            options);
+  gather_weights(model);
+  const bool draws = std::ranges::any_of(
+      parameters, [](const auto& named) { return mark_of(named.second).kind == Mark::Kind::unmade; });
+  strategy_ = make_strategy(
+      group,
+      {.parameters = describe_all(parameters),
+       .buffers = describe_all(buffers),
+       .has_local_batch_norm = !markers.empty() && !synchronise,
+       .layers = find_layers(model, parameters),
+       .threads = static_cast<std::size_t>(at::get_num_threads()),
+       .seed = draws ? static_cast<std::uint64_t>(at::randint(1LL << 62, {}, at::kLong).item<std::int64_t>()) : 0},
+      options);
 
   const Arena& arena = strategy_->arena();
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     const at::Tensor& tensor = parameters[index].second;
-    parameters_.push_back(
-        {.tensor = tensor,
-         .weights = intercepted(view_of(arena.memory(Arena::weights), arena.parameter(index).data, tensor)),
-         .gradient = view_of(arena.memory(Arena::gradients), arena.gradient(index), tensor)});
+    const auto place = std::make_shared<Place>(
+        Place{.strategy = strategy_, .index = index, .parameter = tensor.unsafeGetTensorImpl()});
+    parameters_.push_back({.tensor = tensor,
+                           .place = place,
+                           .weights = intercepted(view_of(arena, Arena::weights, index, tensor.scalar_type()),
+                                                  {Mark::Kind::weights, place}),
+                           .gradient = intercepted(view_of(arena, Arena::gradients, index, tensor.scalar_type()),
+                                                   {Mark::Kind::gradient, place})});
     tensor.set_data(parameters_.back().weights);
   }
   for (const auto& buffer : buffers) buffers_.push_back(buffer.second);
@@ -124,7 +171,14 @@ Binding::Binding(const Group& group, nn::Module& model, const TrainingOptions& o
     batch_norm_ = std::make_shared<SynchronisedBatchNorm>(SynchronisedBatchNorm{group, pass_weight});
     for (const auto& marker : markers) synchronise_batch_norm(marker.second, batch_norm_);
   }
+  follow_plan();
   notice_changes();
+}
+
+void Binding::follow_plan() {
+  for (std::size_t index = 0; index < size(); ++index) {
+    if (strategy_->split_layers().is_split(index)) parameters_[index].place->lasting = strategy_;
+  }
 }
 
 Binding::~Binding() {
@@ -143,12 +197,11 @@ std::vector<Tensor> Binding::state() const { return describe_all(named_); }
 void Binding::hook(std::size_t index) {
   Parameter& parameter = parameters_[index];
   parameter.accumulator = ::torch::autograd::impl::grad_accumulator(parameter.tensor);
-  const auto on_ready = [this, index](bool known_finite) {
+  const auto on_ready = [this, index](bool known_finite, bool from_elsewhere) {
+    if (from_elsewhere) strategy_->whole_layers().note_other_use(index);
     if (take_gradient(index)) strategy_->gradient_ready(index, known_finite);
   };
-  const DType dtype = strategy_->arena().parameter(index).dtype;
-  parameter.hook =
-      parameter.accumulator->add_post_hook(std::make_unique<ArenaHook>(parameter.gradient, dtype, on_ready));
+  parameter.hook = parameter.accumulator->add_post_hook(std::make_unique<ArenaHook>(parameter.gradient, on_ready));
 }
 
 void Binding::unhook(std::size_t index) {
@@ -163,6 +216,9 @@ bool Binding::take_gradient(std::size_t index) {
   if (!gradient.defined()) return false;
   if (!gradient.is_same(parameter.gradient)) {
     const at::NoGradGuard no_grad;
+    const Passing passing;
+    if (strategy_->gradient_has_factors(index)) strategy_->gradient_changed(index);
+    parameter.place->hollow = false;
     gradient = gradient.is_sparse() ? parameter.gradient.zero_().add_(gradient) : parameter.gradient.copy_(gradient);
   }
   return std::exchange(parameter.gradient_version, gradient._version()) != gradient._version();
@@ -196,6 +252,7 @@ void Binding::show_gradients() {
   for (std::size_t index = 0; index < size(); ++index) {
     const Parameter& parameter = parameters_[index];
     parameter.tensor.mutable_grad() = strategy_->has_gradient(index) ? parameter.gradient : at::Tensor();
+    parameter.place->hollow = strategy_->has_gradient(index) && !strategy_->gradient_is_in_arena(index);
   }
 }
 
@@ -205,6 +262,7 @@ void Binding::clear_gradients() {
 }
 
 void Binding::mark_updated() {
+  follow_plan();
   for (const Parameter& parameter : parameters_) ::torch::autograd::impl::bump_version(parameter.tensor);
 }
 

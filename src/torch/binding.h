@@ -28,12 +28,13 @@ class Binding {
   /// Points each grad() at the arena if the strategy has a gradient for it, and clears it if not.
   void show_gradients();
   void clear_gradients();
-  /// Tells autograd that the weights have changed.
+  /// Tells autograd that the weights have changed, and takes up a new plan.
   void mark_updated();
 
  private:
   struct Parameter {
     at::Tensor tensor;
+    std::shared_ptr<Place> place;
     at::Tensor weights;  // Views of the arena.
     at::Tensor gradient;
     std::int64_t gradient_version = 0;
@@ -41,6 +42,7 @@ class Binding {
     std::uintptr_t hook = 0;
   };
 
+  void follow_plan();
   void hook(std::size_t index);
   void unhook(std::size_t index);
   /// Moves a gradient that autograd made into the arena. True if the arena's changed since the last call.

@@ -1,230 +1,151 @@
-#include "torch/intercept.h"
-
-#include <ATen/ATen.h>
 #include <ATen/autocast_mode.h>
-#include <torch/csrc/autograd/custom_function.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/embedding.h>
+#include <ATen/ops/mm.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
-#include <map>
-#include <mutex>
-#include <numeric>
-
-#include "strategy/batch_norm.h"
-#include "strategy/linear.h"
+#include "base/text.h"
+#include "torch/operators.h"
 
 namespace covey::torch {
+
+using at::Tensor;
+
 namespace {
 
-namespace autograd = ::torch::autograd;
-using at::Tensor;
-using OptionalTensor = std::optional<Tensor>;
+using Kind = Mark::Kind;
 
-// The one key above autograd that LibTorch leaves unclaimed.
-constexpr auto kKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
-
-struct Passing : c10::impl::ExcludeDispatchKeyGuard {
-  Passing() : ExcludeDispatchKeyGuard(kKey) {}
+struct Marked final : c10::BackendMeta {
+  explicit Marked(Mark given) : mark(std::move(given)) {}
+  Mark mark;
 };
 
-ArenaHook* arena_hook(autograd::Node& accumulator) {
-  for (const auto& hook : accumulator.post_hooks()) {
-    if (auto* found = dynamic_cast<ArenaHook*>(hook.get())) return found;
-  }
-  return nullptr;
+void set_mark(const Tensor& tensor, Mark mark) {
+  tensor.unsafeGetTensorImpl()->set_backend_meta(c10::make_intrusive<Marked>(std::move(mark)));
 }
 
-// Whether this is a plain backward(), and nobody else wants to see the weight's gradient on its way.
-bool may_write_in_place(const Tensor& weight, autograd::Node& accumulator) {
-  const auto* wanted = autograd::get_current_graph_task_exec_info();
-  return !at::GradMode::is_enabled() && (wanted == nullptr || wanted->empty()) && accumulator.pre_hooks().empty() &&
-         autograd::impl::hooks(weight).empty() && (!weight.grad().defined() || !weight.grad().is_sparse());
-}
-
-Tensor write_product(ArenaHook& hook, const Tensor& output, const Tensor& input) {
-  const auto rows = static_cast<std::int64_t>(linear::rows_per_block(input.size(1) * input.itemsize()));
-  for (std::int64_t first = 0; first < hook.slot.size(0); first += rows) {
-    Tensor block = hook.slot.slice(0, first, first + rows);
-    at::mm_out(block, output.slice(1, first, first + rows).t(), input);
-  }
-  const auto view = [&](const Tensor& tensor) { return Buffer(tensor.data_ptr(), tensor.numel(), hook.dtype); };
-  if (linear::product_is_finite(view(output), view(input), hook.slot.numel())) hook.finite_at = hook.slot._version();
-  return hook.slot;
-}
-
-// Autograd would allocate the weight's gradient, and we would then copy it: on wide layers that costs as much as the
-// whole update.
-struct Linear : autograd::Function<Linear> {
-  static Tensor forward(autograd::AutogradContext* context, const Tensor& input, const Tensor& weight,
-                        const OptionalTensor& bias) {
-    context->save_for_backward({input, weight});
-    context->saved_data["has_bias"] = bias.has_value();
-    return bias ? at::addmm(*bias, input, weight.t()) : at::mm(input, weight.t());
-  }
-
-  static autograd::variable_list backward(autograd::AutogradContext* context, autograd::variable_list outputs) {
+void before_gradient_is_used(const Tensor& gradient, Place& place, bool clears) {
+  const auto strategy = place.strategy.lock();
+  if (!strategy) return;
+  if (::torch::autograd::get_current_graph_task_id() >= 0) {  // Autograd is about to add to it.
     const Passing passing;
-    const auto saved = context->get_saved_variables();
-    const Tensor& input = saved[0];
-    const Tensor& weight = saved[1];
-    const Tensor& output = outputs[0];
-    autograd::variable_list gradients(3);
-    if (context->needs_input_grad(1)) {
-      const auto accumulator = autograd::impl::try_get_grad_accumulator(weight);
-      ArenaHook* hook = accumulator ? arena_hook(*accumulator) : nullptr;
-      if (hook == nullptr || !may_write_in_place(weight, *accumulator)) {
-        gradients[1] = output.t().mm(input);
-      } else if (weight.grad().defined()) {
-        weight.grad().addmm_(output.t(), input);
-      } else {
-        weight.mutable_grad() = write_product(*hook, output.contiguous(), input.contiguous());
-      }
-    }
-    if (context->needs_input_grad(0)) gradients[0] = output.mm(weight);
-    if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(2)) gradients[2] = output.sum(0);
-    return gradients;
+    if (place.hollow) gradient.zero_();
+  } else if (!clears) {
+    strategy->whole_layers().fold(place.index);
+  } else if (strategy->gradient_has_factors(place.index)) {
+    strategy->gradient_changed(place.index);
   }
-};
+  place.hollow = false;
+}
 
-// The parameter, if `matrix` is parameter.t() and the product is an ordinary one.
-OptionalTensor transposed_parameter(const Tensor& input, const Tensor& matrix) {
-  if (!at::GradMode::is_enabled() || at::autocast::is_autocast_enabled(at::kCPU) || input.layout() != at::kStrided ||
-      matrix.dim() != 2 || !matrix.grad_fn() || matrix.grad_fn()->name() != "TBackward0") {
-    return std::nullopt;
+// Returns whether it has replaced the tensor.
+bool prepare(Tensor& tensor, std::string_view name) {
+  const Mark& mark = mark_of(tensor);
+  const bool replaces_data = name == "_has_compatible_shallow_copy_type";  // All that is seen of set_data().
+  if (mark.kind == Kind::unmade && !replaces_data)
+    fail("a layer from unmade_linear() or unmade_embedding() has no values until distribute()");
+  // What is detached keeps its mark.
+  if (mark.kind == Kind::gradient && name != "detach") before_gradient_is_used(tensor, *mark.place, name == "zero_");
+  if (mark.place && mark.place->lasting && mark.kind != Kind::gradient)
+    mark.place->lasting->split_layers().gather(mark.place->index);
+  if (mark.kind != Kind::hidden) return false;
+  tensor = reveal(*mark.hidden);
+  return true;
+}
+
+bool prepare(c10::IValue& value, std::string_view name) {
+  if (value.isTensor()) return prepare(value.toTensor(), name);
+  if (!value.isTensorList()) return false;
+  std::vector<Tensor> tensors = value.toTensorVector();
+  const bool replaced = std::ranges::count_if(tensors, [&](Tensor& tensor) { return prepare(tensor, name); }) > 0;
+  if (replaced) value = tensors;
+  return replaced;
+}
+
+void any_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  const std::string& full_name = op.schema().name();
+  const std::string_view name = std::string_view(full_name).substr(full_name.rfind(':') + 1);
+  if (run_on_shard(op, name, *stack)) return;
+  bool replaced = false;
+  // These two come down to operators that are seen here in turn.
+  if (name != "matmul" && name != "linear") {
+    for (c10::IValue& value : std::span(*stack).last(op.schema().arguments().size())) replaced |= prepare(value, name);
   }
-  auto* accumulator = dynamic_cast<autograd::AccumulateGrad*>(matrix.grad_fn()->next_edge(0).function.get());
-  if (accumulator == nullptr || arena_hook(*accumulator) == nullptr) return std::nullopt;
-  return accumulator->variable;
+  replaced ? op.callBoxed(stack)
+           : op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
+}
+
+// The parameter's place, if it is the parameter itself and no alias.
+Place* place_of(const Tensor& weight) {
+  const Mark& mark = mark_of(weight);
+  return mark.kind == Kind::weights && mark.place->parameter == weight.unsafeGetTensorImpl() ? mark.place.get()
+                                                                                             : nullptr;
+}
+
+bool runs_split(const Tensor& weight, bool embedding) {
+  const Place* place = place_of(weight);
+  return place != nullptr && place->lasting && place->lasting->split_layers().runs(place->index, embedding);
+}
+
+bool trains_whole(const Tensor& input, const Tensor& weight) {
+  const Place* place = place_of(weight);
+  return place != nullptr && !place->strategy.expired() && at::GradMode::is_enabled() && weight.requires_grad() &&
+         !at::autocast::is_autocast_enabled(at::kCPU) && input.layout() == at::kStrided;
+}
+
+Tensor transpose(const Tensor& given) {
+  const bool is_weight = place_of(given) != nullptr && given.dim() == 2;
+  const Tensor matrix = is_weight ? given : made_whole(given);
+  const Passing passing;
+  Tensor transposed = matrix.t();
+  if (is_weight) set_mark(transposed, {Kind::transposed_weights, mark_of(given).place, given});
+  return transposed;
+}
+
+// Nothing if the product is no linear layer's.
+OptionalTensor linear_layer(const Tensor& input, const Tensor& matrix, const OptionalTensor& bias) {
+  const Tensor& weight = mark_of(matrix).parameter;
+  // A detached copy of the transposed weights has their mark too.
+  if (!weight.defined() || (at::GradMode::is_enabled() && weight.requires_grad() && !matrix.grad_fn()))
+    return std::nullopt;
+  if (runs_split(weight, false)) return split_layer(input, weight, bias, false);
+  if (!trains_whole(input, weight)) return std::nullopt;
+  return whole_linear(made_whole(input), made_whole(weight), bias ? OptionalTensor(made_whole(*bias)) : bias);
 }
 
 Tensor add_product(const Tensor& bias, const Tensor& input, const Tensor& matrix, const at::Scalar& beta,
                    const at::Scalar& alpha) {
+  const bool plain =
+      beta.equal(1) && alpha.equal(1) && bias.dim() == 1 && matrix.dim() == 2 && bias.size(0) == matrix.size(1);
+  if (const auto output = plain ? linear_layer(input, matrix, bias) : std::nullopt) return *output;
+  const std::array whole = {made_whole(bias), made_whole(input), made_whole(matrix)};
   const Passing passing;
-  const auto weight = transposed_parameter(input, matrix);
-  const bool plain = weight && beta.equal(1) && alpha.equal(1) && bias.dim() == 1 && bias.size(0) == matrix.size(1);
-  return plain ? Linear::apply(input, *weight, OptionalTensor(bias)) : at::addmm(bias, input, matrix, beta, alpha);
+  return at::addmm(whole[0], whole[1], whole[2], beta, alpha);
 }
 
 Tensor product(const Tensor& input, const Tensor& matrix) {
+  if (const auto output = linear_layer(input, matrix, std::nullopt)) return *output;
+  const std::array whole = {made_whole(input), made_whole(matrix)};
   const Passing passing;
-  const auto weight = transposed_parameter(input, matrix);
-  return weight ? Linear::apply(input, *weight, OptionalTensor()) : at::mm(input, matrix);
+  return at::mm(whole[0], whole[1]);
 }
 
-std::span<double> doubles(const Tensor& tensor) {
-  return {tensor.data_ptr<double>(), static_cast<std::size_t>(tensor.numel())};
-}
-
-// Per channel, shaped to broadcast over `input`.
-Tensor per_channel(const Tensor& values, const Tensor& input) {
-  std::vector<std::int64_t> shape(input.dim(), 1);
-  shape[1] = -1;
-  return values.to(input.scalar_type()).view(shape);
-}
-
-std::vector<std::int64_t> all_but_channels(const Tensor& input) {
-  std::vector<std::int64_t> dimensions(input.dim() - 1);
-  std::iota(dimensions.begin() + 1, dimensions.end(), 2);
-  return dimensions;
-}
-
-struct Moments : ::torch::CustomClassHolder {
-  std::shared_ptr<SynchronisedBatchNorm> with;
-  Tensor mean;  // In float64, like the variance.
-  Tensor variance;
-  double count = 0;
-  double eps = 0;
-};
-
-// (input - mean) / deviation, where the gradient also flows through the moments of all workers.
-struct Normalise : autograd::Function<Normalise> {
-  static Tensor forward(autograd::AutogradContext* context, const Tensor& input,
-                        const c10::intrusive_ptr<Moments>& moments) {
-    context->saved_data["moments"] = c10::IValue::make_capsule(moments);
-    context->save_for_backward({input});
-    return normalised(input, *moments);
-  }
-
-  static autograd::variable_list backward(autograd::AutogradContext* context, autograd::variable_list outputs) {
-    TORCH_CHECK(!at::GradMode::is_enabled(), "Covey's synchronised batch norm has no second derivative");
-    const auto capsule = context->saved_data["moments"].toCapsule();
-    const auto& moments = static_cast<const Moments&>(*capsule);
-    const Tensor& output = outputs[0];
-    const Tensor x = normalised(context->get_saved_variables()[0], moments);
-    const auto dimensions = all_but_channels(x);
-    const Tensor sums = at::stack({output.sum(dimensions), (output * x).sum(dimensions)}).to(at::kDouble);
-    batch_norm::merge_gradient_sums(moments.with->group, moments.with->pass_weight(), moments.count, doubles(sums));
-    const Tensor centred = (output - per_channel(sums[0], x)).addcmul_(x, per_channel(sums[1], x), -1);
-    return {centred.mul_(per_channel((moments.variance + moments.eps).rsqrt(), x)), Tensor()};
-  }
-
-  static Tensor normalised(const Tensor& input, const Moments& moments) {
-    return (input - per_channel(moments.mean, input))
-        .mul_(per_channel((moments.variance + moments.eps).rsqrt(), input));
-  }
-};
-
-class BatchNormRegistry {
- public:
-  void add(const Tensor& marker, const std::shared_ptr<SynchronisedBatchNorm>& with) {
-    const std::scoped_lock lock(mutex_);
-    std::erase_if(layers_, [](const auto& entry) { return entry.second.expired(); });
-    layers_[marker.unsafeGetTensorImpl()] = with;
-  }
-
-  std::shared_ptr<SynchronisedBatchNorm> find(const OptionalTensor& marker) {
-    const std::scoped_lock lock(mutex_);
-    const auto found = marker ? layers_.find(marker->unsafeGetTensorImpl()) : layers_.end();
-    return found == layers_.end() ? nullptr : found->second.lock();
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<const c10::TensorImpl*, std::weak_ptr<SynchronisedBatchNorm>> layers_;
-};
-
-BatchNormRegistry& batch_norms() {
-  static BatchNormRegistry registry;  // One for the process, like the dispatcher that consults it.
-  return registry;
-}
-
-Tensor normalise_batch(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias,
-                       const OptionalTensor& running_mean, const OptionalTensor& running_var, bool training,
-                       double momentum, double eps, bool cudnn) {
+Tensor look_up(const Tensor& weight, const Tensor& input, c10::SymInt padding, bool scales, bool sparse) {
+  if (!scales && runs_split(weight, true)) return split_layer(input, weight, std::nullopt, true);
+  const Tensor whole = made_whole(weight);
+  if (!scales && trains_whole(input, weight)) return whole_embedding(input, weight, padding.expect_int());
   const Passing passing;
-  const auto moments = c10::make_intrusive<Moments>();
-  if (training) moments->with = batch_norms().find(weight && weight->defined() ? weight : running_mean);
-  if (!moments->with)
-    return at::batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn);
-  {
-    const at::NoGradGuard no_grad;
-    const std::int64_t channels = input.size(1);
-    const std::int64_t count = input.numel() / channels;
-    Tensor mean = at::zeros({channels});
-    Tensor variance = at::zeros({channels});
-    if (count > 0) std::tie(mean, variance) = at::batch_norm_update_stats(input, {}, {}, 0);
-    moments->mean = mean.to(at::kDouble);
-    moments->variance = variance.to(at::kDouble);
-    moments->eps = eps;
-    moments->count = batch_norm::merge_moments(moments->with->group, static_cast<double>(count), doubles(moments->mean),
-                                               doubles(moments->variance));
-    if (running_mean && running_mean->defined() && running_var) {
-      const Tensor unbiased = moments->variance * (moments->count / (moments->count - 1));
-      running_mean->lerp_(moments->mean.to(running_mean->scalar_type()), momentum);
-      running_var->lerp_(unbiased.to(running_var->scalar_type()), momentum);
-    }
-  }
-  Tensor output = Normalise::apply(input, moments);
-  if (weight && weight->defined()) output = output * per_channel(*weight, input);
-  return bias && bias->defined() ? output + per_channel(*bias, input) : output;
+  return at::embedding_symint(whole, input, std::move(padding), scales, sparse);
 }
 
 struct Registration {
   Registration() {
-    everything.fallback(::torch::CppFunction::makeFallthrough());
-    operators.impl("addmm", TORCH_FN(add_product))
+    everything.fallback(::torch::CppFunction::makeFromBoxedFunction<&any_operator>());
+    operators.impl("t", TORCH_FN(transpose))
+        .impl("addmm", TORCH_FN(add_product))
         .impl("mm", TORCH_FN(product))
+        .impl("embedding", TORCH_FN(look_up))
         .impl("batch_norm", TORCH_FN(normalise_batch));
   }
 
@@ -234,17 +155,48 @@ struct Registration {
 
 }  // namespace
 
-Tensor intercepted(const Tensor& tensor) {
+Tensor intercepted(const Tensor& tensor, Mark mark) {
   static const Registration registration;
   auto impl =
       c10::make_intrusive<c10::TensorImpl>(c10::Storage(tensor.storage()), tensor.key_set().add(kKey), tensor.dtype());
   impl->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
-  return Tensor(std::move(impl));
+  Tensor result(std::move(impl));
+  set_mark(result, std::move(mark));
+  return result;
 }
 
-void synchronise_batch_norm(const Tensor& marker, const std::shared_ptr<SynchronisedBatchNorm>& with) {
-  marker.set_data(intercepted(marker));
-  batch_norms().add(marker, with);
+const Mark& mark_of(const Tensor& tensor) {
+  static const Mark none;
+  const auto* marked = dynamic_cast<const Marked*>(tensor.unsafeGetTensorImpl()->get_backend_meta());
+  return marked != nullptr ? marked->mark : none;
+}
+
+Tensor made_whole(const Tensor& tensor) {
+  Tensor whole = tensor;
+  prepare(whole, "");
+  return whole;
+}
+
+DType core_dtype(const std::string& name, const at::Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kFloat: return DType::float32;
+    case at::kDouble: return DType::float64;
+    case at::kHalf: return DType::float16;
+    case at::kBFloat16: return DType::bfloat16;
+    case at::kChar: return DType::int8;
+    case at::kShort: return DType::int16;
+    case at::kInt: return DType::int32;
+    case at::kLong: return DType::int64;
+    case at::kByte:
+    case at::kBool: return DType::uint8;
+    default: fail(name, " has type ", tensor.scalar_type(), ", which Covey does not support");
+  }
+}
+
+Matrix as_matrix(const Tensor& tensor) {
+  const auto kept = std::make_shared<Tensor>(tensor.contiguous());
+  return {static_cast<std::byte*>(kept->data_ptr()), static_cast<std::size_t>(tensor.size(0)),
+          static_cast<std::size_t>(tensor.size(1)), core_dtype("a layer's input", tensor), kept};
 }
 
 }  // namespace covey::torch

@@ -6,35 +6,60 @@
 #include <functional>
 #include <memory>
 
-#include "covey/group.h"
+#include "strategy/strategy.h"
 
 /// LibTorch's modules have no hooks and their forward() is not virtual. So the tensors that Covey cares about carry an
-/// extra dispatch key, which routes a few operators on them here and lets all others pass. Other tensors of the process
-/// are not affected.
+/// extra dispatch key, which routes operators on them here. Other tensors of the process are not affected.
 namespace covey::torch {
 
-/// A tensor over the same memory that carries the key. Its views inherit it.
-at::Tensor intercepted(const at::Tensor& tensor);
+DType core_dtype(const std::string& name, const at::Tensor& tensor);
+
+/// One parameter, as its strategy knows it.
+struct Place {
+  std::weak_ptr<Strategy> strategy;
+  std::shared_ptr<Strategy> lasting;  ///< Set once it is split, so that its layer outlives the optimizer.
+  std::size_t index = 0;
+  const c10::TensorImpl* parameter = nullptr;
+  bool hollow = false;  ///< Its grad() stands for factors, and the arena holds nothing yet.
+};
+
+struct Hidden;
+
+/// What an intercepted tensor is.
+struct Mark {
+  enum class Kind : std::uint8_t { none, weights, transposed_weights, gradient, unmade, hidden };
+
+  Kind kind = Kind::none;
+  std::shared_ptr<Place> place;
+  at::Tensor parameter;  ///< Of transposed weights.
+  std::shared_ptr<Hidden> hidden;
+};
+
+/// A tensor over the same memory that carries the key, which its views inherit, and the mark, which they do not.
+at::Tensor intercepted(const at::Tensor& tensor, Mark mark);
+const Mark& mark_of(const at::Tensor& tensor);
+/// The tensor with all its values in place, wherever the plan keeps them.
+at::Tensor made_whole(const at::Tensor& tensor);
 
 /// Hangs on a parameter's accumulator, and so runs once all uses of the parameter in a backward pass are done.
-/// A linear layer that finds it there writes the weight's gradient straight into `slot`.
+/// A layer that finds it there writes the weight's gradient straight into `slot`, or hands over its factors.
 class ArenaHook final : public ::torch::autograd::FunctionPostHook {
  public:
-  ArenaHook(at::Tensor gradient_slot, DType type, std::function<void(bool known_finite)> on_ready)
-      : slot(std::move(gradient_slot)), dtype(type), on_ready_(std::move(on_ready)) {}
+  ArenaHook(at::Tensor gradient_slot, std::function<void(bool known_finite, bool from_elsewhere)> on_ready)
+      : slot(std::move(gradient_slot)), on_ready_(std::move(on_ready)) {}
 
   ::torch::autograd::variable_list operator()(const ::torch::autograd::variable_list& outputs,
-                                              const ::torch::autograd::variable_list& /*inputs*/) override {
-    on_ready_(std::exchange(finite_at, -1) == slot._version());
+                                              const ::torch::autograd::variable_list& inputs) override {
+    report(inputs.at(0).defined());
     return outputs;
   }
+  void report(bool from_elsewhere) { on_ready_(std::exchange(finite_at, -1) == slot._version(), from_elsewhere); }
 
   at::Tensor slot;
-  DType dtype;
   std::int64_t finite_at = -1;  ///< The version of `slot` that is known to be finite.
 
  private:
-  std::function<void(bool)> on_ready_;
+  std::function<void(bool, bool)> on_ready_;
 };
 
 /// While it lives, a batch norm whose weight or running mean is `marker` takes its statistics over all workers.

@@ -49,7 +49,6 @@ struct Optimizer::State {
   std::function<double(std::int64_t)> schedule;
   std::optional<Sampler> sampler;
   std::filesystem::path sigterm_folder;
-  int holds = 0;
 };
 
 Optimizer::Optimizer(std::shared_ptr<State> state) : state_(std::move(state)) {}
@@ -72,6 +71,15 @@ StepResult Optimizer::step(std::optional<double> loss) {
   return result;
 }
 
+StepResult Optimizer::step_split_layers() {
+  state_->bring_up_to_date();
+  const StepResult result = state_->strategy().step_split_layers();
+  state_->binding.show_gradients();
+  return result;
+}
+
+PlanSummary Optimizer::plan(const std::optional<Cluster>& what_if) const { return state_->strategy().plan(what_if); }
+
 void Optimizer::zero_grad() { state_->binding.clear_gradients(); }
 
 void Optimizer::set_samples(double samples) {
@@ -86,8 +94,8 @@ void Optimizer::reduce_gradients() {
 }
 
 Optimizer::NoSync Optimizer::no_sync() {
-  state_->strategy().hold_gradients(++state_->holds > 0);
-  return {nullptr, [state = state_](void*) { state->strategy().hold_gradients(--state->holds > 0); }};
+  state_->strategy().hold_gradients(true);
+  return {nullptr, [state = state_](void*) { state->strategy().hold_gradients(false); }};
 }
 
 void Optimizer::join() {
@@ -116,7 +124,7 @@ std::optional<Share> Optimizer::next_share() {
   auto share = sampler->next();
   state_->binding.notice_changes();
   state_->strategy().set_batch(share ? static_cast<double>(share->indices.size()) : 0,
-                               share ? static_cast<double>(share->total) : 0);
+                               share ? static_cast<double>(share->total) : 0, &*sampler);
   return share;
 }
 

@@ -21,9 +21,9 @@ Evaluation evaluate(const Group& group, Learner& learner, const Dataset& data, c
   Sampler sampler(group.rank(), group.size(), std::ssize(test.indices),
                   {.batch_size = job.sampling.batch_size, .shares = job.training.shares});
   while (auto share = sampler.next()) {
-    if (share->indices.empty()) continue;
     for (std::int64_t& index : share->indices) index = test.indices[index];
     const std::vector<float> outputs = learner.infer(*test.samples, share->indices);
+    if (share->indices.empty()) continue;  // Only now: split layers need every worker.
     const std::size_t width = outputs.size() / share->indices.size();
     for (std::size_t row = 0; row < share->indices.size(); ++row, ++count) {
       const auto scores = std::span(outputs).subspan(row * width, width);

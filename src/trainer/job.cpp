@@ -94,7 +94,7 @@ void read_schedule(const Section& schedule, Job& job) {
 
 void read_training(const Section& train, Job& job) {
   train.allow({"epochs", "batch_size", "accumulate", "seed", "shuffle", "strategy", "combine", "shares",
-               "sync_batch_norm", "save_every_seconds"});
+               "sync_batch_norm", "save_every_seconds", "mesh", "layout", "compression", "variable_batch"});
   job.train_place = train.place("");
   job.epochs = train.integer("epochs", 1, 1, kMaxCount);
   job.accumulate = train.integer("accumulate", 1, 1, kMaxCount);
@@ -102,11 +102,22 @@ void read_training(const Section& train, Job& job) {
   job.sampling.batch_size = train.integer("batch_size", 128, 1, kMaxCount);
   job.sampling.seed = train.integer("seed", 0, 0, std::numeric_limits<std::int64_t>::max());
   job.sampling.shuffle = train.flag("shuffle", true);
-  job.training.strategy = train.parsed("strategy", job.training.strategy, [](const std::string& name) {
+  job.training.strategy = train.parsed("strategy", "hybrid", [](const std::string& name) {
     check_strategy_name(name);
     return lower(name);
   });
   job.training.combine = train.parsed("combine", "mean", parse_combine);
+  job.training.compression = train.parsed("compression", "none", parse_compression);
+  job.training.mesh = train.text("mesh");
+  const Section layout = train.section("layout");
+  for (const auto& [name, choice] : *layout.node().as_table())
+    job.training.layout.emplace_back(name.str(), layout.text(lower(name.str())));
+  job.variable_batch = train.flag("variable_batch", false);
+  if (job.variable_batch && (job.accumulate == 1 || job.training.strategy != "hybrid")) {
+    train.refuse(
+        "variable_batch",
+        "it updates split layers after each of a step's passes, so it needs strategy hybrid and accumulate above 1");
+  }
   job.training.shares = train.numbers("shares");
   job.training.sync_batch_norm = train.flag("sync_batch_norm", true);
 }

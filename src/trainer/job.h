@@ -50,6 +50,7 @@ struct Job {
   SamplerOptions sampling;
   std::int64_t epochs = 1;
   std::int64_t accumulate = 1;
+  bool variable_batch = false;
   double save_every_seconds = 0;
   std::string train_place;
 };

@@ -146,6 +146,14 @@ StepResult Learner::step(double loss) {
   return result;
 }
 
+void Learner::step_split_layers() { parts_->optimizer->step_split_layers(); }
+PlanSummary Learner::plan(const std::optional<Cluster>& what_if) const { return parts_->optimizer->plan(what_if); }
+
+void Learner::leave() {
+  parts_->optimizer.reset();
+  torch::gather_weights(*parts_->model);
+}
+
 std::int64_t Learner::steps() const { return parts_->optimizer->steps(); }
 double Learner::learning_rate() const { return parts_->optimizer->learning_rate(); }
 

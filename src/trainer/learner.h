@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "covey/group.h"
+#include "covey/plan.h"
 #include "trainer/encoding.h"
 
 namespace covey::trainer {
@@ -21,6 +22,10 @@ class Learner {
   double backward(const Split& split, std::span<const std::int64_t> positions, double weight,
                   std::uint64_t dropout_seed);
   StepResult step(double loss);
+  void step_split_layers();
+  [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if) const;
+  /// Collective. Ends the optimizer, so that the model can be distributed anew.
+  void leave();
   [[nodiscard]] std::int64_t steps() const;
   [[nodiscard]] double learning_rate() const;
 

@@ -43,7 +43,7 @@ class Run {
     job_.schedule.total_steps = std::max(total_steps_, job_.schedule.warmup_steps + 1);
     job_.schedule.step_size = job_.epochs_between_drops * steps_per_epoch;
     if (learner_.parameters() == 0) fail(job_.model.layers.back().place, ": the model has no weights to train");
-    sampler_ = &learner_.distribute(group_, job_, samples);
+    distribute();
   }
 
   int run() {
@@ -58,7 +58,9 @@ class Run {
                       learner_.parameters(), " weights, ", data_.train.indices.size(), " samples, ", group_.size(),
                       group_.size() == 1 ? " worker" : " workers"));
     while (epoch() < job_.epochs) {
-      if (!train_epoch()) {
+      const Ending ending = train_epoch();
+      if (ending == Ending::left_out) return 0;
+      if (ending == Ending::stopped) {
         save(RunFolder::kLatest);
         progress_.say(cat("stopped after step ", learner_.steps(), "; the same command resumes from ", out_.string()));
         group_.barrier();
@@ -71,6 +73,44 @@ class Run {
   }
 
  private:
+  enum class Ending : std::uint8_t { finished, stopped, left_out };
+
+  void distribute() {
+    try {
+      sampler_ = &learner_.distribute(group_, job_, std::ssize(data_.train.indices));
+    } catch (const PeerError&) {
+      throw;
+    } catch (const Error& error) {
+      fail(job_.train_place, ": ", error.what());
+    }
+  }
+
+  // Goes on without the hosts that the planner found to slow the job down. False on those.
+  bool leave_out_slowing_hosts() {
+    std::vector<std::uint8_t> slows(group_.size());
+    for (const int rank : group_.rank() == 0 ? learner_.plan({}).slowing : std::vector<int>()) slows[rank] = 1;
+    group_.broadcast(slows);
+    if (!job_.training.shares.empty() || std::ranges::count(slows, 1) == 0) return true;
+    if (slows[0] != 0) {
+      progress_.say("rank 0 stays in the job, since it writes the results; name a faster host first");
+      return true;
+    }
+    std::vector<int> staying;
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      if (slows[rank] == 0) staying.push_back(rank);
+    }
+    progress_.say(
+        cat("going on with ", staying.size(), " of the ", group_.size(), " workers; set train.shares to keep all"));
+    save(RunFolder::kLatest);
+    learner_.leave();
+    group_.barrier();
+    if (slows[group_.rank()] != 0) return false;
+    group_ = group_.subgroup(staying);
+    distribute();
+    learner_.load(out_ / RunFolder::kLatest);
+    return true;
+  }
+
   [[nodiscard]] std::int64_t epoch() const { return sampler_->position().epoch; }
 
   void resume() {
@@ -92,8 +132,7 @@ class Run {
     if (folder_) folder_->keep_metrics_up_to(epoch());
   }
 
-  // False if a worker was told to stop.
-  bool train_epoch() {
+  Ending train_epoch() {
     const std::int64_t batch = job_.sampling.batch_size;
     const std::int64_t end = std::min(sampler_->samples(), batches_ * batch);
     for (std::int64_t left = 0; (left = end - sampler_->position().offset) > 0;) {
@@ -107,16 +146,18 @@ class Run {
         const auto own = static_cast<double>(share.indices.size());
         loss += own * learner_.backward(data_.train, share.indices,
                                         static_cast<double>(share.total) / static_cast<double>(in_step), seed);
+        if (job_.variable_batch) learner_.step_split_layers();
         rows += own;
         taken += share.total;
       }
       const StepResult result = learner_.step(rows > 0 ? loss / rows : 0);
       count(result);
-      if (result.stop) return false;
+      if (result.stop) return Ending::stopped;
+      if (result.planned && !leave_out_slowing_hosts()) return Ending::left_out;
       if (seconds_since(saved_) > job_.save_every_seconds) save(RunFolder::kLatest);
     }
     learner_.next_share();
-    return true;
+    return Ending::finished;
   }
 
   void count(const StepResult& result) {

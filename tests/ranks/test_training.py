@@ -377,7 +377,9 @@ def test_what_cannot_be_supported_is_refused_by_name():
         "the model lacks": lambda: covey.torch.distribute(model, sgd([nn.Parameter(torch.ones(1))])),
         "unknown strategy 'psychic'": lambda: covey.torch.distribute(model, sgd(model.parameters()), "psychic"),
         "lazy layer": lambda: covey.torch.distribute(lazy := nn.LazyLinear(2), sgd(lazy.parameters())),
-        "only models on the CPU": lambda: covey.torch.distribute(meta := net().to("meta"), sgd(meta.parameters())),
+        "no reset_parameters": lambda: covey.torch.distribute(
+            meta := nn.ParameterList([torch.ones(1, device="meta")]), sgd(meta.parameters())
+        ),
         r"weight as float32 \[1, 1\].*\[2, 1\]": lambda: covey.torch.distribute(
             own := nn.Linear(1, 1 + RANK), sgd(own.parameters())
         ),

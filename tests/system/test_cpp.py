@@ -16,7 +16,7 @@ def test_core(preset):
     assert "[  PASSED  ]" in done.stdout
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3, 5])
+@pytest.mark.parametrize("workers", [1, 2, 3, 4, 5])
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_training_matches_one_libtorch_process(workers, transport):
     done = run("covey", "run", "-n", workers, "--", "torch_tests", env={"COVEY_TRANSPORT": transport})

@@ -24,6 +24,10 @@ def rank_tests(*names):
     [
         ("training data", 2, "auto"),
         ("training data", 3, "tcp"),
+        ("layouts tuning", 2, "auto"),
+        ("layouts", 4, "tcp"),
+        pytest.param("layouts tuning", 3, "tcp", marks=SLOW),
+        pytest.param("layouts", 4, "auto", marks=SLOW),
         ("collectives", 3, "auto"),
         ("models", 2, "tcp"),
         pytest.param("models", 3, "auto", marks=SLOW),

@@ -3,17 +3,20 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_handed_out: dict[object, tuple[int, int]] = {}
+from covey import _core
+
+Batch = tuple[int, int, _core.Sampler | None]  # Its own and global rows, and the sampler if its shares may move.
+_handed_out: dict[object, Batch] = {}
 
 
 @contextmanager
-def iteration() -> Iterator[Callable[[int, int], None]]:
+def iteration(sampler: _core.Sampler | None) -> Iterator[Callable[[int, int], None]]:
     """Gives the function that a loader calls with each batch's own and global number of rows."""
     key = object()
 
     def hand_out(rows: int, total: int) -> None:
         _handed_out.pop(key, None)
-        _handed_out[key] = (rows, total)
+        _handed_out[key] = (rows, total, sampler)
 
     try:
         yield hand_out
@@ -21,6 +24,6 @@ def iteration() -> Iterator[Callable[[int, int], None]]:
         _handed_out.pop(key, None)
 
 
-def current() -> tuple[int, int]:
-    """(0, 0) if there is none."""
-    return next(reversed(_handed_out.values()), (0, 0))
+def current() -> Batch:
+    """Of no rows if there is none."""
+    return next(reversed(_handed_out.values()), (0, 0, None))

@@ -1,83 +1,16 @@
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from covey import _core
 from covey._group import Group
-from covey.torch import _batches
-from covey.torch._guard import Arriving, Gradient
+from covey.torch import _batches, _linear, _watched
+from covey.torch._entry import Entry, entry_of, weakly
 from covey.torch._tensors import describe_all, plain_name
 from torch import Tensor, nn
-
-_entries: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary()
-
-
-def entry_of(parameter: Tensor) -> Entry | None:
-    return _entries.get(id(parameter))
-
-
-def _weakly(method: Callable[..., None], *arguments: Any) -> Callable[..., None]:
-    """Autograd's nodes hide their hooks from the garbage collector, so a hook must not hold what holds the node."""
-    reference = weakref.WeakMethod(method)
-
-    def call(*_: Any) -> None:
-        if alive := reference():
-            alive(*arguments)
-
-    return call
-
-
-class Entry:
-    """One parameter, and its two places in the arena."""
-
-    def __init__(self, binding: Binding, index: int, name: str, parameter: Tensor) -> None:
-        self.binding, self.index, self.name, self.parameter = binding, index, name, parameter
-        self.layout = (parameter.dtype, parameter.shape, parameter.stride())
-        self.slot = self.view(gradient=True)
-        self.guard = Gradient.over(self.slot, _weakly(binding.reveal))
-        self.version = -1
-        self.finite_at = -1  # The version of the slot that is known to be finite.
-        self.is_placeholder = False
-        self.accumulator: Any = None
-        self.hooks: list[Any] = []
-        parameter.data = self.view(gradient=False)
-        self.address = parameter.data_ptr()
-
-    def view(self, *, gradient: bool) -> Tensor:
-        dtype, shape, strides = self.layout
-        with torch.inference_mode(False):
-            memory = self.binding.engine.arena_bytes(self.index, gradient)
-            flat = torch.frombuffer(memory, dtype=dtype) if memory.size else torch.empty(0, dtype=dtype)
-            return flat.as_strided(shape, strides).detach()
-
-    def take_gradient(self) -> bool:
-        """Moves a gradient that autograd made into the arena. True if the arena's has changed since the last call."""
-        gradient = self.parameter.grad
-        if gradient is None:
-            return False
-        if gradient is not self.guard:
-            if gradient.is_sparse:
-                self.slot.zero_().add_(gradient.detach())
-            elif gradient is not self.slot:
-                self.slot.copy_(gradient.detach())
-            self.parameter.grad = self.guard
-        changed, self.version = self.version != self.slot._version, self.slot._version
-        self.is_placeholder = self.is_placeholder and not changed
-        return changed
-
-    def return_to_arena(self) -> None:
-        """After something has replaced the parameter's memory."""
-        parameter, (dtype, shape, _) = self.parameter, self.layout
-        if (parameter.dtype, parameter.shape, parameter.device.type) != (dtype, shape, "cpu"):
-            raise _core.Error(
-                f"{self.name} was {dtype} {list(shape)} at distribute() and is now {parameter.dtype} "
-                f"{list(parameter.shape)} on {parameter.device}; convert the model first"
-            )
-        parameter.data = self.view(gradient=False).copy_(parameter.detach())
 
 
 class Binding:
@@ -88,6 +21,7 @@ class Binding:
         group: Group,
         model: nn.Module,
         trained: Collection[Tensor],
+        layers: Mapping[str, nn.Linear | nn.Embedding],
         options: _core.TrainingOptions,
         *,
         has_local_batch_norm: bool,
@@ -101,7 +35,7 @@ class Binding:
             if parameter in trained or (parameter.is_floating_point() and not entry_of(parameter))
         ]
         for name, parameter in named:
-            Arriving.end(parameter)
+            _watched.make_plain(parameter)
             if overlap_forward and type(parameter) is not nn.Parameter:
                 raise _core.Error(f"overlap_forward needs plain parameters, and {name} is a {type(parameter).__name__}")
         self.buffer_places = [
@@ -110,22 +44,39 @@ class Binding:
             for name, _ in module.named_buffers(recurse=False)
             if name not in module._non_persistent_buffers_set
         ]
-        parameters = describe_all(named)
-        _refuse_aliases(named)
         buffers = describe_all((full, getattr(module, name)) for full, module, name in self.buffer_places)
-        self.engine = _core.engine(group._core, parameters, buffers, options, has_local_batch_norm, overlap_forward)
+        seed = int(torch.randint(1 << 62, (), device="cpu")) if any(parameter.is_meta for _, parameter in named) else 0
+        self.engine = _core.engine(
+            group._core,
+            describe_all(named),
+            buffers,
+            options,
+            has_local_batch_norm,
+            overlap_forward,
+            _describe_layers(layers, named),
+            torch.get_num_threads(),
+            seed,
+        )
+        self.whole_layers, self.split_layers = self.engine.whole_layers(), self.engine.split_layers()
         self.entries: list[Entry] = []
-        self.in_pass = False
-        self.has_new_gradients = self.warns_of_assignment = False
+        self.batch = _batches.current()
+        self.in_pass = self.has_new_gradients = False
+        self.warns_of_assignment = group.rank == 0 and group.size > 1
         for index, (name, parameter) in enumerate(named):
             if earlier := entry_of(parameter):
                 earlier.binding.release(earlier)
             self.entries.append(Entry(self, index, name, parameter))
-            _entries[id(parameter)] = self.entries[-1]
+            if self.entries[-1].take_gradient():  # One from before distribute(), which one rank alone may read.
+                self.engine.gradient_changed(index)
         self.by_index = list(self.entries)
-        self.notice_changes()
-        self.has_new_gradients = False  # Any that came before distribute() may be read by one rank alone.
-        self.warns_of_assignment = group.rank == 0 and group.size > 1
+        self.follow_plan()
+
+    def follow_plan(self) -> None:
+        for entry in self.entries:
+            if self.split_layers.is_split(entry.index):
+                _watched.watch(entry.parameter, split=(self.split_layers, entry.index))
+            elif self.whole_layers.hurries_other_uses(entry.index):
+                _watched.watch(entry.parameter, tap=_linear.tap)
 
     def release(self, entry: Entry) -> None:
         self.entries.remove(entry)
@@ -134,12 +85,16 @@ class Binding:
             hook.remove()
 
     def hook(self, entry: Entry) -> None:
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), _watched.unwatched():
             node = entry.accumulator = torch.autograd.graph.get_gradient_edge(entry.parameter).node
         entry.hooks = [
-            node.register_prehook(_weakly(self.begin_pass)),
-            node.register_hook(_weakly(self.on_gradient, entry.index)),
+            node.register_prehook(weakly(self.before_gradient, entry.index)),
+            node.register_hook(weakly(self.on_gradient, entry.index)),
         ]
+
+    def declare_batch(self) -> None:
+        self.batch = _batches.current()  # Kept, since the engine borrows its sampler.
+        self.engine.set_batch(*self.batch)
 
     def begin_pass(self) -> None:
         """Before a backward pass changes any gradient, since a new batch may rescale those that are there."""
@@ -147,28 +102,47 @@ class Binding:
             return
         self.wait_for_weights()
         self.notice_gradients()
-        self.engine.set_batch(*_batches.current())
+        self.declare_batch()
+        for entry in self.entries:
+            if entry.is_placeholder:  # Autograd would add to it.
+                entry.parameter.grad, entry.is_placeholder = None, False
         self.in_pass = True
         torch.autograd.Variable._execution_engine.queue_callback(self.end_pass)
 
-    def on_gradient(self, index: int) -> None:
+    def before_gradient(self, index: int, gradients: tuple[Tensor | None]) -> None:
+        self.begin_pass()
+        if gradients[0] is not None:
+            self.whole_layers.note_other_use(index)
+
+    def wrote(self, entry: Entry) -> None:
+        """A layer has written to the entry's slot."""
+        entry.parameter.grad = entry.guard
+        if self.whole_layers.hurries_other_uses(entry.index):
+            self.on_gradient(entry.index)
+
+    def on_gradient(self, index: int, *_: Any) -> None:
         entry = self.by_index[index]
         if entry.take_gradient():
             self.has_new_gradients = True
             self.engine.gradient_ready(index, entry.finite_at == entry.version)
 
     def end_pass(self) -> None:
-        """Other workers may have used what this one did not, and code that clips must find those gradients too."""
+        """Code that clips must also find gradients that are kept as factors, and those that only other workers have."""
         self.in_pass = False
         for entry in self.entries if self.group.size > 1 else []:
             if entry.parameter.grad is None and entry.parameter.requires_grad:
-                entry.parameter.grad = entry.slot.zero_()
-                entry.take_gradient()
-                entry.is_placeholder = True
+                if not self.has_new_gradients:  # Then nothing will replace it before it is read.
+                    entry.slot.zero_()
+                entry.parameter.grad, entry.version, entry.is_placeholder = entry.guard, entry.slot._version, True
 
-    def reveal(self) -> None:
-        if self.has_new_gradients and not self.in_pass:
+    def reveal(self, index: int) -> None:
+        if self.in_pass:
+            return
+        if self.has_new_gradients:
             self.reduce_gradients()
+        elif self.engine.has_gradient(index):
+            self.whole_layers.fold(index)
+            self.by_index[index].is_placeholder = False
 
     def reduce_gradients(self) -> None:
         self.notice_gradients()
@@ -178,8 +152,9 @@ class Binding:
 
     def show_gradients(self) -> None:
         for entry in self.entries:
-            entry.parameter.grad = entry.guard if self.engine.has_gradient(entry.index) else None
-            entry.is_placeholder = False
+            exists = self.engine.has_gradient(entry.index)
+            entry.parameter.grad, entry.version = entry.guard if exists else None, entry.slot._version
+            entry.is_placeholder = exists and not self.engine.gradient_is_in_arena(entry.index)
 
     def clear_gradients(self, parameters: Collection[Tensor], *, set_to_none: bool) -> None:
         self.in_pass = self.has_new_gradients = False
@@ -208,7 +183,7 @@ class Binding:
         if self.has_new_gradients or self.engine.gradients_are_reduced():
             return
         self.has_new_gradients = True
-        self.engine.set_batch(*_batches.current())
+        self.declare_batch()
         if self.warns_of_assignment:
             self.warns_of_assignment = False
             _core.log(
@@ -220,8 +195,7 @@ class Binding:
         self.in_pass = False
         self.wait_for_weights()
         for entry in self.entries:
-            if entry.parameter.data_ptr() != entry.address:
-                entry.return_to_arena()
+            entry.keep_in_arena()
         self.watch_unfrozen()
         self.notice_gradients()
         buffers = [getattr(module, name) for _, module, name in self.buffer_places]
@@ -232,22 +206,38 @@ class Binding:
             if entry.accumulator is None and entry.parameter.requires_grad:
                 self.hook(entry)
 
-    def after_step(self) -> None:
+    def after_step(self, result: _core.StepResult) -> None:
         self.has_new_gradients = False
+        if result.planned:
+            self.follow_plan()
         torch.autograd.graph.increment_version([entry.parameter for entry in self.entries])
         for entry in self.entries:
-            if entry.is_placeholder:
+            if entry.is_placeholder and not self.engine.has_gradient(entry.index):
                 entry.parameter.grad, entry.is_placeholder = None, False
             if self.overlap_forward:
-                Arriving.begin(entry.parameter, partial(self.engine.wait_for_weights, entry.index))
+                _watched.watch(entry.parameter, arriving=partial(self.engine.wait_for_weights, entry.index))
 
     def wait_for_weights(self) -> None:
         for entry in self.entries if self.overlap_forward else []:
-            Arriving.end(entry.parameter)
+            _watched.wait_for_arrival(entry.parameter)
 
 
-def _refuse_aliases(named: list[tuple[str, nn.Parameter]]) -> None:
-    first_names: dict[int, str] = {}
-    for name, parameter in named:
-        if parameter.numel() and (first := first_names.setdefault(parameter.data_ptr(), name)) != name:
-            raise _core.Error(f"{first} and {name} are two parameters over the same memory; assign one to both places")
+def _describe_layers(
+    layers: Mapping[str, nn.Linear | nn.Embedding], named: list[tuple[str, nn.Parameter]]
+) -> list[_core.Layer]:
+    index = {id(parameter): number for number, (_, parameter) in enumerate(named)}
+    described = []
+    for name, layer in layers.items():
+        if id(layer.weight) in index:
+            padding = getattr(layer, "padding_idx", None)
+            bias = index.get(id(getattr(layer, "bias", None)))
+            described.append(
+                _core.layer(
+                    name,
+                    isinstance(layer, nn.Embedding),
+                    index[id(layer.weight)],
+                    bias,
+                    -1 if padding is None else padding,
+                )
+            )
+    return described

@@ -12,6 +12,7 @@ from covey.torch import _codec
 from covey.torch._loader import Loader
 from covey.torch._optimizer import FusedOptimizer, Optimizer
 from covey.torch._tensors import describe_all, plain_name
+from covey.torch._watched import unwatched
 from torch import Tensor, nn
 
 Folder = str | os.PathLike[str]
@@ -40,7 +41,7 @@ def save(folder: Folder, model: nn.Module, optimizer: Optimizer, loader: Loader 
     others: list[Tensor] = []
     extra = json.dumps({"python": _VERSION, "state": _codec.encode(state, others)})
     sampler = None if loader is None else loader._position
-    optimizer._binding.engine.save(Path(folder), describe_all(tensors), _numbered(others), sampler, extra)
+    optimizer._binding.engine.save(Path(folder), _as_they_lie(tensors), _numbered(others), sampler, extra)
 
 
 def load(folder: Folder, model: nn.Module, optimizer: Optimizer | None = None, loader: Loader | None = None) -> None:
@@ -57,7 +58,7 @@ def load(folder: Folder, model: nn.Module, optimizer: Optimizer | None = None, l
     others: list[Tensor] = []
     state = _read_state(folder, optimizer, others)
     sampler = None if loader is None else loader._position
-    optimizer._binding.engine.load(Path(folder), describe_all(tensors), _numbered(others), sampler)
+    optimizer._binding.engine.load(Path(folder), _as_they_lie(tensors), _numbered(others), sampler)
     torch.autograd.graph.increment_version([tensor for _, tensor in tensors])
     if loader is not None:
         loader._unfinished_from = None
@@ -106,6 +107,12 @@ def _split_state(model: nn.Module) -> tuple[list[tuple[str, Tensor]], dict[str, 
     state = model.state_dict(keep_vars=True)
     rest = {name: value for name, value in state.items() if name.endswith("_extra_state") or not torch.is_tensor(value)}
     return [(plain_name(name), value) for name, value in state.items() if name not in rest], rest
+
+
+def _as_they_lie(tensors: list[tuple[str, Tensor]]) -> list[_core.Tensor]:
+    """Without gathering split parameters, which the engine reads and writes one at a time."""
+    with unwatched():
+        return describe_all(tensors)
 
 
 def _numbered(tensors: list[Tensor]) -> list[_core.Tensor]:

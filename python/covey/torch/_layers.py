@@ -1,4 +1,4 @@
-"""Replacements for the `forward` of linear and batch-norm layers.
+"""Replacements for the `forward` of linear, embedding and batch-norm layers.
 
 They are bound methods named `forward` that look their layer's state up elsewhere. So a copied or pickled model is a
 plain one, which needs no Covey.
@@ -8,25 +8,42 @@ from __future__ import annotations
 
 import types
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from torch.nn.modules.batchnorm import _BatchNorm
 
 import torch
 from covey import _core
-from covey.torch import _batch_norm, _linear
+from covey.torch import _batch_norm, _linear, _split
 from covey.torch._binding import Binding
+from covey.torch._entry import entry_of
+from covey.torch._tensors import plain_name
 from torch import Tensor, nn
+
+_MIN_BYTES = 128 << 10  # Below this, Python's overhead is more than any gain.
 
 _synchronised: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Binding]] = weakref.WeakKeyDictionary()
 
 
 class _Linear:
     def forward(self: Any, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips only a branch of exactly this form
-            if _linear.can_write_to_arena(input, self.weight):
+        if not torch.jit.is_scripting():  # TorchScript skips only a branch of exactly this form.
+            if _split.runs(self.weight, embedding=False):
+                return _split.apply(input, self.weight, self.bias)
+            if _linear.is_plain_pass(input, self.weight) and input.shape[-1:] == self.weight.shape[1:]:
                 return _linear.apply(input, self.weight, self.bias)
         return nn.functional.linear(input, self.weight, self.bias)
+
+
+class _Embedding:
+    def forward(self: Any, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if _split.runs(self.weight, embedding=True) and not input.is_floating_point():
+                return _split.apply(input, self.weight, None, embedding=True)
+            if _linear.is_plain_pass(input, self.weight):
+                return _linear.look_up(self, input)
+        return nn.functional.embedding(input, self.weight, self.padding_idx, sparse=self.sparse)
 
 
 class _Norm:
@@ -56,10 +73,33 @@ def split_batch_norms(model: nn.Module, *, synchronise: bool) -> tuple[list[nn.M
     return list(chosen.values()), len(chosen) < len(layers)
 
 
-def install(model: nn.Module, batch_norms: list[nn.Module], binding: Binding) -> None:
-    for layer in batch_norms if binding.group.size > 1 else []:
-        _synchronised[layer] = weakref.ref(binding)
-        layer.forward = types.MethodType(_Norm.forward, layer)
-    for layer in model.modules():
-        if type(layer) is nn.Linear and "forward" not in vars(layer) and layer.weight.nbytes >= _linear.MIN_BYTES:
-            layer.forward = types.MethodType(_Linear.forward, layer)  # type: ignore[method-assign]
+def find_layers(model: nn.Module) -> dict[str, nn.Linear | nn.Embedding]:
+    """Those that compute just what their class says, from parameters of their own."""
+    layers: dict[str, nn.Linear | nn.Embedding] = {}
+    for name, layer in model.named_modules():
+        if type(layer) is not nn.Linear and (
+            type(layer) is not nn.Embedding or layer.max_norm is not None or layer.scale_grad_by_freq
+        ):
+            continue
+        untouched = getattr(layer.forward, "__func__", None) in (
+            type(layer).forward,
+            _Linear.forward,
+            _Embedding.forward,
+        )
+        if untouched and isinstance(layer._parameters.get("weight"), nn.Parameter):
+            layers[plain_name(name)] = layer
+    return layers
+
+
+def install(layers: Iterable[nn.Linear | nn.Embedding], batch_norms: list[nn.Module], binding: Binding) -> None:
+    for norm in batch_norms if binding.group.size > 1 else []:
+        _synchronised[norm] = weakref.ref(binding)
+        norm.forward = types.MethodType(_Norm.forward, norm)
+    for layer in layers:
+        entry = entry_of(layer.weight)
+        if not entry or entry.binding is not binding:
+            continue
+        is_laid_out = binding.split_layers.is_split(entry.index) or binding.whole_layers.sends_factors(entry.index)
+        if is_laid_out or layer.weight.nbytes >= _MIN_BYTES:
+            forward = _Linear.forward if isinstance(layer, nn.Linear) else _Embedding.forward
+            layer.forward = types.MethodType(forward, layer)  # type: ignore[method-assign]

@@ -1,5 +1,6 @@
-"""A linear layer whose backward pass writes the weight's gradient straight into the arena.
+"""Linear and embedding layers that every worker has whole.
 
+Their backward pass hands the core the factors of the weight's gradient, or writes that straight into the arena.
 Autograd would allocate it, and we would then copy it: on wide layers that costs as much as the whole update.
 """
 
@@ -7,14 +8,14 @@ from typing import Any
 
 import torch
 from covey import _core
-from covey.torch._binding import Entry, entry_of
-from covey.torch._tensors import describe
-from torch import Tensor
+from covey.torch._entry import Entry, entry_of
+from covey.torch._tensors import as_array, describe, keeps_graph
+from torch import Tensor, nn
 
-MIN_BYTES = 512 << 10  # Below this, Python's overhead is more than the copy.
+_WIDE = (torch.float32, torch.float64)
 
 
-def can_write_to_arena(input: Tensor, weight: Tensor) -> bool:
+def is_plain_pass(input: Tensor, weight: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and type(input) is Tensor
@@ -23,57 +24,129 @@ def can_write_to_arena(input: Tensor, weight: Tensor) -> bool:
         and input.layout == torch.strided
         and not (input.is_nested or torch.is_autocast_enabled("cpu") or torch.jit.is_tracing())
         and not torch._C._are_functorch_transforms_active()
-        and input.shape[-1:] == weight.shape[1:]
         and entry_of(weight) is not None
     )
 
 
 def apply(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    entry = entry_of(weight)
+    source = _source_of(input) if entry and entry.binding.whole_layers.watches() else None
+    if entry and source and source.binding is entry.binding:
+        entry.binding.whole_layers.note_feeds(source.index, entry.index)
     # Reshaped out here, since a custom function's output may not be changed in place if it is a view.
     output: Tensor = _Product.apply(input.reshape(-1, weight.shape[1]), weight, bias)
     return output if input.dim() == 2 else output.view(*input.shape[:-1], weight.shape[0])
 
 
-def _may_write_in_place(entry: Entry) -> bool:
+def look_up(layer: nn.Embedding, input: Tensor) -> Tensor:
+    output: Tensor = _LookUp.apply(input, layer.weight, layer.padding_idx)
+    return output
+
+
+def tap(weight: Tensor) -> Tensor:
+    return _Tap.apply(weight) if is_plain_pass(torch.empty(0), weight) else weight
+
+
+def _source_of(input: Tensor) -> Entry | None:
+    """The linear layer whose output this is, but for element-wise functions."""
+    node: Any = input.grad_fn
+    while node and (_core.is_element_wise(node.name()) or node.name() == "ViewBackward0"):
+        earlier = [function for function, _ in node.next_functions if function]
+        node = earlier[0] if len(earlier) == 1 else None
+    return node.entry if node and node.name() == "_ProductBackward" else None
+
+
+def _is_ours_to_write(entry: Entry) -> bool:
     """Whether this is a plain backward(), and nobody else wants to see the gradient on its way."""
-    weight = entry.parameter
-    if torch.is_grad_enabled() or not entry.hooks or weight._backward_hooks or weight._post_accumulate_grad_hooks:
-        return False
-    try:
-        return torch._C._will_engine_execute_node(entry.accumulator)
-    except RuntimeError:  # Its answer under torch.autograd.grad.
-        return False
+    ours = not torch.is_grad_enabled() and bool(entry.will_accumulate())
+    if ours:
+        entry.binding.begin_pass()
+    return ours
 
 
 def _write(entry: Entry, output_gradient: Tensor, input: Tensor) -> None:
-    entry.binding.begin_pass()
     slot = entry.slot
     if entry.parameter.grad is not None:
         slot.addmm_(output_gradient.T, input)
-        return
-    rows = _core.rows_per_block(input.shape[1] * input.itemsize)
-    for first in range(0, len(slot), rows):
-        torch.mm(output_gradient[:, first : first + rows].T, input, out=slot[first : first + rows])
-    if _core.product_is_finite(describe("", output_gradient), describe("", input), slot.numel()):
-        entry.finite_at = slot._version
-    entry.parameter.grad = entry.guard
+    else:
+        rows = _core.rows_per_block(input.shape[1] * input.itemsize)
+        for first in range(0, len(slot), rows):
+            torch.mm(output_gradient[:, first : first + rows].T, input, out=slot[first : first + rows])
+        if _core.product_is_finite(describe("", output_gradient), describe("", input), slot.numel()):
+            entry.finite_at = slot._version
+    entry.binding.wrote(entry)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(input, weight)
-        context.entry = entry_of(weight)
+        entry = context.entry = entry_of(weight)
+        assert entry
+        context.entered = (
+            entry.binding.whole_layers.enter_linear(entry.index, as_array(input)) if input.dtype in _WIDE else None
+        )
         return torch.nn.functional.linear(input, weight, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = context.saved_tensors
         wants_input, _, wants_bias = context.needs_input_grad
+        entry, entered = context.entry, context.entered
+        context.entered = entered if keeps_graph() else None
         with torch.autocast("cpu", enabled=False):
             weight_gradient = None
-            if _may_write_in_place(context.entry):
-                _write(context.entry, gradient.contiguous(), input.contiguous())
-            else:
+            if not _is_ours_to_write(entry):
                 weight_gradient = gradient.T @ input
+                entry.binding.whole_layers.note_other_use(entry.index)
+            elif (
+                entered
+                and entry.binding.whole_layers.leave_linear(entry.index, entered, as_array(gradient), wants_input)
+                == _core.Outcome.FACTORS
+            ):
+                entry.binding.has_new_gradients = True
+            else:
+                _write(entry, gradient.contiguous(), input.contiguous())
             return gradient @ weight if wants_input else None, weight_gradient, gradient.sum(0) if wants_bias else None
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, input: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        context.save_for_backward(input)
+        context.entry, context.padding = entry_of(weight), -1 if padding is None else padding
+        return torch.nn.functional.embedding(input, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        [input], entry = context.saved_tensors, context.entry
+        rows, width = entry.slot.shape
+        outcome = _core.Outcome.DECLINED
+        if gradient.dtype in _WIDE and _is_ours_to_write(entry):
+            arrays = as_array(input.long().reshape(-1, 1)), as_array(gradient.reshape(-1, width))
+            outcome = entry.binding.whole_layers.leave_embedding(
+                entry.index, *arrays, context.padding, entry.parameter.grad is not None
+            )
+        if outcome == _core.Outcome.DECLINED:
+            return None, torch.ops.aten.embedding_dense_backward(gradient, input, rows, context.padding, False), None
+        entry.binding.has_new_gradients = True
+        if outcome == _core.Outcome.WRITTEN:
+            torch.autograd.graph.increment_version(entry.slot)
+            entry.binding.wrote(entry)
+        return None, None, None
+
+
+class _Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, weight: Tensor) -> Tensor:
+        context.entry = entry_of(weight)
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor | None:
+        entry = context.entry
+        if not _is_ours_to_write(entry):
+            return gradient
+        (entry.slot.copy_ if entry.parameter.grad is None else entry.slot.add_)(gradient)
+        entry.binding.wrote(entry)
+        return None

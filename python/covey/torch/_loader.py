@@ -26,7 +26,7 @@ class Loader:
 
     Args:
         batch_size: Over all workers.
-        shares: Each worker's part of a batch. By default those given to `distribute`.
+        shares: Each worker's part of a batch. By default those given to `distribute`, or else by speed.
         same_stream: For an iterable data set: whether every worker reads the same samples, and keeps its share of
             them, or each reads its own. By default their first batches tell.
         options: `DataLoader`'s, such as `num_workers`, `collate_fn` and `sampler`.
@@ -63,6 +63,7 @@ class Loader:
         self._counted_epoch: int | None = None
         self._after_batch: Callable[[], None] = lambda: None
         self._indices = _Indices()
+        self._dealers: dict[tuple[float, ...], _core.Sampler] = {}
         self._generator = options.setdefault("generator", torch.Generator())
         self._loader = (
             DataLoader(dataset, batch_size, collate_fn=list, **options)
@@ -104,7 +105,7 @@ class Loader:
         moves, offset = epoch == self.epoch, start
         # It seeds the loader's processes, so that each worker and epoch gets its own augmentations.
         self._generator.manual_seed(hash((self._position.seed, epoch, self._group.rank)))
-        with _batches.iteration() as hand_out:
+        with _batches.iteration(None if self._is_stream else self._lasting_dealer()) as hand_out:
             for batch, rows, total in (self._from_stream if self._is_stream else self._by_index)(epoch, start):
                 offset += self.batch_size if self._is_stream else total
                 if moves:
@@ -119,8 +120,15 @@ class Loader:
         shares = list(self._shares or self._group._shares)
         return _core.sampler(self._group._core, samples, self.batch_size, self._shuffle, seed, self._drop_last, shares)
 
+    def _lasting_dealer(self) -> _core.Sampler:
+        """It remembers how the shares have moved."""
+        key = (self._position.seed, *self._group._shares)
+        if key not in self._dealers:
+            self._dealers[key] = self._dealer(self._samples, self._position.seed)
+        return self._dealers[key]
+
     def _by_index(self, epoch: int, offset: int) -> Dealt:
-        dealer = self._dealer(self._samples, self._position.seed)
+        dealer = self._lasting_dealer()
         order: Any = range(self._samples)
         if self._order is not None:
             order = self._group.broadcast(np.fromiter(self._order, np.int64)).tolist()

@@ -3,15 +3,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from covey import _core, _job
 from covey._group import Group
 from covey._metrics import Mean
-from covey.torch import _layers
-from covey.torch._binding import Binding, entry_of
+from covey.torch import _layers, _unmade
+from covey.torch._binding import Binding
+from covey.torch._entry import entry_of
 from covey.torch._sliced_state import FUSED, SlicedState, rule_of
 from torch import Tensor, nn
 
@@ -34,12 +35,30 @@ class Optimizer(torch.optim.Optimizer):
     _clip_norm: float
     _tracked: list[Any]
     _stop_requested = False
-    _holds = 0
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Collective. Combines the workers' gradients and updates every worker's weights."""
         self._opt_called = True  # What a scheduler's own wrapper of step() would set.
         return self._step(closure)
+
+    def step_split_layers(self) -> None:
+        """Collective. Updates the split layers alone, from the passes since their last update.
+
+        Called after each of a step's backward passes, it gives those layers a smaller batch than the others. That is
+        the variable batch size of "one weird trick", and no longer what one process would compute.
+        """
+        if not isinstance(self, FusedOptimizer):
+            raise _core.Error(f"step_split_layers() needs one of {', '.join(kind.__name__ for kind in FUSED)}")
+        self._prepare()
+        self._binding.engine.step_split_layers()
+        self._binding.show_gradients()
+
+    def plan(self, workers: int | None = None, link: str = "1gbit", delay: float = 1e-4) -> _core.Plan:
+        """How each layer is exchanged, and what a step should cost. The planner chooses after the third step.
+
+        With `workers`, it is the plan for that many machines like this one, on that link with that delay in seconds.
+        """
+        return self._binding.engine.plan(None if workers is None else _core.cluster(workers, link, delay))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._binding.clear_gradients(self._parameters(), set_to_none=set_to_none)
@@ -73,13 +92,11 @@ class Optimizer(torch.optim.Optimizer):
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes in here send nothing. It only saves traffic: passes add up without it too."""
-        self._holds += 1
         self._binding.engine.hold_gradients(True)
         try:
             yield
         finally:
-            self._holds -= 1
-            self._binding.engine.hold_gradients(self._holds > 0)
+            self._binding.engine.hold_gradients(False)
 
     def join(self) -> None:
         """For a worker that has no batches left: takes part in the others' steps until all have called this."""
@@ -140,7 +157,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _record(self, result: _core.StepResult) -> None:
         self.committed, self.applied, self._stop_requested = result.committed, result.applied, result.stop
-        self._binding.after_step()
+        self._binding.after_step(result)
 
     def _clip(self) -> None:
         if self._clip_norm:
@@ -220,17 +237,24 @@ def distribute(
     sync_batch_norm: bool = False,
     overlap_forward: bool = False,
     shares: Sequence[float] = (),
+    mesh: str = "",
+    layout: Mapping[str, str] | None = None,
+    compression: str | None = None,
     group: Group | None = None,
 ) -> tuple[Model, Optimizer]:
     """Collective. Changes the model and the optimizer in place, and returns them. All start from rank 0's weights.
 
     Args:
-        strategy: "auto" or "allreduce".
+        strategy: "auto" chooses what to send for each layer. "hybrid" may also split layers, so every rank must then
+            run every forward and backward pass. "allreduce" always sends gradients.
         combine: "mean", weighted by samples; "sum", "min", "max"; or "best", the gradient with the lowest loss.
         clip_norm: Cuts the global gradient's norm to this, at less cost than `clip_grad_norm_`.
         sync_batch_norm: Takes batch statistics over all workers, which must then all run every pass.
         overlap_forward: Lets new weights from other hosts arrive during the next forward pass.
-        shares: Each worker's part of every batch and of the update, in any unit. Equal by default.
+        shares: Each worker's part of every batch and of the update, in any unit. By default they follow its speed.
+        mesh: Named axes over the workers, such as "data:2,model:2".
+        layout: Choices by layers' names, in place of the planner's, such as {"fc1": "columns", "fc2": "rows"}.
+        compression: "bfloat16" or "int8". It is lossy.
         group: By default `covey.init()`.
     """
     _refuse_the_unsupported(model, optimizer)
@@ -240,17 +264,27 @@ def distribute(
     if clip_norm is not None and not clip_norm >= 0:
         raise _core.Error(f"clip_norm is {clip_norm}; it must be above 0")
     batch_norms, has_local_batch_norm = _layers.split_batch_norms(model, synchronise=sync_batch_norm)
+    layers = _layers.find_layers(model)
+    _unmade.make_all_but(model, layers.values())
     binding = Binding(
         group,
         model,
         {parameter for members in optimizer.param_groups for parameter in members["params"]},
+        layers,
         _core.training_options(
-            strategy, combine, (clip_norm or 0) if fused else 0, sync_batch_norm, list(shares or ())
+            strategy,
+            combine,
+            (clip_norm or 0) if fused else 0,
+            sync_batch_norm,
+            list(shares or ()),
+            mesh or "",
+            list(dict(layout or {}).items()),
+            compression or "none",
         ),
         has_local_batch_norm=has_local_batch_norm,
         overlap_forward=overlap_forward and fused,
     )
-    _layers.install(model, batch_norms, binding)
+    _layers.install(layers.values(), batch_norms, binding)
     group._shares = list(shares or ())
 
     # In place, so that schedulers and other holders of the optimizer keep working.

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from covey import _core
-from covey.torch._binding import Entry, entry_of
+from covey.torch._entry import Entry, entry_of
 from covey.torch._tensors import describe
 from torch import Tensor
 

@@ -1,17 +1,27 @@
 """A model's tensors as the core sees them."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from covey import _core
 from torch import Tensor, nn
 
 
+def as_array(tensor: Tensor) -> Any:
+    return tensor.detach().contiguous().numpy()
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running may be run again."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def describe(name: str, tensor: Tensor) -> _core.Tensor:
-    """The description holds an address, so the tensor must outlive its use."""
+    """The description holds an address, so the tensor must outlive its use. On the meta device that is 0."""
     if nn.parameter.is_lazy(tensor):
         raise _core.Error(f"{name} belongs to a lazy layer; run one forward pass first")
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or tensor.is_meta):
         raise _core.Error(f"{name} is on {tensor.device}; only models on the CPU are supported")
     if tensor.layout != torch.strided or not _is_dense(tensor):
         raise _core.Error(f"{name} is sparse, expanded or a slice with gaps; make it contiguous")

@@ -1,0 +1,93 @@
+"""What a parameter is while Covey must hear of its uses.
+
+Hooks on modules would miss weights that a parent reads without calling their module, as attention layers do.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils._pytree import tree_leaves
+
+import torch
+from covey import _core
+from covey.torch._guard import ABOUT_A_TENSOR
+from torch import Tensor, nn
+
+unwatched = torch._C.DisableTorchFunctionSubclass
+_TENSOR: Any = Tensor
+_PRODUCTS = {_TENSOR.T.__get__, Tensor.t, Tensor.transpose, Tensor.matmul, torch.matmul, nn.functional.linear}
+
+
+@dataclass
+class Watch:
+    """It holds no parameter, and a split layer needs no more, so such a layer outlives its optimizer."""
+
+    arriving: Callable[[], None] | None = None
+    split: tuple[_core.SplitLayers, int] | None = None
+    tap: Callable[[Tensor], Tensor] | None = None
+
+
+_watches: dict[int, Watch] = {}  # By id, to leave the parameter's own attributes alone.
+
+
+def split_of(parameter: Tensor) -> tuple[_core.SplitLayers, int] | None:
+    return _watches[id(parameter)].split if type(parameter) is Watched else None
+
+
+def watch(parameter: Tensor, **changes: Any) -> None:
+    if id(parameter) not in _watches:
+        _watches[id(parameter)] = Watch()
+        weakref.finalize(parameter, _watches.pop, id(parameter)).atexit = False
+    now = _watches[id(parameter)]
+    vars(now).update(changes)
+    parameter.__class__ = Watched if now.arriving or now.split else Tapped if now.tap else nn.Parameter
+
+
+def wait_for_arrival(parameter: Any) -> None:
+    if type(parameter) is Watched and (arriving := _watches[id(parameter)].arriving):
+        arriving()
+        watch(parameter, arriving=None)
+
+
+def make_whole(parameter: Any) -> None:
+    wait_for_arrival(parameter)
+    if split := split_of(parameter):
+        split[0].gather(split[1])
+
+
+def make_plain(parameter: Tensor) -> None:
+    if isinstance(parameter, Tapped):
+        make_whole(parameter)
+        watch(parameter, split=None, tap=None)
+
+
+class Tapped(nn.Parameter):
+    """An embedding's weight. The gradient from a product with it sets off at once, not after that of the look-ups."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_compiling() and function in _PRODUCTS and torch.is_grad_enabled():
+            taps = [_watches[id(argument)].tap if isinstance(argument, Tapped) else None for argument in args]
+            args = [tap(argument) if tap else argument for tap, argument in zip(taps, args, strict=True)]
+        with unwatched():
+            return function(*args, **(kwargs or {}))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
+
+
+class Watched(Tapped):
+    """A parameter that is split, or whose new values are still arriving. Its first use makes it whole."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            raise _core.Error("split layers and overlap_forward cannot be used with torch.compile")
+        if function not in ABOUT_A_TENSOR:
+            for leaf in tree_leaves((args, kwargs)):
+                make_whole(leaf)
+        return super().__torch_function__(function, types, args, kwargs)

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+
+#include "base/elements.h"
+
+namespace covey {
+
+/// A rectangle within a matrix.
+struct Block {
+  std::size_t first_row = 0;
+  std::size_t rows = 0;
+  std::size_t first_column = 0;
+  std::size_t columns = 0;
+
+  [[nodiscard]] std::size_t count() const { return rows * columns; }
+  bool operator==(const Block&) const = default;
+};
+
+/// Row-major, with no gaps.
+struct Matrix {
+  std::byte* data = nullptr;
+  std::size_t rows = 0;
+  std::size_t columns = 0;
+  DType dtype = DType::float32;
+  std::shared_ptr<void> keeper;  ///< Holds the memory, unless it is borrowed.
+
+  /// Aligned to a cache line, and not cleared.
+  static Matrix allocate(std::size_t rows, std::size_t columns, DType dtype);
+
+  [[nodiscard]] std::size_t count() const { return rows * columns; }
+  [[nodiscard]] std::size_t row_bytes() const { return columns * size_of(dtype); }
+  [[nodiscard]] std::span<std::byte> span() const { return {data, rows * row_bytes()}; }
+  [[nodiscard]] std::byte* row(std::size_t index) const { return data + index * row_bytes(); }
+  [[nodiscard]] Matrix slice(std::size_t first, std::size_t length) const {
+    return {row(first), length, columns, dtype, keeper};
+  }
+  template <class T>
+  [[nodiscard]] std::span<T> as() const {
+    return {reinterpret_cast<T*>(data), count()};
+  }
+
+  /// Between a block of this matrix and memory that holds that block alone.
+  void copy_out(const Block& block, std::byte* to) const;
+  void copy_in(const Block& block, const std::byte* from) const;
+};
+
+}  // namespace covey

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "covey/training.h"
+
+/// Lossy forms of float32 values. Counts are whole cache lines of floats.
+///
+/// In `int8`, each run of 256 values shares one scale, which maps the largest to 127. A run that is not finite decodes
+/// to NaN.
+namespace covey::kernels {
+
+std::size_t encoded_bytes(Compression form, std::size_t count);
+void encode(Compression form, const float* values, std::size_t count, std::byte* to);
+void decode(Compression form, const std::byte* from, std::size_t count, float* values);
+
+}  // namespace covey::kernels

@@ -1,0 +1,73 @@
+#pragma once
+
+#include "covey/plan.h"
+#include "plan/plan.h"
+#include "plan/profile.h"
+
+namespace covey::plan {
+
+/// The part of the passes that does not shrink with a worker's rows: three trips through the weights, which together
+/// take about as long as an update.
+double fixed_seconds(const Model& model, const Profile& profile);
+
+/// Predicts a step by playing it through on the worker that is worst off, which has one core and one link. Gradients
+/// and factors queue up on the link while the passes go on; a split layer stops the pass until its exchange is over.
+/// It knows plans whose mesh is one axis.
+class CostModel {
+ public:
+  /// `shares` are the plans'.
+  CostModel(const Model& model, const Profile& profile, std::span<const double> shares);
+
+  /// Times a penalty if the plan does not fit in memory.
+  [[nodiscard]] double rating(const Plan& plan) const;
+  [[nodiscard]] double bytes(const Plan& plan, std::size_t parameter) const { return cost_of(plan, parameter).bytes; }
+  [[nodiscard]] PlanSummary summarise(const Plan& plan) const;
+
+ private:
+  enum Moment : std::uint8_t { forward, early, backward, after_update, kMoments };
+
+  // Times are seconds on the busiest link, or on the slowest worker.
+  struct Cost {
+    std::array<double, kMoments> sending{};
+    std::array<double, kMoments> exchanges{};  // That the pass waits for.
+    double hidden = 0;                         // Work that goes on during each of the two.
+    double spared = 0;                         // In the backward pass.
+    double update = 0;
+    double bytes = 0;
+    double shared_memory = 0;  // Divided by the plan's shares.
+    double own_memory = 0;
+  };
+  // How a quantity that is spread over the workers becomes traffic.
+  struct Pattern {
+    double busiest = 0;
+    double total = 0;
+  };
+  struct Event {
+    double at;
+    std::size_t parameter;
+    Moment moment;
+  };
+
+  [[nodiscard]] Cost cost_of(const Plan& plan, std::size_t parameter) const;
+  void add_split(const Plan& plan, std::size_t parameter, Cost& cost) const;
+  void send(Cost& cost, Moment moment, const Pattern& pattern, double bytes) const;
+  [[nodiscard]] double seconds(std::span<const Cost> costs) const;
+  [[nodiscard]] std::vector<Cost> costs(const Plan& plan) const;
+
+  const Model& model_;
+  const Profile& profile_;
+  std::vector<double> shares_;
+  std::vector<Event> events_;
+  std::vector<int> fed_by_;
+  double workers_;
+  double link_rate_ = 0;
+  double delay_ = 0;
+  double far_ = 0;      // Of the traffic, the part that leaves its host.
+  double passes_ = 0;   // Seconds of the forward and backward passes.
+  double slowest_ = 0;  // How much longer than on the fastest worker the whole of a task takes on one,
+  double dealt_ = 0;    // and how long the task takes when it is dealt by the shares.
+  double by_rows_ = 0;  // The same, when it is dealt as the batch is.
+  Pattern to_owners_, to_everyone_, rows_to_everyone_, transposing_;
+};
+
+}  // namespace covey::plan

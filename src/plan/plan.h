@@ -1,0 +1,70 @@
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "plan/mesh.h"
+#include "state/slices.h"
+
+/// Who sends what, for each layer. All of this folder is pure functions of a model and of measurements.
+namespace covey::plan {
+
+/// A parameter as a matrix. A linear layer's has a row for each output; any but a layer's is one column.
+struct Weight {
+  enum class Kind : std::uint8_t { other, linear, embedding };
+
+  std::string name;
+  std::string layer;  ///< Its layer's name, for the weight of one.
+  Kind kind = Kind::other;
+  DType dtype = DType::float32;
+  std::size_t rows = 0;
+  std::size_t columns = 1;
+  std::optional<std::size_t> bias;  ///< Which parameter that is.
+  std::int64_t padding = -1;        ///< The row of an embedding that gets no gradient.
+  bool tied = false;                ///< Several layers have it.
+  bool unmade = false;              ///< It has no values yet.
+
+  [[nodiscard]] double count() const { return static_cast<double>(rows * columns); }
+  [[nodiscard]] double bytes() const { return count() * static_cast<double>(size_of(dtype)); }
+  [[nodiscard]] const std::string& label() const { return layer.empty() ? name : layer; }
+};
+using Model = std::vector<Weight>;
+
+enum class Choice : std::uint8_t {
+  gradient,        ///< To the owners of its slices, which send the new weights back.
+  mirrored,        ///< The gradient goes to every worker, and each updates the whole.
+  factors,         ///< The gradient's factors go to every worker, and each updates the whole.
+  sliced_factors,  ///< The same, but each updates its slices and sends the new weights back.
+  columns,         ///< Split by outputs.
+  rows             ///< Split by inputs; an embedding by its rows.
+};
+inline constexpr std::array<std::string_view, 6> kChoiceNames = {"gradient",       "mirrored", "factors",
+                                                                 "sliced-factors", "columns",  "rows"};
+
+constexpr bool sends_factors(Choice choice) { return choice == Choice::factors || choice == Choice::sliced_factors; }
+constexpr bool splits(Choice choice) { return choice >= Choice::columns; }
+
+struct Placement {
+  Choice choice = Choice::gradient;
+  std::uint8_t axis = 0;    ///< Of the mesh, along which it is split.
+  std::uint8_t paired = 0;  ///< Its output stays split, for a layer that is split by rows.
+
+  bool operator==(const Placement&) const = default;
+};
+
+struct Plan {
+  Mesh mesh;
+  std::vector<double> shares;         ///< By rank: of the slices, and of each split layer's units.
+  std::vector<Placement> placements;  ///< By parameter. A layer split by columns takes its bias along.
+
+  void place(const Model& model, std::size_t parameter, Placement placement);
+  [[nodiscard]] bool splits_any() const;
+  /// The first of `units` that falls to a coordinate of an axis, and how many do.
+  [[nodiscard]] std::pair<std::size_t, std::size_t> units_of(int axis, int coordinate, std::size_t units) const;
+  [[nodiscard]] std::vector<Holding> holdings(const Model& model, int rank) const;
+};
+
+/// Shares by speed, cut down for workers whose `memory` would not hold theirs of `bytes`.
+std::vector<double> shares_within(std::span<const double> speeds, std::span<const double> memory, double bytes);
+
+}  // namespace covey::plan

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <vector>
+
+#include "covey/training.h"
+
+namespace covey::plan {
+
+/// What one step did with a parameter. Times are fractions of the forward and backward passes.
+struct Use {
+  double rows = 0;     ///< That went through its layer, on all workers.
+  double touched = 0;  ///< Distinct rows of an embedding, summed over the workers.
+  double calls = 0;
+  double input_at = 0;
+  double gradient_at = -1;  ///< Negative if it got no gradient.
+  int feeds = -1;           ///< The linear layer that its output reaches through element-wise functions alone.
+  bool passes_gradient_back = false;
+  bool used_elsewhere = false;  ///< Some of its gradient did not come from its layer.
+};
+
+struct Machine {
+  int host = 0;
+  double speed = 1;        ///< The fastest has 1.
+  double batch_share = 1;  ///< When it was measured.
+  double memory = 1e18;
+  double link_rate = 0;  ///< Bytes a second between its host and the others.
+  double delay = 0;
+};
+
+/// All that the planner knows. Rates and `seconds` are those of a worker of speed 1.
+struct Profile {
+  std::vector<Use> uses;  ///< By parameter.
+  std::vector<Machine> machines;
+  double seconds = 0;       ///< For the forward and backward passes of the global batch.
+  double product_rate = 1;  ///< Multiplications and additions a second, in float32.
+  double update_rate = 1;   ///< Weights a second.
+  double state_slots = 2;   ///< Of the optimizer, for each weight.
+  double batch = 0;         ///< The global batch's rows, if a loader deals it by speed.
+  bool reveals = false;     ///< The loop asks for the global gradient.
+  bool overlaps = false;    ///< New weights may arrive during the next forward pass.
+  bool may_choose = true;
+  bool may_split = false;
+  bool may_factor = true;
+  std::vector<double> shares;  ///< If the user fixed them.
+  Compression compression = Compression::none;
+
+  [[nodiscard]] bool spans_hosts() const {
+    for (const Machine& machine : machines) {
+      if (machine.host != machines[0].host) return true;
+    }
+    return false;
+  }
+};
+
+}  // namespace covey::plan

@@ -1,0 +1,86 @@
+#include "plan/words.h"
+
+#include <cmath>
+#include <iomanip>
+#include <map>
+
+#include "base/text.h"
+#include "plan/plan.h"
+
+namespace covey {
+namespace {
+
+std::string rounded(double value) { return cat(std::fixed, std::setprecision(value < 100 ? 1 : 0), value); }
+
+std::string amount(double bytes) {
+  return bytes >= 1e9   ? rounded(bytes / 1e9) + " GB"
+         : bytes >= 1e6 ? rounded(bytes / 1e6) + " MB"
+                        : rounded(bytes / 1e3) + " kB";
+}
+
+std::string setting(const PlanSummary& summary) {
+  const std::string workers = cat(summary.workers, summary.workers == 1 ? " worker" : " workers");
+  if (summary.link_rate == 0) return workers + (summary.seconds > 0 && summary.workers > 1 ? " on one host" : "");
+  return cat(workers, " at ", rounded(summary.link_rate * 8 / 1e6), " Mbit/s with ", plan::milliseconds(summary.delay),
+             " of delay");
+}
+
+}  // namespace
+
+double parse_link_rate(std::string_view text) {
+  std::string rest = lower(trim(text));
+  for (const std::string_view unit : {"bit/s", "bits", "bit", "bps"}) {
+    if (!rest.ends_with(unit)) continue;
+    rest.resize(rest.size() - unit.size());
+    const std::size_t prefix = rest.empty() ? std::string::npos : std::string_view("kmgt").find(rest.back());
+    if (prefix != std::string::npos) rest.pop_back();
+    const double bits = parse_number<double>(rest).value_or(0) * std::pow(1e3, static_cast<double>(prefix + 1));
+    if (bits > 0 && std::isfinite(bits)) return bits / 8;
+  }
+  fail("'", text, "' is no link rate; write one in bits a second, such as 100mbit, 1gbit or 2.5gbit");
+}
+
+std::string PlanSummary::table() const {
+  std::size_t width = 5;
+  for (const LayerPlan& layer : layers) width = std::max(width, layer.layer.size());
+  std::string text = setting(*this) + "\n";
+  const auto add = [&](std::string_view layer, std::string_view choice, const std::array<std::string, 3>& figures) {
+    std::string line = cat(std::left, std::setw(static_cast<int>(width) + 2), layer, std::setw(14), choice);
+    for (const std::string& figure : figures) line += seconds > 0 ? cat(std::setw(11), figure) : "";
+    text += cat(trim(line), "\n");
+  };
+  add("layer", "choice", {"bytes", "time", "memory"});
+  for (const LayerPlan& layer : layers)
+    add(layer.layer, layer.choice, {amount(layer.bytes), plan::milliseconds(layer.seconds), amount(layer.memory)});
+  if (seconds == 0) return text;
+  add("step", "", {amount(bytes), plan::milliseconds(seconds), amount(memory)});
+  if (workers == 1) return text;
+  const double gain = seconds_alone / seconds;
+  text += cat("one worker alone takes ", plan::milliseconds(seconds_alone), ", so ", workers, " are ",
+              rounded(std::max(gain, 1 / gain)), gain >= 1 ? " times as fast\n" : " times as slow\n");
+  if (const auto fewer = workers - std::ssize(slowing); !slowing.empty() && fewer > 1) {
+    text += cat(fewer, " of them would be faster, at ", plan::milliseconds(seconds_without), "\n");
+  }
+  return text;
+}
+
+std::string plan::milliseconds(double seconds) { return rounded(seconds * 1e3) + " ms"; }
+
+std::string plan::in_one_line(const PlanSummary& summary) {
+  constexpr std::size_t kMaxNamed = 4;
+  std::vector<std::string> parts;
+  for (auto choice = kChoiceNames.rbegin(); choice != kChoiceNames.rend(); ++choice) {
+    std::vector<std::string> names;
+    for (const LayerPlan& layer : summary.layers) {
+      if (layer.choice == *choice) names.push_back(layer.layer);
+    }
+    if (!names.empty())
+      parts.push_back(cat(*choice, " for ", names.size() > kMaxNamed ? cat(names.size(), " parameters") : join(names)));
+  }
+  if (summary.seconds > 0 && summary.link_rate > 0) {
+    parts.push_back(cat("a step should send ", amount(summary.bytes), " and take ", milliseconds(summary.seconds)));
+  }
+  return cat("plan for ", setting(summary), ": ", join(parts, "; "));
+}
+
+}  // namespace covey

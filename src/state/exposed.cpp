@@ -1,0 +1,31 @@
+#include "state/exposed.h"
+
+#include <algorithm>
+
+namespace covey {
+
+Exposed::Exposed(std::shared_ptr<Communicator> communicator, std::uint64_t id, std::size_t bytes)
+    : communicator_(std::move(communicator)), id_(id), memory_(net::Memory::make_private(bytes)) {
+  communicator_->engine().regions().expose(id_, memory_, communicator_->members());
+}
+
+Exposed::~Exposed() {
+  if (!communicator_->engine().is_forked_copy()) communicator_->engine().regions().release(id_);
+}
+
+void Exposed::read(int rank, std::size_t offset, std::span<std::byte> into) const {
+  if (rank == communicator_->rank()) {
+    std::copy_n(data() + offset, into.size(), into.begin());
+  } else {
+    communicator_->engine().regions().read(communicator_->job_rank(rank), id_, offset, into);
+  }
+}
+
+void Exposed::read_block(int rank, std::size_t offset, const Block& block, const Matrix& whole) const {
+  if (block.columns == whole.columns) return read(rank, offset, whole.slice(block.first_row, block.rows).span());
+  const Matrix alone = Matrix::allocate(block.rows, block.columns, whole.dtype);
+  read(rank, offset, alone.span());
+  whole.copy_in(block, alone.data);
+}
+
+}  // namespace covey

@@ -1,0 +1,65 @@
+#pragma once
+
+#include "strategy/arrangement.h"
+#include "strategy/arrivals.h"
+#include "strategy/observer.h"
+
+namespace covey {
+
+/// What an adapter tells the core about a linear or embedding layer whose passes it reports.
+struct LayerDescription {
+  std::string name;
+  bool is_embedding = false;
+  std::size_t weight = 0;  ///< Which parameter that is.
+  std::optional<std::size_t> bias;
+  std::int64_t padding = -1;
+};
+
+/// What an adapter tells the core about a model.
+struct ModelDescription {
+  /// Each once, in the order of the forward pass as far as it is known. A layer's may have no `data`, and is then drawn
+  /// from `seed`, as PyTorch's layers draw theirs.
+  std::vector<Tensor> parameters;
+  std::vector<Tensor> buffers;  ///< State that no gradient changes, such as running statistics.
+  bool has_local_batch_norm = false;
+  bool overlap_forward = false;  ///< The adapter calls wait_for_weights() before each use of a weight.
+  std::vector<LayerDescription> layers;
+  std::size_t threads = 1;  ///< That the framework computes with.
+  std::uint64_t seed = 0;
+};
+
+/// One worker's model, and where its plan puts it. The parts of a synchronous strategy share this.
+class Worker {
+ public:
+  /// Collective. Every worker starts from rank 0's weights.
+  Worker(const Group& workers, const ModelDescription& description, const TrainingOptions& options);
+
+  [[nodiscard]] Arrangement& now() const { return *arrangement_; }
+  /// Collective, between two steps: moves the weights and the optimizer's state from a plan that splits nothing.
+  void rearrange(plan::Plan plan, std::span<const Rule> rules);
+  /// An all-gather that is done once all that any worker has put here before it has arrived.
+  void fence(const Buffer& input = {}, const Buffer& output = {}) const;
+  /// Calls `body(offset, bytes)` for each stretch of the arena that is not split.
+  void for_whole_stretches(const std::function<void(std::size_t, std::size_t)>& body) const;
+
+  Group group;
+  std::shared_ptr<Communicator> communicator;
+  int number;  ///< Among the group's optimizers.
+  std::size_t threads;
+  plan::Model model;
+  Arena arena;
+  Replicas replicas;
+  Arrivals arrivals;
+  Observer observer;
+  bool fuses = true;  ///< Every worker's CPU has FMA, or none has.
+
+ private:
+  std::unique_ptr<Arrangement> arrange(plan::Plan plan);
+  void start_from_rank_zero(std::uint64_t seed);
+
+  Compression compression_;
+  int arrangements_ = 0;
+  std::unique_ptr<Arrangement> arrangement_;
+};
+
+}  // namespace covey

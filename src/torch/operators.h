@@ -1,0 +1,43 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "torch/intercept.h"
+
+/// What intercept.cpp routes operators to.
+namespace covey::torch {
+
+using OptionalTensor = std::optional<at::Tensor>;
+
+/// The one key above autograd that LibTorch leaves unclaimed.
+constexpr auto kKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
+
+/// While one lives, this thread's operators are not intercepted.
+struct Passing : c10::impl::ExcludeDispatchKeyGuard {
+  Passing() : ExcludeDispatchKeyGuard(kKey) {}
+};
+
+/// It keeps a contiguous two-dimensional tensor alive.
+Matrix as_matrix(const at::Tensor& tensor);
+
+// linear.cpp
+/// Null unless this is a plain backward(), in which nobody else wants to see the weight's gradient on its way.
+ArenaHook* hook_to_write_through(const at::Tensor& weight);
+/// Before and after a layer adds factors to the weight's gradient.
+void catch_up_with_gradient(const at::Tensor& weight, const ArenaHook& hook);
+void show_factors(const at::Tensor& weight, const ArenaHook& hook);
+at::Tensor whole_linear(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias);
+at::Tensor whole_embedding(const at::Tensor& input, const at::Tensor& weight, std::int64_t padding);
+
+// split.cpp
+at::Tensor split_layer(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias, bool embedding);
+at::Tensor reveal(Hidden& hidden);
+/// Runs the operator on a hidden first argument where its values lie. False if that cannot be done.
+bool run_on_shard(const c10::OperatorHandle& op, std::string_view name, c10::Stack& stack);
+
+// batch_norm.cpp
+at::Tensor normalise_batch(const at::Tensor& given, const OptionalTensor& weight, const OptionalTensor& bias,
+                           const OptionalTensor& running_mean, const OptionalTensor& running_var, bool training,
+                           double momentum, double eps, bool cudnn);
+
+}  // namespace covey::torch

@@ -1,0 +1,208 @@
+#include <random>
+
+#include "kernels/codec.h"
+#include "kernels/product.h"
+#include "plan/balance.h"
+#include "plan/planner.h"
+#include "ranks.h"
+#include "strategy/strategy.h"
+
+namespace covey::test {
+namespace {
+
+using plan::Choice;
+using testing::DoubleNear;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+Matrix random_matrix(std::mt19937& random, std::size_t rows, std::size_t columns) {
+  Matrix matrix = Matrix::allocate(rows, columns, DType::float32);
+  for (float& value : matrix.as<float>()) value = std::normal_distribution<float>()(random);
+  return matrix;
+}
+
+// The bits must be those of the plain loop, since that is what makes them the same on every CPU.
+TEST(Product, HasTheBitsOfThePlainLoopHoweverItIsCut) {
+  for (unsigned seed = 0; seed < 60; ++seed) {
+    std::mt19937 random(seed);
+    const auto draw = [&](std::size_t most) { return std::uniform_int_distribution<std::size_t>(1, most)(random); };
+    const std::size_t rows = draw(110);
+    const std::size_t columns = draw(70);
+    std::vector<kernels::Factors> terms(draw(3));
+    for (kernels::Factors& term : terms) {
+      const std::size_t depth = draw(9) - 1;
+      term = {random_matrix(random, depth, rows), random_matrix(random, depth, columns),
+              1.0 / static_cast<double>(draw(7))};
+    }
+    const std::size_t first = draw(rows) - 1;
+    const Matrix out = Matrix::allocate(rows - first, columns, DType::float32);
+    kernels::Product(terms, columns, DType::float32, false).compute(first, out);
+    for (std::size_t at = 0; at < out.count(); ++at) {
+      float sum = 0;
+      for (const auto& [left, right, weight] : terms) {
+        for (std::size_t k = 0; k < left.rows; ++k) {
+          const volatile float product = left.as<float>()[k * rows + first + at / columns] *
+                                         static_cast<float>(weight) * right.as<float>()[k * columns + at % columns];
+          sum += product;
+        }
+      }
+      ASSERT_EQ(out.as<float>()[at], sum) << "seed " << seed;
+    }
+  }
+}
+
+TEST(Codec, EightBitsAreWithinHalfAStepAndPassNaNOn) {
+  std::mt19937 random(0);
+  const Matrix values = random_matrix(random, 1, 528);
+  values.as<float>()[520] = std::numeric_limits<float>::infinity();
+  std::vector<float> coded(values.count());
+  std::vector<float> back(values.count());
+  auto* const bytes = reinterpret_cast<std::byte*>(coded.data());
+  EXPECT_EQ(kernels::encoded_bytes(Compression::int8, values.count()), 540U);
+  kernels::encode(Compression::int8, values.as<float>().data(), values.count(), bytes);
+  kernels::decode(Compression::int8, bytes, values.count(), back.data());
+  for (std::size_t i = 0; i < 512; ++i) ASSERT_NEAR(back[i], values.as<float>()[i], 4.0 / 254);
+  EXPECT_TRUE(std::isnan(back[513]));
+}
+
+// Two wide layers, 64 rows on each of the hosts.
+struct Mlp {
+  Mlp(int hosts, double link_rate, double delay) {
+    for (const double at : {0.0, 0.1}) {
+      model.push_back({.name = cat(model.size()), .kind = plan::Weight::Kind::linear, .rows = 2048, .columns = 2048});
+      profile.uses.push_back({.rows = 64.0 * hosts,
+                              .calls = 1,
+                              .input_at = at,
+                              .gradient_at = 1 - 3 * at,
+                              .feeds = at == 0 ? 1 : -1,
+                              .passes_gradient_back = at > 0});
+    }
+    for (int host = 0; host < hosts; ++host)
+      profile.machines.push_back({.host = host, .link_rate = link_rate, .delay = delay});
+    profile.seconds = 0.045 * hosts;
+    profile.batch = 64.0 * hosts;
+  }
+  [[nodiscard]] std::vector<Choice> choices() const {
+    const auto placements = plan::choose(model, profile).placements;
+    return {placements[0].choice, placements[1].choice};
+  }
+  [[nodiscard]] PlanSummary summary() const { return plan::summarise(model, plan::choose(model, profile), &profile); }
+
+  plan::Model model;
+  plan::Profile profile{.product_rate = 7e10, .update_rate = 1e9};
+};
+
+TEST(Planner, SendsFactorsOnASlowLinkAndSplitsOnlyWhereTheDelayIsShort) {
+  Mlp job(2, 12.5e6, 1e-4);
+  EXPECT_THAT(job.choices(), ElementsAre(Choice::factors, Choice::factors));
+  EXPECT_NEAR(job.summary().bytes / (2 * 128 * 4096 * 4), 1, 0.05);
+  job.profile.may_split = true;
+  EXPECT_THAT(job.choices(), ElementsAre(Choice::columns, Choice::rows));
+  for (plan::Machine& machine : job.profile.machines) machine.delay = 0.2;
+  EXPECT_THAT(job.choices(), ElementsAre(Choice::factors, Choice::factors));
+}
+
+TEST(Planner, SendsGradientsWhereFactorsAreLargerOrWouldNotFit) {
+  Mlp many_rows(2, 125e6, 1e-4);
+  for (plan::Use& use : many_rows.profile.uses) use.rows *= 100;
+  EXPECT_THAT(many_rows.choices(), testing::Each(testing::Le(Choice::mirrored)));
+  Mlp tight(4, 12.5e6, 1e-4);
+  tight.profile.machines[1].memory = 150e6;
+  EXPECT_THAT(tight.choices(), testing::Not(testing::Each(Choice::factors)));
+}
+
+TEST(Planner, NamesTheHostThatSlowsTheJobDown) {
+  Mlp job(3, 1250e6, 1e-4);
+  job.profile.may_split = true;
+  EXPECT_THAT(job.summary().slowing, testing::IsEmpty());
+  job.profile.machines[1].link_rate = 1e6;
+  const PlanSummary summary = job.summary();
+  EXPECT_THAT(summary.slowing, ElementsAre(1));
+  EXPECT_LT(summary.seconds_without, summary.seconds_alone);
+}
+
+TEST(Planner, SharesFollowSpeedAsFarAsMemoryAllows) {
+  const std::array speeds = {1.0, 0.5, 0.5};
+  const auto near = [](double share) { return DoubleNear(share, 1e-9); };
+  EXPECT_THAT(plan::shares_within(speeds, std::array{9.0, 9.0, 9.0}, 10),
+              ElementsAre(near(0.5), near(0.25), near(0.25)));
+  EXPECT_THAT(plan::shares_within(speeds, std::array{2.0, 9.0, 9.0}, 10), ElementsAre(near(0.2), near(0.4), near(0.4)));
+}
+
+TEST(Planner, ReadsLinkRatesAsPeopleWriteThem) {
+  for (const char* text : {"1gbit", "1 Gbit/s", "1000Mbps", " 1e9 bit"})
+    EXPECT_EQ(parse_link_rate(text), 125e6) << text;
+  for (const char* text : {"", "fast", "1000", "125MB/s", "0gbit", "-1gbit"}) {
+    EXPECT_THAT(error_of([&] { parse_link_rate(text); }), HasSubstr("no link rate"));
+  }
+}
+
+TEST(Balance, IgnoresNoiseAndFollowsAChange) {
+  std::mt19937 random(0);
+  std::uniform_real_distribution noise(0.9e-3, 1.1e-3);
+  plan::Balance balance;
+  const std::array equal = {0.5, 0.5};
+  for (int step = 0; step < 200; ++step) {
+    ASSERT_FALSE(balance.observe({noise(random) * (step % 20 == 0 ? 50 : 1), noise(random)}, equal, 128)) << step;
+  }
+  std::vector<double> shares;
+  for (int step = 0; step < 4 && shares.empty(); ++step)
+    shares = balance.observe({1e-3, 3e-3}, equal, 128).value_or(shares);
+  EXPECT_THAT(shares, ElementsAre(DoubleNear(0.75, 0.03), DoubleNear(0.25, 0.03)));
+}
+
+// With no framework, so that the sanitizers see the ledger and the split layers. The loss is the sum of the outputs.
+class Layers : public testing::TestWithParam<Job> {};
+INSTANTIATE_TEST_SUITE_P(, Layers, testing::ValuesIn(jobs({2, 3})));
+
+void multiply(const Matrix& left, const Matrix& right, bool transposed, const Matrix& out) {
+  for (std::size_t at = 0; at < out.count(); ++at) {
+    float& sum = out.as<float>()[at] = 0;
+    for (std::size_t k = 0, column = at % out.columns; k < left.columns; ++k) {
+      sum += left.as<float>()[at / out.columns * left.columns + k] *
+             right.as<float>()[transposed ? column * right.columns + k : k * right.columns + column];
+    }
+  }
+}
+
+TEST_P(Layers, EveryChoiceGivesTheSameWeights) {
+  constexpr std::size_t kInputs = 37;
+  constexpr std::size_t kOutputs = 101;
+  run(GetParam(), [](const Group& group) {
+    for (const char* choice : {"factors", "sliced-factors", "columns", "rows"}) {
+      std::vector<float> ones(kInputs * kOutputs, 1);
+      const auto strategy = make_strategy(group,
+                                          {.parameters = {{.name = "w",
+                                                           .shape = {kOutputs, kInputs},
+                                                           .data = reinterpret_cast<std::byte*>(ones.data())}},
+                                           .layers = {{"layer"}},
+                                           .threads = 2},
+                                          {.strategy = "hybrid", .layout = {{"layer", choice}}});
+      strategy->set_rules({SGD{.lr = 1}});
+      const Matrix input = Matrix::allocate(group.rank() + 1, kInputs, DType::float32);
+      const Matrix gradient = Matrix::allocate(input.rows, kOutputs, DType::float32);
+      for (std::size_t at = 0; at < input.count(); ++at) input.as<float>()[at] = static_cast<float>(at % kInputs);
+      std::ranges::fill(gradient.as<float>(), 1);
+      SplitLayers& split = strategy->split_layers();
+      for (int step = 0; step < 2; ++step) {
+        if (split.is_split(0)) {
+          const auto [output, visit] = split.forward(0, input, {.trains = true}, multiply);
+          EXPECT_EQ(output.as<float>()[0] == (kInputs - 1) * kInputs / 2.0, step == 0);
+          EXPECT_EQ(split.backward(visit, gradient, true, true, false, multiply).count(), input.count());
+        } else {
+          strategy->whole_layers().leave_linear(0, strategy->whole_layers().enter_linear(0, input), gradient, false);
+        }
+        strategy->step();
+        strategy->gradient_dropped(0);
+      }
+      split.gather(0);
+      const auto* weights = reinterpret_cast<const float*>(strategy->arena().parameter(0).data);
+      for (std::size_t at = 0; at < ones.size(); ++at) {
+        ASSERT_NEAR(weights[at], 1 - static_cast<double>(at % kInputs * (group.size() + 1)), 1e-3) << choice;
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace covey::test
