@@ -1,6 +1,9 @@
 #include "kernels/product.h"
 
 #include <algorithm>
+#include <array>
+
+#include "base/bytes.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/product.cpp"
@@ -81,16 +84,103 @@ HWY_INLINE void tile(const T* strip, const T* panel, std::size_t depth, T* out, 
   store(0, a0, a1), store(1, b0, b1), store(2, c0, c1), store(3, d0, d1), store(4, e0, e1), store(5, f0, f1);
 }
 
+// After a ReLU or dropout, half or more of the left factor is zeros, and leaving them out changes no bit. A *list* then
+// takes a strip's place: one row's other values, each with where its row of a panel begins.
+template <class T>
+struct Listed {
+  T value;
+  std::uint32_t place;
+};
+constexpr std::size_t kListDepth = 128;  // So that two panels stay in the nearest cache.
+
+template <class T>
+struct Lists {
+  std::array<std::array<Listed<T>, kListDepth + 1>, kProductRows> entries;
+  std::array<std::uint32_t, kProductRows> lengths;
+};
+
+// Of the factors' rows from `first_k` on. Each pair of lists is padded to one length.
+template <class T>
+void make_lists(std::span<const Factors> terms, std::size_t first_k, std::size_t first, std::size_t rows,
+                Lists<T>& lists) {
+  const std::size_t width = 2 * hn::Lanes(Tag<T>());
+  lists.lengths = {};
+  for (std::size_t k = 0; const Factors& term : terms) {
+    const auto weight = static_cast<T>(term.weight);
+    for (std::size_t row = 0; row < term.left.rows; ++row, ++k) {
+      if (k < first_k || k >= first_k + kListDepth) continue;
+      const T* from = term.left.as<T>().data() + row * term.left.columns + first;
+      for (std::size_t i = 0; i < rows; ++i) {
+        lists.entries[i][lists.lengths[i]] = {from[i] * weight, static_cast<std::uint32_t>((k - first_k) * width)};
+        lists.lengths[i] += from[i] != 0 ? 1 : 0;
+      }
+    }
+  }
+  for (std::size_t i = 0; i < round_up(rows, 2); ++i) {
+    while (lists.lengths[i] < lists.lengths[i ^ 1U]) lists.entries[i][lists.lengths[i]++] = {};
+  }
+}
+
+// Two rows by two panels.
+template <class T>
+HWY_INLINE void listed_tile(const Listed<T>* upper, const Listed<T>* lower, std::size_t length, const T* panel,
+                            const T* next_panel, bool adds, T* upper_out, T* lower_out) {
+  const Tag<T> tag;
+  const std::size_t lanes = hn::Lanes(tag);
+  const auto start = [&](const T* out, std::size_t vector)
+                         HWY_ATTR { return adds ? hn::LoadU(tag, out + vector * lanes) : hn::Zero(tag); };
+  auto a0 = start(upper_out, 0), a1 = start(upper_out, 1), a2 = start(upper_out, 2), a3 = start(upper_out, 3);
+  auto b0 = start(lower_out, 0), b1 = start(lower_out, 1), b2 = start(lower_out, 2), b3 = start(lower_out, 3);
+  const auto add = [&](const Listed<T>& entry, auto& s0, auto& s1, auto& s2, auto& s3) HWY_ATTR {
+    const auto value = hn::Set(tag, entry.value);
+    s0 = hn::MulAdd(value, hn::Load(tag, panel + entry.place), s0);
+    s1 = hn::MulAdd(value, hn::Load(tag, panel + entry.place + lanes), s1);
+    s2 = hn::MulAdd(value, hn::Load(tag, next_panel + entry.place), s2);
+    s3 = hn::MulAdd(value, hn::Load(tag, next_panel + entry.place + lanes), s3);
+  };
+  for (std::size_t at = 0; at < length; ++at) add(upper[at], a0, a1, a2, a3), add(lower[at], b0, b1, b2, b3);
+  const auto store = [&](T* out, auto s0, auto s1, auto s2, auto s3) HWY_ATTR {
+    hn::StoreU(s0, tag, out), hn::StoreU(s1, tag, out + lanes), hn::StoreU(s2, tag, out + 2 * lanes),
+        hn::StoreU(s3, tag, out + 3 * lanes);
+  };
+  store(upper_out, a0, a1, a2, a3), store(lower_out, b0, b1, b2, b3);
+}
+
+// Does an even number of rows, and as many whole pairs of panels as there are. Returns how many columns that is.
+template <class T>
+std::size_t multiply_listed(std::span<const Factors> terms, const Matrix& panels, std::size_t first_row,
+                            const Matrix& out) {
+  const std::size_t depth = panels.rows;
+  const std::size_t width = 2 * hn::Lanes(Tag<T>());
+  const std::size_t columns = out.columns / (2 * width) * (2 * width);
+  const auto lists = std::make_unique_for_overwrite<Lists<T>>();
+  for (std::size_t k = 0; k < depth; k += kListDepth) {
+    make_lists(terms, k, first_row, out.rows, *lists);
+    for (std::size_t left = 0; left < columns; left += 2 * width) {
+      const T* panel = panels.as<T>().data() + left * depth + k * width;
+      for (std::size_t row = 0; row < out.rows; row += 2) {
+        T* const to = out.as<T>().data() + row * out.columns + left;
+        listed_tile(lists->entries[row].data(), lists->entries[row + 1].data(), lists->lengths[row], panel,
+                    panel + width * depth, k > 0, to, to + out.columns);
+      }
+    }
+  }
+  return columns;
+}
+
 template <class T, bool kFused>
-void multiply_as(std::span<const Factors> terms, const Matrix& panels, std::size_t first_row, const Matrix& out) {
+void multiply_as(std::span<const Factors> terms, const Matrix& panels, bool skips_zeros, std::size_t first_row,
+                 const Matrix& out) {
   const std::size_t depth = panels.rows;
   const std::size_t width = 2 * hn::Lanes(Tag<T>());
   const Matrix room = Matrix::allocate(kProductRows, depth, out.dtype);
   T* const strips = room.as<T>().data();
   for (std::size_t first = 0; first < out.rows; first += kProductRows) {
     const std::size_t rows = std::min(kProductRows, out.rows - first);
-    pack_strips(terms, first_row + first, rows, depth, strips);
-    for (std::size_t left = 0; left < out.columns; left += width) {
+    const bool listed = kFused && skips_zeros && rows % 2 == 0;
+    const std::size_t done = listed ? multiply_listed<T>(terms, panels, first_row + first, out.slice(first, rows)) : 0;
+    if (done < out.columns) pack_strips(terms, first_row + first, rows, depth, strips);
+    for (std::size_t left = done; left < out.columns; left += width) {
       for (std::size_t top = 0; top < rows; top += kTileRows) {
         tile<T, kFused>(strips + top * depth, panels.as<T>().data() + left * depth, depth,
                         out.as<T>().data() + (first + top) * out.columns + left, out.columns, rows - top,
@@ -120,12 +210,12 @@ void pack_panels(std::span<const Factors> terms, std::size_t columns, const Matr
   return pack_panels_as(terms, columns, panels.as<float>().data());
 }
 
-void multiply(std::span<const Factors> terms, const Matrix& panels, bool fused, std::size_t first_row,
+void multiply(std::span<const Factors> terms, const Matrix& panels, bool fused, bool skips_zeros, std::size_t first_row,
               const Matrix& out) {
   if (out.dtype == DType::float64) {
-    return (fused ? multiply_as<double, true> : multiply_as<double, false>)(terms, panels, first_row, out);
+    return (fused ? multiply_as<double, true> : multiply_as<double, false>)(terms, panels, skips_zeros, first_row, out);
   }
-  return (fused ? multiply_as<float, true> : multiply_as<float, false>)(terms, panels, first_row, out);
+  return (fused ? multiply_as<float, true> : multiply_as<float, false>)(terms, panels, skips_zeros, first_row, out);
 }
 
 void scatter(std::span<const Factors> terms, std::size_t first_row, const Matrix& out) {
@@ -142,18 +232,34 @@ HWY_EXPORT(pack_panels);
 HWY_EXPORT(multiply);
 HWY_EXPORT(scatter);
 
+double relative_work(const Matrix& left) {
+  constexpr std::size_t kSamples = 1024;
+  constexpr double kCostOfLists = 1.45;
+  std::size_t others = 0;
+  for (std::size_t sample = 0; sample < kSamples && left.count() > 0; ++sample) {
+    const std::size_t at = mix(kSamples, sample) % left.count();
+    others += (left.dtype == DType::float64 ? left.as<double>()[at] : left.as<float>()[at]) != 0 ? 1 : 0;
+  }
+  return std::clamp(kCostOfLists * static_cast<double>(others) / kSamples, 0.2, 1.0);
+}
+
 Product::Product(std::vector<Factors> terms, std::size_t columns, DType dtype, bool fused)
     : terms_(std::move(terms)), fused_(fused), by_number_(terms_.empty() || !is_float(terms_[0].left.dtype)) {
   if (by_number_) return;
   std::size_t depth = 0;
-  for (const Factors& term : terms_) depth += term.right.rows;
+  double work = 0;
+  for (const Factors& term : terms_) {
+    depth += term.right.rows;
+    work += static_cast<double>(term.left.rows) * relative_work(term.left);
+  }
+  skips_zeros_ = work < 0.95 * static_cast<double>(depth);
   panels_ = Matrix::allocate(depth, round_up(columns, 2 * kCacheLine / size_of(dtype)), dtype);
   HWY_DYNAMIC_DISPATCH(pack_panels)(terms_, columns, panels_);
 }
 
 void Product::compute(std::size_t first_row, const Matrix& out) const {
   if (by_number_) return HWY_DYNAMIC_DISPATCH(scatter)(terms_, first_row, out);
-  HWY_DYNAMIC_DISPATCH(multiply)(terms_, panels_, fused_, first_row, out);
+  HWY_DYNAMIC_DISPATCH(multiply)(terms_, panels_, fused_, skips_zeros_, first_row, out);
 }
 
 void use_baseline_instructions() { hwy::DisableTargets(~HWY_STATIC_TARGET); }

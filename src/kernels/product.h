@@ -20,6 +20,9 @@ struct Factors {
 /// How many rows of the result to ask for at a time, or a multiple of it.
 constexpr std::size_t kProductRows = 48;
 
+/// Roughly how long a product with this left factor takes, where one with no zeros takes 1.
+double relative_work(const Matrix& left);
+
 /// The weighted sum of some products, in float32 or float64.
 class Product {
  public:
@@ -33,6 +36,7 @@ class Product {
   std::vector<Factors> terms_;
   bool fused_;
   bool by_number_;
+  bool skips_zeros_ = false;
   Matrix panels_;
 };
 

@@ -124,7 +124,7 @@ CostModel::Cost CostModel::cost_of(const Plan& plan, std::size_t parameter) cons
     const double outputs = embeds ? use.touched * static_cast<double>(weight.columns) * width
                                   : use.rows * static_cast<double>(weight.rows) * width;
     const double product = embeds ? 0 : 2 * use.rows * weight.count() * width / sizeof(float) / profile_.product_rate;
-    work += product;
+    work += product * use.work;
     const double trip = weight.count() / profile_.update_rate / 3;
     cost.spared =
         product * by_rows_ + trip * (slowest_ + (splits(choice) && !embeds ? 2 * (slowest_ - dealt_ * workers_) : 0));
@@ -207,7 +207,9 @@ double CostModel::seconds(std::span<const Cost> costs) const {
     publishing += cost.sending[after_update];
   }
   if (profile_.overlaps) publishing -= std::min(publishing, first_gradient * passes_) / 2;
-  return clock + std::max(update, publishing) + 2 * messages * slowest_ + delay_ * (profile_.reveals ? 3 : 1);
+  constexpr double kNotOverlapped = 0.15;  // Weights leave only once they are updated.
+  return clock + std::max(update, publishing) + kNotOverlapped * std::min(update, publishing) +
+         2 * messages * slowest_ + delay_ * (profile_.reveals ? 3 : 1);
 }
 
 double CostModel::rating(const Plan& plan) const {

@@ -11,6 +11,7 @@ struct Use {
   double rows = 0;     ///< That went through its layer, on all workers.
   double touched = 0;  ///< Distinct rows of an embedding, summed over the workers.
   double calls = 0;
+  double work = 1;  ///< Of the product of its factors, against one with no zeros.
   double input_at = 0;
   double gradient_at = -1;  ///< Negative if it got no gradient.
   int feeds = -1;           ///< The linear layer that its output reaches through element-wise functions alone.

@@ -27,6 +27,7 @@ void merge(plan::Use& all, const plan::Use& one, std::size_t parameters) {
   all.used_elsewhere |= one.used_elsewhere;
   if (one.gradient_at < 0 || all.gradient_at >= 0) return;
   all.calls = one.calls;
+  all.work = one.work;
   all.input_at = one.input_at;
   all.gradient_at = one.gradient_at;
   all.feeds = one.feeds >= 0 && std::cmp_less(one.feeds, parameters) ? one.feeds : -1;
@@ -90,7 +91,7 @@ void Tuner::gather_profile() {
   };
   const Group& group = worker_.group;
   const std::array own = {Own{survey::measure_machine(group), quickest_.busy, quickest_.samples,
-                              survey::product_rate(worker_.threads, 2e-3, true), profile_.update_rate}};
+                              survey::product_rate(worker_.threads, 8e-3, true), profile_.update_rate}};
   for (plan::Use& use : quickest_.uses) {
     use.input_at = std::min(1.0, use.input_at / quickest_.busy);
     if (use.gradient_at >= 0) use.gradient_at = std::min(1.0, use.gradient_at / quickest_.busy);

@@ -49,6 +49,7 @@ WholeLayers::Outcome WholeLayers::leave_linear(std::size_t parameter, const Matr
   }
   use.rows += static_cast<double>(output_gradient.rows);
   use.calls += 1;
+  if (watches() && !is_half(output_gradient.dtype)) use.work = kernels::relative_work(output_gradient);
   use.passes_gradient_back |= passes_gradient_back;
   if (!entered.keeper || output_gradient.dtype != weight.dtype) return Outcome::declined;
   const auto copy = worker_.now().ledger.reserve(entered.rows, weight.rows, weight.dtype);

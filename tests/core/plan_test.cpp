@@ -51,6 +51,28 @@ TEST(Product, HasTheBitsOfThePlainLoopHoweverItIsCut) {
   }
 }
 
+TEST(Product, SkippingZerosChangesNoBit) {
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    std::mt19937 random(seed);
+    const std::size_t rows = 90 + seed;
+    const std::size_t columns = 60 + 7 * seed;
+    std::vector<kernels::Factors> terms = {
+        {random_matrix(random, 15 * seed, rows), random_matrix(random, 15 * seed, columns), 0.3},
+        {random_matrix(random, 5, rows), random_matrix(random, 5, columns), 0.7}};
+    for (const kernels::Factors& term : terms) {
+      for (float& value : term.left.as<float>()) value = value > 0.5 ? value : 0;
+    }
+    const kernels::Product product(terms, columns, DType::float32, true);
+    const Matrix all = Matrix::allocate(rows, columns, DType::float32);
+    const Matrix one = Matrix::allocate(1, columns, DType::float32);
+    product.compute(0, all);
+    for (std::size_t row = 0; row < rows; ++row) {
+      product.compute(row, one);  // An odd number of rows takes the plain way.
+      ASSERT_TRUE(std::ranges::equal(one.span(), all.slice(row, 1).span())) << "seed " << seed;
+    }
+  }
+}
+
 TEST(Codec, EightBitsAreWithinHalfAStepAndPassNaNOn) {
   std::mt19937 random(0);
   const Matrix values = random_matrix(random, 1, 528);
