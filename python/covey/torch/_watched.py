@@ -41,7 +41,7 @@ def split_of(parameter: Tensor) -> tuple[_core.SplitLayers, int] | None:
 def watch(parameter: Tensor, **changes: Any) -> None:
     if id(parameter) not in _watches:
         _watches[id(parameter)] = Watch()
-        weakref.finalize(parameter, _watches.pop, id(parameter)).atexit = False
+        weakref.finalize(parameter, _watches.pop, id(parameter)).atexit = False  # type: ignore[misc]
     now = _watches[id(parameter)]
     vars(now).update(changes)
     parameter.__class__ = Watched if now.arriving or now.split else Tapped if now.tap else nn.Parameter
