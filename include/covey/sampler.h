@@ -53,6 +53,7 @@ class Sampler {
   /// Past the start of every batch that has been dealt, by at() too.
   [[nodiscard]] Position dealt() const { return dealt_; }
   [[nodiscard]] const std::vector<double>& latest_shares() const { return shares_.rbegin()->second; }
+  void fix_shares() { fixed_ = true; }
   [[nodiscard]] bool has_fixed_shares() const { return fixed_; }
 
  private:

@@ -225,7 +225,9 @@ void Router::check_agreement(int rank, const FrameHeader& header, const Operatio
   if (ours == theirs) {
     hint = " with another algorithm or model";
   } else if (operation.call.kind == Call::Kind::split_layer || header.call.kind == Call::Kind::split_layer) {
-    hint = "; with split layers, every rank must run every forward and backward pass, if need be on no rows";
+    hint =
+        "; with split layers, every rank must run every forward and backward pass, if need be on no rows, "
+        "and make the same use of what lies between a pair";
   } else if (operation.call.kind == Call::Kind::step || header.call.kind == Call::Kind::step) {
     hint = "; a rank that runs out of batches first must call the optimizer's join()";
   }

@@ -10,9 +10,6 @@ namespace {
 
 using Kind = Weight::Kind;
 
-bool is_hybrid(const TrainingOptions& options) { return lower(options.strategy) == "hybrid"; }
-bool adds_gradients(Combine combine) { return combine != Combine::min && combine != Combine::max; }
-
 Placement parse_placement(const Mesh& mesh, const std::string& text) {
   const auto words = split(text + " ", ':');
   const auto choice = parse_choice<Choice>("choice", trim(words[0]), kChoiceNames);
@@ -34,7 +31,10 @@ void check_fits(const Weight& weight, Choice choice, const TrainingOptions& opti
 
 void apply_layout(const Model& model, const TrainingOptions& options, Plan& plan) {
   std::vector<const std::string*> placed_by(model.size());
-  for (const auto& [pattern, text] : options.layout) try {
+  const auto is_wild = [](const std::string& name) { return name.find_first_of("*?[") != std::string::npos; };
+  auto layout = options.layout;
+  std::ranges::stable_partition(layout, is_wild, &std::pair<std::string, std::string>::first);  // Plain names win.
+  for (const auto& [pattern, text] : layout) try {
       const Placement placement = parse_placement(plan.mesh, text);
       const auto matches = [&](const std::string& name) {
         return !name.empty() && fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
@@ -51,15 +51,18 @@ void apply_layout(const Model& model, const TrainingOptions& options, Plan& plan
         if (!by_own_name && !matches(weight.layer)) continue;
         found = true;
         check_fits(weight, placement.choice, options);
-        if (placed_by[parameter] != nullptr && plan.placements[parameter] != placement) {
+        if (weight.kind == Kind::other && splits(plan.placements[parameter].choice))
+          continue;  // A bias stays with its layer.
+        if (placed_by[parameter] != nullptr && is_wild(*placed_by[parameter]) == is_wild(pattern) &&
+            plan.placements[parameter] != placement) {
           fail(weight.label(), " has another choice from '", *placed_by[parameter], "'");
         }
         placed_by[parameter] = &pattern;
         plan.place(model, parameter, placement);
-        if (placement.choice == Choice::columns && weight.bias) placed_by[*weight.bias] = &pattern;
       }
       if (!found)
-        fail("no layer has that name; the linear and embedding layers are ", layers.empty() ? "none" : join(layers));
+        fail("no layer has that name; the linear and embedding layers, with tied ones under one name, are ",
+             layers.empty() ? "none" : join(layers));
     } catch (const Error& error) {
       fail("layout '", pattern, "' = '", text, "': ", error.what());
     }
@@ -106,6 +109,9 @@ void pair_neighbours(const Model& model, Plan& plan) {
 
 }  // namespace
 
+bool is_hybrid(const TrainingOptions& options) { return lower(options.strategy) == "hybrid"; }
+bool adds_gradients(Combine combine) { return combine != Combine::min && combine != Combine::max; }
+
 bool is_laid_out(const Model& model, const TrainingOptions& options) {
   return !options.layout.empty() || !trim(options.mesh).empty() ||
          (is_hybrid(options) && std::ranges::any_of(model, &Weight::unmade));
@@ -115,6 +121,11 @@ Plan lay_out(const Model& model, const TrainingOptions& options, int workers) {
   Plan plan{{options.mesh, workers}, normalise_shares(options.shares, workers), std::vector<Placement>(model.size())};
   const bool has_mesh = !trim(options.mesh).empty();
   apply_layout(model, options, plan);
+  const bool is_all_data = plan.mesh.axes() == 1 && plan.mesh.has_axis("data");
+  if (options.layout.empty() && !is_all_data && !plan.mesh.has_axis(Mesh::kModelAxis)) {
+    fail("mesh '", options.mesh,
+         "' has no axis named model; give it one, or a layout that names its axes, as in columns:AXIS");
+  }
   if (options.layout.empty() && is_laid_out(model, options) && plan.mesh.has_axis(Mesh::kModelAxis)) {
     if (!is_hybrid(options)) fail("mesh '", options.mesh, "' has a model axis, but only strategy hybrid splits layers");
     if (!adds_gradients(options.combine)) fail("combine = min or max cannot be used with split layers");

@@ -5,6 +5,10 @@
 
 namespace covey::plan {
 
+bool is_hybrid(const TrainingOptions& options);
+/// Only a sum can be made from factors.
+bool adds_gradients(Combine combine);
+
 /// Whether the options or the model leave the planner no say.
 bool is_laid_out(const Model& model, const TrainingOptions& options);
 

@@ -102,8 +102,8 @@ class Search {
 
   [[nodiscard]] bool can_split(std::size_t parameter) const {
     const auto bias = model_[parameter].bias;
-    return can_factor(profile_, parameter) && !profile_.uses[parameter].used_elsewhere && !model_[parameter].tied &&
-           (!bias || !model_[*bias].tied);
+    return can_factor(profile_, parameter) && !profile_.uses[parameter].used_elsewhere &&
+           !profile_.uses[parameter].is_read && !model_[parameter].tied && (!bias || !model_[*bias].tied);
   }
 
   // Keeps every pair whole: one whose half goes elsewhere is a pair no more.

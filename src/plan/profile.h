@@ -16,6 +16,7 @@ struct Use {
   double gradient_at = -1;  ///< Negative if it got no gradient.
   int feeds = -1;           ///< The linear layer that its output reaches through element-wise functions alone.
   bool passes_gradient_back = false;
+  bool is_read = false;         ///< The loop looked at this worker's own gradient.
   bool used_elsewhere = false;  ///< Some of its gradient did not come from its layer.
 };
 

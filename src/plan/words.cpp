@@ -56,8 +56,10 @@ std::string PlanSummary::table() const {
   add("step", "", {amount(bytes), plan::milliseconds(seconds), amount(memory)});
   if (workers == 1) return text;
   const double gain = seconds_alone / seconds;
-  text += cat("one worker alone takes ", plan::milliseconds(seconds_alone), ", so ", workers, " are ",
-              rounded(std::max(gain, 1 / gain)), gain >= 1 ? " times as fast\n" : " times as slow\n");
+  const double factor = std::max(gain, 1 / gain);
+  text +=
+      cat("one worker alone takes ", plan::milliseconds(seconds_alone), ", so ", workers, " are ",
+          factor < 1.05 ? "about as fast" : rounded(factor) + (gain >= 1 ? " times as fast" : " times as slow"), "\n");
   if (const auto fewer = workers - std::ssize(slowing); !slowing.empty() && fewer > 1) {
     text += cat(fewer, " of them would be faster, at ", plan::milliseconds(seconds_without), "\n");
   }

@@ -128,6 +128,7 @@ void save_checkpoint(const std::filesystem::path& folder, const TrainingState& s
 }
 
 void load_checkpoint(const std::filesystem::path& folder, const Group& group, TrainingState& state) {
+  group.barrier();  // Another rank may still be reading this one's state.
   const Manifest manifest = Manifest::from_json(
       on_rank(group, 0, [&] { return CheckpointFolder(folder).read_manifest().to_json(); }), folder.string());
   SharedFile model(group, folder, manifest, CheckpointFolder::kModel);

@@ -1,6 +1,10 @@
 #include "state/shards.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "base/bytes.h"
+#include "base/digest.h"
 
 namespace covey {
 
@@ -10,7 +14,8 @@ Shards::Shards(std::shared_ptr<Communicator> communicator, std::uint64_t id, con
       pieces_(pieces),
       memory_(std::move(communicator), id,
               std::ranges::any_of(pieces.holdings, &Holding::is_split) ? pieces.owned_bytes[rank_] : 0),
-      gathered_(arena.size()) {
+      gathered_(arena.size()),
+      checksums_(arena.size()) {
   for (std::size_t parameter = 0; parameter < arena.size(); ++parameter) {
     offsets_.push_back(pieces.first_of(parameter, rank_).owned_offset);
   }
@@ -36,6 +41,18 @@ void Shards::gather(std::size_t parameter) {
   if (gathered_.at(parameter) || !pieces_.holdings[parameter].is_split()) return;
   read(parameter, arena_.parameter(parameter).data);
   gathered_[parameter] = true;
+  checksums_[parameter] = checksum(as_text(arena_.parameter(parameter).span()));
+}
+
+std::uint32_t Shards::take_edits() {
+  std::uint32_t edits = 0;
+  for (std::size_t parameter = 0; parameter < arena_.size(); ++parameter) {
+    if (!gathered_[parameter]) continue;
+    const std::uint32_t now = checksum(as_text(arena_.parameter(parameter).span()));
+    if (std::exchange(checksums_[parameter], now).value_or(now) != now)
+      edits = static_cast<std::uint32_t>(mix(edits, now));
+  }
+  return edits;
 }
 
 void Shards::read(std::size_t parameter, std::byte* whole) const {

@@ -27,6 +27,8 @@ class Shards {
   /// Takes changes to a gathered copy over. All ranks must be past making theirs.
   void settle(std::size_t parameter);
   [[nodiscard]] bool is_gathered(std::size_t parameter) const { return gathered_[parameter]; }
+  /// A hash of the changes to gathered copies since they were gathered or this was last called; 0 if there are none.
+  std::uint32_t take_edits();
   void forget_gathered(std::size_t parameter) { gathered_[parameter] = false; }
 
  private:
@@ -37,6 +39,7 @@ class Shards {
   const Pieces& pieces_;
   Exposed memory_;
   std::vector<bool> gathered_;
+  std::vector<std::optional<std::uint32_t>> checksums_;
   std::vector<std::size_t> offsets_;
 };
 

@@ -56,7 +56,8 @@ AllReduce::AllReduce(const Group& group, const ModelDescription& model, Training
 
 void AllReduce::set_batch(double rows, double total, Sampler* sampler) {
   gradients_.set_batch(rows, total);
-  balancer_.use(balances_ ? sampler : nullptr);
+  if (sampler != nullptr && !balances_) sampler->fix_shares();  // For any other optimizer too.
+  balancer_.use(sampler);
 }
 
 void AllReduce::set_samples(double samples) {
@@ -80,6 +81,7 @@ void AllReduce::reduce_gradients() {
 
 std::optional<StepResult> AllReduce::negotiate(Intent intent, double next_samples) {
   worker_.arrivals.wait_for_all();
+  edits_hash_ = intent == Intent::step ? worker_.now().shards.take_edits() : 0;
   while (true) {
     swap_reports(intent, next_samples);
     const Intent served = least_intent(reports_);
@@ -117,6 +119,7 @@ void AllReduce::swap_reports(Intent intent, double next_samples) {
   gradients_.describe(intent, own, message.subspan(sizeof own, arena_.size()));
   own.stop = stop_ || sigterm_received();
   own.rules_hash = rules_hash_;
+  own.edits_hash = edits_hash_;
   own.next_samples = next_samples;
   own.loss = loss_;
   own.looked = looked_ && gradients_.reduced() && intent == Intent::step;
@@ -337,6 +340,7 @@ std::string AllReduce::load(const std::filesystem::path& folder, TrainingState s
   load_checkpoint(folder, group_, state);
   steps_ = state.step;
   buffers_.remember();
+  if (worker_.now().compressed) worker_.now().compressed->forget_errors();
   return std::move(state.extra);
 }
 

@@ -89,6 +89,7 @@ class AllReduce final : public Strategy {
 
   std::vector<Rule> rules_;
   std::uint32_t rules_hash_ = 0;
+  std::uint32_t edits_hash_ = 0;
   std::int64_t steps_ = 0;
   double loss_;
   bool stop_ = false;

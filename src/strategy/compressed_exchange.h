@@ -19,6 +19,8 @@ class CompressedExchange final : public GradientExchange {
   /// The last offer has been used, so its error now counts.
   void commit(std::size_t parameter);
 
+  void forget_errors() { errors_ = net::Memory::make_private(arena_.bytes()); }
+
   /// For an owner that has updated a piece from `before`. It takes the same lossy change as the others will.
   void publish(const Piece& piece, const std::byte* before);
   /// Once the other owners' changes have arrived.

@@ -28,6 +28,8 @@ void check_replicas(const Worker& worker, std::span<const Report> reports, std::
   };
   const auto has_hash = [](const Report& report) { return report.weights_hash != 0; };
   if (const auto ranks = find_dissent(reports, &Report::weights_hash, has_hash)) refuse(ranks->first, ranks->second);
+  const auto steps_too = [](const Report& report) { return report.intent == Intent::step; };
+  if (const auto ranks = find_dissent(reports, &Report::edits_hash, steps_too)) refuse(ranks->first, ranks->second);
   for (int axis = 0; axis < mesh.axes() && mesh.axes() > 1; ++axis) {
     const std::vector<int> first_line = mesh.line(axis, 0);
     for (int rank = 0; rank < std::ssize(reports); ++rank) {

@@ -31,6 +31,7 @@ struct Report {
   std::uint8_t unused = 0;
   std::uint32_t rules_hash = 0;
   std::uint32_t weights_hash = 0;
+  std::uint64_t edits_hash = 0;                                    ///< Of what its caller has done to split parameters.
   std::array<std::uint32_t, plan::Mesh::kMaxAxes> shard_hashes{};  ///< By the axis along which they are split.
   double samples = 0;                                              ///< Its weight, when `share` is not needed.
   double share = -1;        ///< Of the global batch; negative if it does not know.

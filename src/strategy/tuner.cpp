@@ -7,6 +7,7 @@
 #include "plan/layout.h"
 #include "plan/planner.h"
 #include "plan/words.h"
+#include "state/shares.h"
 #include "strategy/survey.h"
 
 namespace covey {
@@ -19,12 +20,18 @@ std::vector<T> from_all(const Group& group, std::span<const T> own) {
   return all;
 }
 
+// One step or one worker is enough for these.
+void add_exceptions(plan::Use& to, const plan::Use& from) {
+  to.used_elsewhere |= from.used_elsewhere;
+  to.is_read |= from.is_read;
+}
+
 // What the workers saw of one parameter, as one.
 void merge(plan::Use& all, const plan::Use& one, std::size_t parameters) {
   all.rows += one.rows;
   all.touched += one.touched;
   all.passes_gradient_back |= one.passes_gradient_back;
-  all.used_elsewhere |= one.used_elsewhere;
+  add_exceptions(all, one);
   if (one.gradient_at < 0 || all.gradient_at >= 0) return;
   all.calls = one.calls;
   all.work = one.work;
@@ -41,8 +48,8 @@ Tuner::Tuner(Worker& worker, const TrainingOptions& options, bool overlap_forwar
              !plan::is_laid_out(worker.model, options)),
       profile_{.overlaps = overlap_forward,
                .may_choose = lower(options.strategy) != "allreduce",
-               .may_split = lower(options.strategy) == "hybrid",
-               .may_factor = options.combine != Combine::min && options.combine != Combine::max,
+               .may_split = plan::is_hybrid(options),
+               .may_factor = plan::adds_gradients(options.combine),
                .shares = options.shares,
                .compression = options.compression} {
   worker.observer.watches = plans_;
@@ -54,9 +61,11 @@ bool Tuner::after_step(const Step& step) {
   if (!worker_.observer.watches) return false;
   const Report& own = step.reports[worker_.group.rank()];
   const double samples = own.rows > 0 ? own.rows : own.samples_seen;
-  if (++steps_ <= 2 || (samples > 0 && own.busy * quickest_.samples <= quickest_.busy * samples)) {
-    quickest_ = {own.busy, samples, worker_.observer.uses()};
-  }
+  Watched other = {own.busy, samples, worker_.observer.uses()};
+  if (++steps_ <= 2 || (samples > 0 && own.busy * quickest_.samples <= quickest_.busy * samples))
+    std::swap(quickest_, other);
+  for (std::size_t parameter = 0; parameter < other.uses.size(); ++parameter)
+    add_exceptions(quickest_.uses[parameter], other.uses[parameter]);
   profile_.reveals |= step.revealed;
   profile_.batch = step.batch;
   profile_.state_slots = 0;
@@ -79,6 +88,11 @@ bool Tuner::after_step(const Step& step) {
   plan::Plan plan = worker_.now().plan;
   for (double& share : plan.shares) share = reader.get<double>();
   for (plan::Placement& placement : plan.placements) placement = reader.get<plan::Placement>();
+  normalise_shares(plan.shares, worker_.group.size());
+  const auto is_unknown = [](const plan::Placement& placement) {
+    return placement.choice > plan::Choice::rows || placement.axis != 0;
+  };
+  if (std::ranges::any_of(plan.placements, is_unknown)) fail("rank 0 sent a plan that cannot be");
   if (plan.shares != worker_.now().plan.shares || plan.placements != worker_.now().plan.placements)
     worker_.rearrange(std::move(plan), step.rules);
   return true;

@@ -94,6 +94,7 @@ void WholeLayers::record(std::size_t parameter, const Matrix& left, const Matrix
 
 void WholeLayers::fold(std::size_t parameter) {
   const Holding& holding = worker_.now().holding(parameter);
+  worker_.observer.use(parameter).is_read = true;
   if (!gradients_.has_factors(parameter)) return;
   if (holding.is_split()) {
     fail("the gradient of ", worker_.model[parameter].name,

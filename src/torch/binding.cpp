@@ -221,7 +221,8 @@ bool Binding::take_gradient(std::size_t index) {
     parameter.place->hollow = false;
     gradient = gradient.is_sparse() ? parameter.gradient.zero_().add_(gradient) : parameter.gradient.copy_(gradient);
   }
-  return std::exchange(parameter.gradient_version, gradient._version()) != gradient._version();
+  return std::exchange(parameter.gradient_version, gradient._version()) != gradient._version() &&
+         !parameter.place->hollow;
 }
 
 void Binding::notice_changes() {
@@ -261,9 +262,11 @@ void Binding::clear_gradients() {
   show_gradients();
 }
 
-void Binding::mark_updated() {
+void Binding::mark_updated(bool split_alone) {
   follow_plan();
-  for (const Parameter& parameter : parameters_) ::torch::autograd::impl::bump_version(parameter.tensor);
+  for (const Parameter& parameter : parameters_) {
+    if (!split_alone || parameter.place->lasting) ::torch::autograd::impl::bump_version(parameter.tensor);
+  }
 }
 
 }  // namespace covey::torch

@@ -29,7 +29,7 @@ class Binding {
   void show_gradients();
   void clear_gradients();
   /// Tells autograd that the weights have changed, and takes up a new plan.
-  void mark_updated();
+  void mark_updated(bool split_alone = false);
 
  private:
   struct Parameter {

@@ -28,7 +28,8 @@ void set_mark(const Tensor& tensor, Mark mark) {
 void before_gradient_is_used(const Tensor& gradient, Place& place, bool clears) {
   const auto strategy = place.strategy.lock();
   if (!strategy) return;
-  if (::torch::autograd::get_current_graph_task_id() >= 0) {  // Autograd is about to add to it.
+  // Autograd is about to add to it; but under create_graph, it makes a new sum.
+  if (::torch::autograd::get_current_graph_task_id() >= 0 && !at::GradMode::is_enabled()) {
     const Passing passing;
     if (place.hollow) gradient.zero_();
   } else if (!clears) {

@@ -74,6 +74,7 @@ StepResult Optimizer::step(std::optional<double> loss) {
 StepResult Optimizer::step_split_layers() {
   state_->bring_up_to_date();
   const StepResult result = state_->strategy().step_split_layers();
+  state_->binding.mark_updated(true);
   state_->binding.show_gradients();
   return result;
 }

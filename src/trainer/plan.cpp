@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/log.h"
+#include "base/time.h"
 #include "trainer/commands.h"
 #include "trainer/learner.h"
 
@@ -44,7 +45,8 @@ void print_plan(const std::filesystem::path& job_file, std::span<const std::stri
   Learner learner(job.model, data.encoding, job.sampling.seed);
   // The same full batch every time, since a short one would be no measure.
   const Share batch = Sampler(0, 1, std::ssize(data.train.indices), job.sampling).next().value_or(Share{});
-  job.sampling.shuffle = false;
+  constexpr double kWarmUpSeconds = 0.3;
+  for (const Deadline warm(kWarmUpSeconds); !warm.passed();) learner.backward(data.train, batch.indices, 1, 0);
   learner.distribute(init({}), job, batch.total);
   for (bool planned = false; !planned; planned = learner.step(0).planned) {
     for (std::int64_t pass = 0; pass < job.accumulate; ++pass) {

@@ -26,7 +26,7 @@ LAYOUTS = {
     "sliced factors": {"layout": {"*": "sliced-factors"}, "shares": UNEQUAL},
     "pairs": {"mesh": f"model:{SIZE}"},
     "unequal pairs": {"mesh": f"model:{SIZE}", "shares": UNEQUAL},
-    "lone halves": {"layout": {"0": "rows", "2": "columns", "4": "columns", "6": "factors"}},
+    "lone halves": {"layout": {0: "rows", "*": "columns", "6": "factors"}},
 }
 if SIZE == 4:
     LAYOUTS["data and model"] = {"mesh": "data:2,model:2", "shares": UNEQUAL}
@@ -118,6 +118,35 @@ def test_weights_that_are_also_used_and_changed_outside_their_layers(options):
             for parameter in (*pair.model.parameters(), *pair.expected.parameters()):
                 parameter.mul_(0.9)
     pair.train(1).check()
+
+
+def test_zeroed_gradients_still_move_an_idle_layer(options):
+    pair = Pair(wide, **options)
+    for depth in (7, 3, 7):
+        pair.backward(*batch(depth), lambda model, x, y: loss(nn.Sequential(model[:depth], nn.LogSoftmax(1)), x, y))  # noqa: B023
+        for optimizer in (pair.optimizer, pair.theirs):
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+    pair.check()
+
+
+def test_swapping_other_weights_in_and_out(options):
+    pair = Pair(wide, **options).train(2)
+    kept = [parameter.data for parameter in pair.model.parameters()]
+    for parameter in pair.model.parameters():
+        parameter.data = torch.zeros_like(parameter)
+    assert not pair.model(batch(0)[0]).any()
+    for parameter, values in zip(pair.model.parameters(), kept, strict=True):
+        parameter.data = values
+    pair.train(2).check()
+
+
+def test_a_change_to_a_split_weight_on_one_rank_is_noticed():
+    pair = Pair(wide, **PAIRS).train(3)
+    if RANK == 0:
+        pair.model[2].weight.data.zero_()
+    with pytest.raises(covey.Error, match="must be made alike on every worker"):
+        pair.train(1)
 
 
 def test_a_worker_with_nan_or_that_drops_its_batch(options):
@@ -264,6 +293,8 @@ def test_a_model_that_is_built_split_does_not_depend_on_the_layout():
     ("options", "words"),
     [
         ({"mesh": "data:7,model:2"}, f"has 14 places, but there are {SIZE} workers"),
+        ({"mesh": f"tp:{SIZE}"}, "no axis named model"),
+        ({"layout": "columns"}, "must map names of layers to choices"),
         ({"mesh": "model"}, "each needs a name and a size"),
         ({"mesh": f"a:1,a:{SIZE}"}, "two axes named a"),
         ({"layout": {"up": "rows:data"}}, "unknown mesh axis 'data'; choose from model"),
@@ -271,7 +302,7 @@ def test_a_model_that_is_built_split_does_not_depend_on_the_layout():
         ({"layout": {"fc": "rows"}}, "no layer has that name; .* are tokens, up, down, head"),
         ({"layout": {"tokens": "columns"}}, "an embedding, which splits by rows"),
         ({"layout": {"up.bias": "rows"}}, "up.bias is not the weight of a plain linear"),
-        ({"layout": {"up": "rows", "u*": "columns"}}, "up has another choice from 'up'"),
+        ({"layout": {"*p": "rows", "u*": "columns"}}, "up has another choice from '.p'"),
         ({"layout": {"up": "rows"}, "strategy": "auto"}, "only strategy hybrid splits"),
         ({"layout": {"up": "factors"}, "combine": "max"}, "needs each worker's whole gradient"),
         ({"compression": "zip"}, "choose from none, bfloat16, int8"),

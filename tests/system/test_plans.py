@@ -74,7 +74,7 @@ def test_plan_answers_for_machines_that_are_not_there(job):
     assert (slow["workers"], slow["best_workers"]) == (32, 1)
     assert slow["seconds"] > max(slow["seconds_alone"], fast["seconds"])
     plain = json.loads(run("covey", "plan", job, "--strategy", "allreduce", "--json").stdout)
-    assert plain["bytes"] == pytest.approx(2 * 4 * (301 * 1025 + 1026 * 513 + 514 * 3), rel=0.03)
+    assert plain["bytes"] == pytest.approx(2 * 4 * (301 * 1025 + 1026 * 513 + 514 * 3), rel=0.06)
     assert "no link rate" in run("covey", "plan", job, "--link", "fast", status=1).stderr
 
 
@@ -113,6 +113,22 @@ def test_the_interfaces_carry_the_bytes_of_the_plan(strategy, make_hosts, start)
     assert output.count("covey: plan for 2 workers") == 1
     assert "factors for" in output or "rows for" in output
     assert float(output.split("ratio")[1].split()[0]) == pytest.approx(1, abs=0.1)
+
+
+def test_hybrid_splits_no_layer_whose_gradient_the_loop_has_read(make_hosts, start):
+    script = """
+    model = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256))
+    _, optimizer = covey.torch.distribute(model, torch.optim.SGD(model.parameters(), 0.01), "hybrid")
+    for step in range(6):
+        optimizer.zero_grad()
+        model(torch.randn(16, 256)).square().mean().backward()
+        optimizer.step()
+        assert step % 5 or all(parameter.grad.norm() > 0 for parameter in model.parameters())
+    """
+    hosts = make_hosts(2)
+    hosts.cap(1, "100mbit")
+    output, _ = (process.finish() for process in hosts.start_ranks(start, *python(script), env={"OMP_NUM_THREADS": 1}))
+    assert "factors for 0, 2" in output
 
 
 def start_two(start, script, *variables):

@@ -108,6 +108,18 @@ TEST(Layouts, GradientsCanBeClearedAndClippedAsEver) {
   }
 }
 
+TEST(Layouts, AStepThatIsGivenUpLeavesNoTrace) {
+  for (const TrainingOptions& options : layouts()) {
+    Pair pair(options);
+    pair.model->loss(batch(5, 2 * size()).own()).backward();
+    pair.optimizer.reduce_gradients();
+    for (const Tensor& parameter : pair.model->parameters()) parameter.grad().div_(2);
+    pair.optimizer.zero_grad();
+    pair.train(2);
+    pair.check();
+  }
+}
+
 TEST(Layouts, AWorkersOwnGradientIsMultipliedOutWhenItIsRead) {
   Pair pair({.layout = {{"*", "factors"}}});
   const Batch own = batch(rank(), 4);

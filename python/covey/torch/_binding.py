@@ -160,9 +160,11 @@ class Binding:
         self.in_pass = self.has_new_gradients = False
         for parameter in parameters:
             entry = entry_of(parameter)
+            stands_for_none = False
             if entry and entry.binding is self:
+                stands_for_none = entry.is_placeholder and not self.engine.has_gradient(entry.index)
                 self.engine.gradient_dropped(entry.index)
-            if set_to_none or (entry and entry.is_placeholder):
+            if set_to_none or stands_for_none:
                 parameter.grad = None
             elif parameter.grad is not None:
                 parameter.grad.zero_()
@@ -195,7 +197,8 @@ class Binding:
         self.in_pass = False
         self.wait_for_weights()
         for entry in self.entries:
-            entry.keep_in_arena()
+            if not entry.is_in_arena():
+                entry.return_to_arena()
         self.watch_unfrozen()
         self.notice_gradients()
         buffers = [getattr(module, name) for _, module, name in self.buffer_places]

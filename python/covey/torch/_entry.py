@@ -83,15 +83,17 @@ class Entry:
         except RuntimeError:  # Its answer under torch.autograd.grad.
             return None
 
-    def keep_in_arena(self) -> None:
-        """In case something has replaced the parameter's memory."""
-        parameter, (dtype, shape, _) = self.parameter, self.layout
+    def is_in_arena(self) -> bool:
         with unwatched():
-            if parameter.data_ptr() == self.address:
-                return
-            if (parameter.dtype, parameter.shape, parameter.device.type) != (dtype, shape, "cpu"):
-                raise _core.Error(
-                    f"{self.name} was {dtype} {list(shape)} at distribute() and is now {parameter.dtype} "
-                    f"{list(parameter.shape)} on {parameter.device}; convert the model first"
-                )
-            parameter.data = self.view(gradient=False).copy_(parameter.detach())
+            return self.parameter.data_ptr() == self.address
+
+    def return_to_arena(self) -> None:
+        """After something has replaced the parameter's memory."""
+        parameter, (dtype, shape, _) = self.parameter, self.layout
+        if (parameter.dtype, parameter.shape, parameter.device.type) != (dtype, shape, "cpu"):
+            raise _core.Error(
+                f"{self.name} was {dtype} {list(shape)} at distribute() and is now {parameter.dtype} "
+                f"{list(parameter.shape)} on {parameter.device}; convert the model first"
+            )
+        values = parameter.detach()  # First, since this gathers a split parameter into the arena.
+        parameter.data = self.view(gradient=False).copy_(values)

@@ -14,6 +14,7 @@ from covey.torch import _layers, _unmade
 from covey.torch._binding import Binding
 from covey.torch._entry import entry_of
 from covey.torch._sliced_state import FUSED, SlicedState, rule_of
+from covey.torch._watched import split_of
 from torch import Tensor, nn
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -51,14 +52,19 @@ class Optimizer(torch.optim.Optimizer):
             raise _core.Error(f"step_split_layers() needs one of {', '.join(kind.__name__ for kind in FUSED)}")
         self._prepare()
         self._binding.engine.step_split_layers()
+        torch.autograd.graph.increment_version([parameter for parameter in self._parameters() if split_of(parameter)])
         self._binding.show_gradients()
 
-    def plan(self, workers: int | None = None, link: str = "1gbit", delay: float = 1e-4) -> _core.Plan:
+    def plan(self, workers: int | None = None, link: str | None = None, delay: float | None = None) -> _core.Plan:
         """How each layer is exchanged, and what a step should cost. The planner chooses after the third step.
 
-        With `workers`, it is the plan for that many machines like this one, on that link with that delay in seconds.
+        With any argument, it is the plan for that many machines like this one, on that link with that delay in
+        seconds: by default as many as now, "1gbit" and 0.1 ms.
         """
-        return self._binding.engine.plan(None if workers is None else _core.cluster(workers, link, delay))
+        if (workers, link, delay) == (None, None, None):
+            return self._binding.engine.plan(None)
+        workers = self._binding.group.size if workers is None else workers
+        return self._binding.engine.plan(_core.cluster(workers, str(link or "1gbit"), 1e-4 if delay is None else delay))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._binding.clear_gradients(self._parameters(), set_to_none=set_to_none)
@@ -263,9 +269,11 @@ def distribute(
     fused = original in FUSED
     if clip_norm is not None and not clip_norm >= 0:
         raise _core.Error(f"clip_norm is {clip_norm}; it must be above 0")
+    if not isinstance(layout or {}, Mapping):
+        raise _core.Error(f'layout is {layout!r}; it must map names of layers to choices, as in {{"fc1": "columns"}}')
     batch_norms, has_local_batch_norm = _layers.split_batch_norms(model, synchronise=sync_batch_norm)
     layers = _layers.find_layers(model)
-    _unmade.make_all_but(model, layers.values())
+    _unmade.make_all_but(model, layers.values(), speaks=group.rank == 0)
     binding = Binding(
         group,
         model,
@@ -277,9 +285,9 @@ def distribute(
             (clip_norm or 0) if fused else 0,
             sync_batch_norm,
             list(shares or ()),
-            mesh or "",
-            list(dict(layout or {}).items()),
-            compression or "none",
+            str(mesh or ""),
+            [(str(name), str(choice)) for name, choice in (layout or {}).items()],
+            str(compression).removeprefix("torch."),
         ),
         has_local_batch_norm=has_local_batch_norm,
         overlap_forward=overlap_forward and fused,

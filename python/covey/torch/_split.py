@@ -16,8 +16,15 @@ from covey.torch._watched import split_of, unwatched
 from torch import Tensor
 
 
+def _split_in_arena(parameter: Tensor) -> tuple[_core.SplitLayers, int] | None:
+    """A parameter whose `.data` was swapped, as for evaluating an average, is whole until the next step."""
+    split = split_of(parameter)
+    entry = entry_of(parameter) if split else None
+    return None if entry and not entry.is_in_arena() else split
+
+
 def runs(weight: Tensor, *, embedding: bool) -> bool:
-    split = None if torch.compiler.is_compiling() else split_of(weight)
+    split = None if torch.compiler.is_compiling() else _split_in_arena(weight)
     return split is not None and split[0].runs(split[1], embedding)
 
 
@@ -33,9 +40,7 @@ def apply(input: Tensor, weight: Tensor, bias: Tensor | None, *, embedding: bool
     else:
         rows = input.reshape(shape.numel(), input.shape[-1])
         rows = rows.to(weight.dtype) if torch.is_autocast_enabled("cpu") else rows
-    has_own_bias = bias is not None and split_of(bias) == (call.layers, call.layers.bias_of(call.index))
-    for entry in filter(None, map(entry_of, [weight, bias] if bias is not None else [weight])):
-        entry.keep_in_arena()
+    has_own_bias = bias is not None and _split_in_arena(bias) == (call.layers, call.layers.bias_of(call.index))
     output: Tensor = _Pass.apply(rows, weight, bias if has_own_bias else None, call)
     shape = torch.Size((*shape, call.visit.units))
     if call.visit.output_is_shared:
