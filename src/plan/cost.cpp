@@ -176,6 +176,25 @@ std::vector<CostModel::Cost> CostModel::costs(const Plan& plan) const {
   return result;
 }
 
+// New weights travel in the order of the parameters, and the next forward pass waits for each when it gets there. That
+// is taken to mirror the backward pass.
+double CostModel::wait_for_weights(std::span<const Cost> costs, double backward_begins) const {
+  double needs_all = backward_begins;  // A layer that sends its input waits for every weight.
+  for (std::size_t parameter = 0; parameter < costs.size(); ++parameter) {
+    if (costs[parameter].sending[forward] > 0) needs_all = std::min(needs_all, profile_.uses[parameter].input_at);
+  }
+  double arrival = 0;
+  double longest = 0;
+  for (std::size_t parameter = 0; parameter < costs.size(); ++parameter) {
+    if (costs[parameter].sending[after_update] == 0) continue;
+    arrival += costs[parameter].sending[after_update];
+    const double used_at =
+        backward_begins * (1 - profile_.uses[parameter].gradient_at) / std::max(1e-9, 1 - backward_begins);
+    longest = std::max(longest, arrival - std::min(used_at, needs_all) * passes_);
+  }
+  return longest;
+}
+
 double CostModel::seconds(std::span<const Cost> costs) const {
   const double core_per_link = far_ * link_rate_ * kSecondsPerByte * slowest_;
   const double messages = (workers_ - 1) * kSecondsPerMessage;
@@ -206,7 +225,7 @@ double CostModel::seconds(std::span<const Cost> costs) const {
     update += cost.update + cost.sending[after_update] * core_per_link;
     publishing += cost.sending[after_update];
   }
-  if (profile_.overlaps) publishing -= std::min(publishing, first_gradient * passes_) / 2;
+  if (profile_.overlaps) publishing = wait_for_weights(costs, first_gradient);
   constexpr double kNotOverlapped = 0.15;  // Weights leave only once they are updated.
   return clock + std::max(update, publishing) + kNotOverlapped * std::min(update, publishing) +
          2 * messages * slowest_ + delay_ * (profile_.reveals ? 3 : 1);

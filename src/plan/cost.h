@@ -51,6 +51,7 @@ class CostModel {
   [[nodiscard]] Cost cost_of(const Plan& plan, std::size_t parameter) const;
   void add_split(const Plan& plan, std::size_t parameter, Cost& cost) const;
   void send(Cost& cost, Moment moment, const Pattern& pattern, double bytes) const;
+  [[nodiscard]] double wait_for_weights(std::span<const Cost> costs, double backward_begins) const;
   [[nodiscard]] double seconds(std::span<const Cost> costs) const;
   [[nodiscard]] std::vector<Cost> costs(const Plan& plan) const;
 

@@ -6,11 +6,9 @@ Hooks on modules would miss weights that a parent reads without calling their mo
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-from torch.utils._pytree import tree_leaves
 
 import torch
 from covey import _core
@@ -59,6 +57,11 @@ def make_whole(parameter: Any) -> None:
         split[0].gather(split[1])
 
 
+def _make_all_whole(values: Sequence[Any]) -> None:
+    for value in values:
+        _make_all_whole(value) if isinstance(value, list | tuple) else make_whole(value)
+
+
 def make_plain(parameter: Tensor) -> None:
     if isinstance(parameter, Tapped):
         make_whole(parameter)
@@ -88,6 +91,5 @@ class Watched(Tapped):
         if torch.compiler.is_compiling():
             raise _core.Error("split layers and overlap_forward cannot be used with torch.compile")
         if function not in ABOUT_A_TENSOR:
-            for leaf in tree_leaves((args, kwargs)):
-                make_whole(leaf)
+            _make_all_whole((*args, *(kwargs or {}).values()))
         return super().__torch_function__(function, types, args, kwargs)
