@@ -81,7 +81,7 @@ def plot(runs: int) -> Iterator[Row]:
     from matplotlib.figure import Figure
 
     names = {"hybrid": "Covey, hybrid", "auto": "Covey, auto", "ddp": "PyTorch DDP"}
-    rates = (100, 300, 1000, 3000, 10000)
+    rates = (100, 300, 1000, 10000)
     speeds: dict[str, list[float]] = {mode: [] for mode in names}
     for rate in rates:
         lines = measure(runs, "mlp", ["alone", *names], f"{rate}mbit")
@@ -96,6 +96,6 @@ def plot(runs: int) -> Iterator[Row]:
         axes.plot(rates, speeds[mode], marker="o", label=name)
     axes.axhline(1, color="grey", linestyle="--", label="one host alone")
     axes.set(xscale="log", ylim=0, xlabel="link rate", ylabel="speed, where one host is 1", title="mlp on two hosts")
-    axes.set_xticks(rates, ["100 Mbit/s", "300 Mbit/s", "1 Gbit/s", "3 Gbit/s", "10 Gbit/s"])
+    axes.set_xticks(rates, ["100 Mbit/s", "300 Mbit/s", "1 Gbit/s", "10 Gbit/s"])
     axes.legend()
     figure.savefig(HERE.parent / "docs" / "speed.png", dpi=110)

@@ -49,8 +49,8 @@ void run(const std::string& workload, const std::string& mode) {
   nn::Sequential model = make_model(workload);
   std::unique_ptr<covey::torch::Optimizer> optimizer;
   if (mode != "compute")
-    optimizer =
-        std::make_unique<covey::torch::Optimizer>(covey::torch::distribute(group, *model, covey::AdamW{.lr = 1e-5}));
+    optimizer = std::make_unique<covey::torch::Optimizer>(
+        covey::torch::distribute(group, *model, covey::AdamW{.lr = 1e-5}, {.strategy = "allreduce"}));
   torch::manual_seed(1 + group.rank());
   std::vector<std::pair<torch::Tensor, torch::Tensor>> batches(16);
   for (auto& batch : batches) batch = {torch::randn({rows, 1, 28, 28}), torch::randint(10, {rows})};
