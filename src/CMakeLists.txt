@@ -22,14 +22,15 @@ covey_library(net PUBLIC covey_kernels)
 covey_library(group PUBLIC covey_net PRIVATE ${json})
 covey_library(state PUBLIC covey_group PRIVATE ${json})
 covey_library(plan PUBLIC covey_state)
-covey_library(strategy PUBLIC covey_plan)
+covey_library(server PUBLIC covey_plan PRIVATE ${json})
+covey_library(strategy PUBLIC covey_server)
 
 add_library(covey_covey INTERFACE)
 target_link_libraries(covey_covey INTERFACE covey_strategy)
 set_target_properties(covey_covey PROPERTIES EXPORT_NAME covey)
 add_library(Covey::covey ALIAS covey_covey)
-install(TARGETS covey_base covey_kernels covey_net covey_group covey_state covey_plan covey_strategy covey_covey
-        EXPORT CoveyTargets)
+install(TARGETS covey_base covey_kernels covey_net covey_group covey_state covey_plan covey_server covey_strategy
+        covey_covey EXPORT CoveyTargets)
 
 
 covey_library(cluster PUBLIC covey_group PRIVATE ${json})
@@ -37,7 +38,7 @@ covey_library(cluster PUBLIC covey_group PRIVATE ${json})
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(covey ${cli_sources})
 target_compile_definitions(covey PRIVATE COVEY_VERSION="${PROJECT_VERSION}")
-target_link_libraries(covey PRIVATE covey_cluster CLI11::CLI11 ${json})
+target_link_libraries(covey PRIVATE covey_cluster covey_server CLI11::CLI11 ${json})
 install(TARGETS covey)
 
 if(COVEY_TORCH)

@@ -31,7 +31,7 @@ struct GroupOptions {
   int size = 1;
   Role role = Role::worker;
   std::string address;    ///< Of rank 0's host.
-  int port = 0;           ///< Where rank 0 waits for the others.
+  int port = 0;           ///< Where rank 0 waits for the others, or a server for its workers.
   bool one_host = false;  ///< The launcher says that all ranks are on this host.
   std::string key;        ///< The job's secret. Without one, the job stays on one host.
   std::string host;       ///< This host's name in messages; by default its own. Only equal names share memory.
@@ -43,6 +43,7 @@ struct GroupOptions {
   Algorithm algorithm = Algorithm::automatic;
   std::shared_ptr<Rendezvous> rendezvous;  ///< Stands in for `address`, `port` and `key`.
   std::function<void()> interrupt;         ///< Called ten times a second during waits; throws to end one.
+  std::vector<std::string> servers;        ///< "HOST:PORT" of each server that runs apart from the workers.
 };
 
 /// A call that runs in the background. Its buffers must be left alone until it is done, so the destructor waits.

@@ -14,6 +14,7 @@ struct SamplerOptions {
   std::uint64_t seed = 0;
   bool drop_last = false;
   std::vector<double> shares;  ///< Each worker's part of a batch, in any unit; if empty, equal until reshare().
+  bool own_data = false;       ///< Each worker has a data set of its own, and takes the whole of every batch.
 };
 
 struct Position {

@@ -12,6 +12,7 @@
 #include "covey/group.h"
 #include "covey/optimizers.h"
 #include "covey/plan.h"
+#include "covey/privacy.h"
 #include "covey/sampler.h"
 #include "covey/training.h"
 
@@ -52,7 +53,8 @@ class Optimizer {
   /// Replaces each parameter's grad(), which is this worker's own, with the combined gradient.
   void reduce_gradients();
   [[nodiscard]] NoSync no_sync();
-  /// For a worker that has no batches left: takes part in the others' steps until all have called it.
+  /// For a worker that has no batches left: takes part in the others' steps until all have called it. Under every
+  /// strategy, all then have the same weights.
   void join();
 
   /// May be changed between steps, alike on all workers.
@@ -79,8 +81,13 @@ class Optimizer {
   void save_on_sigterm(const std::filesystem::path& folder);
   /// Makes StepResult::stop true on all workers.
   void request_stop();
+  /// What the last step() or join() found.
+  [[nodiscard]] bool was_asked_to_stop() const;
+  /// Spent so far in private federated training; NaN otherwise.
+  [[nodiscard]] double epsilon() const;
 
  private:
+  friend class Loader;
   std::shared_ptr<State> state_;
 };
 
@@ -127,6 +134,7 @@ class Loader {
   [[nodiscard]] std::int64_t epoch() const { return sampler_->position().epoch; }
 
  private:
+  static SamplerOptions fitted(const Optimizer& optimizer, const ::torch::Tensor& inputs, SamplerOptions options);
   Batch next();
 
   Optimizer* optimizer_;

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -24,6 +26,9 @@ enum class Compression : std::uint8_t { none, bfloat16, int8 };
 
 Compression parse_compression(std::string_view name);
 
+/// For `staleness`.
+constexpr std::int64_t kUnbounded = std::numeric_limits<std::int64_t>::max();
+
 struct TrainingOptions {
   std::string strategy = "auto";
   Combine combine = Combine::mean;
@@ -34,9 +39,35 @@ struct TrainingOptions {
   /// Layers' names, which may hold `*`, each with its choice, such as "columns". It takes the planner's place.
   std::vector<std::pair<std::string, std::string>> layout;
   Compression compression = Compression::none;
+
+  // Each of the rest belongs to some strategies, and the others refuse it. docs/strategies.md has the defaults.
+  std::optional<std::string> servers;          ///< "beside" the workers or "apart".
+  std::optional<std::int64_t> group_size;      ///< So many workers in a row step together, and count as one.
+  std::optional<std::int64_t> staleness;       ///< How many steps a worker may be ahead of the slowest.
+  std::optional<std::int64_t> backup_workers;  ///< A step does not wait for so many.
+  std::optional<std::int64_t> n_fetch;
+  std::optional<std::int64_t> n_push;
+  std::optional<std::int64_t> warm_start;      ///< Steps that the first worker takes alone.
+  std::optional<double> server_lr;             ///< Of Downpour's Adagrad.
+  std::optional<std::int64_t> exchange_every;  ///< In steps; 0 for as often as the link allows.
+  std::optional<std::int64_t> local_steps;
+  std::optional<std::int64_t> fragments;
+  std::optional<std::int64_t> overlap_steps;  ///< That a fragment has to travel in.
+  std::optional<double> outer_lr;
+  std::optional<double> outer_momentum;
+  std::optional<double> client_fraction;
+  std::optional<double> round_seconds;   ///< A round waits no longer for a client.
+  std::optional<std::int64_t> listen;    ///< The port on which a chief waits for clients that are no ranks of its job.
+  std::optional<std::int64_t> clients;   ///< How many it waits for, itself included.
+  std::optional<std::string> chief;      ///< "HOST:PORT", for such a client.
+  std::optional<std::string> agreement;  ///< Any text that all clients must have alike, such as their classes' names.
+  std::optional<double> dp_clip;         ///< The norm to which each client's change is cut.
+  std::optional<double> dp_noise;        ///< The noise's deviation, in units of `dp_clip`.
+  std::optional<double> dp_delta;
+  std::optional<double> dp_epsilon;  ///< The budget.
 };
 
-/// The same on every worker.
+/// The same on all workers that step together.
 struct StepResult {
   bool committed = true;     ///< False if the step will be redone.
   bool applied = true;       ///< False if all workers skipped the update: a gradient was not finite, or there was none.
@@ -45,6 +76,8 @@ struct StepResult {
   double loss = 0;           ///< The weighted mean of the losses given to step(); NaN without them.
   double gradient_norm = 0;  ///< Before clipping; NaN without `clip_norm`.
   bool planned = false;      ///< The planner has just chosen.
+  bool late = false;         ///< The gradient was not applied, since the weights had moved on.
+  bool exhausted = false;    ///< The privacy budget is spent, and no step changes the weights any more.
 };
 
 }  // namespace covey

@@ -13,7 +13,7 @@ Gradients = list[NDArray[Any] | None]
 class Averager:
     """The workers' gradients, weighted by their samples, for a framework that runs its own optimizer."""
 
-    def __init__(self, group: Group, variables: Sequence[Any]) -> None:
+    def __init__(self, group: Group, variables: Sequence[Any], strategy: str = "allreduce") -> None:
         """Collective. Of the variables, only the shapes and types matter."""
         wide = [getattr(variable.dtype, "name", variable.dtype) == "float64" for variable in variables]
         blanks = [
@@ -23,8 +23,9 @@ class Averager:
             _core.tensor(f"variable {index}", blank.dtype.name, blank.shape, [], blank.ctypes.data)
             for index, blank in enumerate(blanks)
         ]
-        options = _core.training_options("allreduce", "mean", 0, False, [], "", [], "none")
-        self.engine = _core.engine(group._core, tensors, [], options, False, False, [], 1, 0)
+        strategy = "allreduce" if strategy.lower() in ("auto", "hybrid") else strategy  # It has no layers to plan.
+        options = _core.training_options(strategy, "mean", 0, False, [], "", [], "none")
+        self.engine = _core.engine(group._core, tensors, [], options, False, False, [], 1, 0, True)
         self._slots = [
             self.engine.arena_bytes(index, True).view(blank.dtype).reshape(blank.shape)
             for index, blank in enumerate(blanks)

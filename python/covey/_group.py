@@ -34,6 +34,7 @@ class Group:
     def __init__(self, core: _core.Group) -> None:
         self._core = core
         self._shares: list[float] = []
+        self._asynchronous: Callable[[], Any] | None = None  # Gives the optimizer whose workers do not step together.
 
     @property
     def rank(self) -> int:

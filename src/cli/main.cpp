@@ -28,6 +28,7 @@ int run(int argc, char** argv) {
   add("plan", "Show how a job would be divided, and whether more machines would help", cli::define_plan);
   add("predict", "Apply a trained model to a data file", cli::define_predict);
   add("run", "Start a program on several workers", [&](CLI::App& verb) { return cli::define_run(verb, command); });
+  add("server", "Be a reduction or parameter server for a job's workers", cli::define_server);
   add("bench", "Time Covey's collectives on these machines", cli::define_bench);
   add("shepherd", "Started by the launcher", [](CLI::App&) { return cluster::run_shepherd; })->group("");
   try {

@@ -15,6 +15,15 @@ void add_launch_options(CLI::App& verb, cluster::Launch& job) {
           "--hosts", [&job](const std::string& list) { job.hosts = split(list, ','); },
           "Hosts to reach over ssh; NAME:COUNT fixes a host's workers")
       ->type_name("A,B");
+  verb.add_option("--servers", job.servers, "Servers to start, for strategies that use them")
+      ->check(CLI::Range(0, kMaxRanks));
+  verb.add_option_function<std::string>(
+          "--server-hosts", [&job](const std::string& list) { job.server_hosts = split(list, ','); },
+          "Hosts for the servers; by default the workers' hosts")
+      ->type_name("A,B");
+  verb.add_option("--min", job.min_workers,
+                  "A failed worker ends the job only if fewer are left, or it is rank 0; for federated")
+      ->check(CLI::Range(1, kMaxRanks));
   verb.add_option("--sync", job.sync, "Copy this folder to every host and run in it")->check(CLI::ExistingDirectory);
   verb.add_option("--port", job.port, "Where rank 0 waits for the others; by default any free port")
       ->check(CLI::Range(1, kMaxPort));
@@ -38,7 +47,8 @@ void add_launch_options(CLI::App& verb, cluster::Launch& job) {
 }
 
 int launch_or_become(cluster::Launch job) {
-  const bool needs_launcher = job.workers > 0 || !job.hosts.empty() || !job.sync.empty() || !job.variables.empty();
+  const bool needs_launcher = job.workers > 0 || !job.hosts.empty() || !job.sync.empty() || !job.variables.empty() ||
+                              job.servers > 0 || !job.server_hosts.empty();
   if (!needs_launcher) cluster::become(job.command);
   job.prefixed = false;  // Only rank 0 speaks, and errors name their rank.
   return cluster::launch(job);

@@ -16,6 +16,7 @@ Action define_train(CLI::App& verb);
 Action define_plan(CLI::App& verb);
 Action define_predict(CLI::App& verb);
 Action define_bench(CLI::App& verb);
+Action define_server(CLI::App& verb);
 
 /// -n, --hosts and the like, for every verb that starts workers.
 void add_launch_options(CLI::App& verb, cluster::Launch& job);

@@ -7,12 +7,12 @@
 
 namespace covey::cluster {
 
-void Console::show(int stream, int rank, std::string_view line) {
+void Console::show(int stream, std::string_view label, std::string_view line) {
   constexpr double kPlainProgressSeconds = 5;
   const bool progress = line.ends_with('\r');
   if (progress || line.ends_with('\n')) line.remove_suffix(1);
   if (progress && trim(line).empty()) return;
-  const std::string text = cat(prefixed_ ? cat("[", rank, "] ") : "", line);
+  const std::string text = cat(prefixed_ ? cat("[", label, "] ") : "", line);
   winsize terminal{};
   clear_progress();
   if (progress && ioctl(stream, TIOCGWINSZ, &terminal) == 0) {

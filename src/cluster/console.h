@@ -15,7 +15,7 @@ class Console {
   Console& operator=(const Console&) = delete;
   ~Console() { clear_progress(); }
 
-  void show(int stream, int rank, std::string_view line);
+  void show(int stream, std::string_view label, std::string_view line);
   void clear_progress();
 
  private:

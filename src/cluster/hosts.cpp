@@ -66,6 +66,18 @@ std::vector<Placement> place_workers(const std::vector<std::string>& hosts, int 
   return placements;
 }
 
+std::vector<Placement> place_servers(const std::vector<std::string>& hosts, int servers,
+                                     const std::vector<Placement>& workers) {
+  std::vector<Placement> places = hosts.empty() ? workers : place_workers(hosts, 0);
+  if (hosts.empty()) std::erase_if(places, [](const Placement& place) { return place.local_rank > 0; });
+  if (!hosts.empty() && servers > 0 && servers < std::ssize(places))
+    fail("--servers is ", servers, ", but --server-hosts asks for at least ", places.size());
+  std::vector<Placement> placements(servers == 0 && !hosts.empty() ? places.size() : servers);
+  for (std::size_t index = 0; index < placements.size(); ++index)
+    placements[index].host = places[index % places.size()].host;
+  return placements;
+}
+
 std::vector<std::string> over_ssh(const std::string& host, const std::string& script, double timeout) {
   auto words = ssh_command();
   // The user's login shell may be any shell, so it is only asked to start sh.

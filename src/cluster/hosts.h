@@ -17,6 +17,10 @@ struct Placement {
 /// With `workers` 0, each of those gets one.
 std::vector<Placement> place_workers(const std::vector<std::string>& hosts, int workers);
 
+/// On `hosts` as for workers; with none, in turn on the workers' hosts.
+std::vector<Placement> place_servers(const std::vector<std::string>& hosts, int servers,
+                                     const std::vector<Placement>& workers);
+
 /// The words that run a shell `script` on `host`. COVEY_SSH replaces the program and its options.
 std::vector<std::string> over_ssh(const std::string& host, const std::string& script, double timeout);
 

@@ -27,8 +27,11 @@ constexpr double kAfterFailure = 1;
 constexpr double kAfterVictim = 3;
 constexpr double kAfterSignal = 3;
 
+// Or a server.
 struct Worker {
   Placement placement;
+  std::string label;
+  std::string port;  // Of a server.
   pid_t pid = 0;
   net::Fd orders;
   LineReader news;
@@ -47,13 +50,15 @@ class Launcher {
     const GroupOptions settings = discover_settings(get_variable);
     timeout_ = settings.timeout;
     key_ = settings.key.empty() ? to_hex(random_bytes(32)) : settings.key;
-    for (const Placement& placement : place_workers(job.hosts, job.workers)) workers_.push_back({placement});
-    const std::string& first = workers_[0].placement.host;
-    const bool all_here =
-        std::ranges::all_of(workers_, [](const Worker& worker) { return worker.placement.host.empty(); });
-    address_ = all_here ? net::kLoopback : first.empty() ? net::host_name() : network_name(first);
+    const std::vector<Placement> placements = place_workers(job.hosts, job.workers);
+    size_ = static_cast<int>(placements.size());
+    if (job.min_workers > size_) fail("--min is ", job.min_workers, ", but the job has ", size_, " workers");
+    for (const Placement& placement : placements) workers_.push_back({placement, cat(workers_.size())});
+    for (const Placement& placement : place_servers(job.server_hosts, job.servers, placements))
+      workers_.push_back({placement, cat("server ", workers_.size() - size_)});
+    address_ = address_of(workers_[0]);
     folders_[""] = std::filesystem::absolute(job.sync.empty() ? "." : job.sync);
-    for (const Worker& worker : workers_) {
+    for (const Worker& worker : ranks()) {
       const std::string& host = worker.placement.host;
       if (!folders_.contains(host))
         folders_[host] = job.sync.empty() ? folders_[""] : sync_folder_to(host, job.sync, timeout_);
@@ -62,8 +67,8 @@ class Launcher {
 
   int run() {
     const Signals signals{SIGINT, SIGTERM, SIGHUP, SIGPIPE};
-    start(0);
-    if (job_.port != 0) start_the_rest(std::to_string(job_.port));
+    for (int server = size_; server < std::ssize(workers_); ++server) start(server);
+    if (servers().empty()) start_ranks();
     while (std::ranges::any_of(workers_, &Worker::running)) {
       std::vector entries = {pollfd{.fd = signals.fd(), .events = POLLIN}};
       for (const Worker& worker : workers_) {
@@ -80,27 +85,44 @@ class Launcher {
   }
 
  private:
+  [[nodiscard]] std::span<const Worker> ranks() const { return std::span(workers_).first(size_); }
+  [[nodiscard]] std::span<const Worker> servers() const { return std::span(workers_).subspan(size_); }
+
+  [[nodiscard]] std::string address_of(const Worker& worker) const {
+    const auto is_here = [](const Worker& other) { return other.placement.host.empty(); };
+    if (!is_here(worker)) return network_name(worker.placement.host);
+    return std::ranges::all_of(workers_, is_here) ? net::kLoopback : net::host_name();
+  }
+
+  [[nodiscard]] std::string name_of(int rank) const {
+    const std::string& host = workers_[rank].placement.host;
+    return cat(rank < size_ ? "rank " : "", workers_[rank].label, " (", host.empty() ? net::host_name() : host, ")");
+  }
+
   [[nodiscard]] Assignment assignment_for(int rank) const {
+    const bool serves = rank >= size_;
     const Placement& placement = workers_[rank].placement;
-    Assignment assignment{.command = job_.command,
-                          .folder = folders_.at(placement.host),
+    Assignment assignment{.command = serves ? std::vector<std::string>() : job_.command,
+                          .folder = serves ? "." : folders_.at(placement.host),
                           .variables = job_.variables,
                           .local_rank = placement.local_rank,
                           .local_size = placement.local_size,
-                          .pin = job_.pin,
-                          .choose_port = rank == 0 && job_.port == 0,
+                          .pin = job_.pin && !serves,
+                          .choose_port = serves || (rank == 0 && job_.port == 0),
                           .remote = !placement.host.empty(),
                           .timeout = timeout_};
     auto& variables = assignment.variables;
-    for (const char* name :
-         {"COVEY_TIMEOUT", "COVEY_START_TIMEOUT", "COVEY_TRANSPORT", "COVEY_ALGORITHM", "COVEY_PORTS"}) {
+    for (const char* name : {"COVEY_TIMEOUT", "COVEY_START_TIMEOUT", "COVEY_TRANSPORT", "COVEY_ALGORITHM",
+                             "COVEY_PORTS", "COVEY_SERVERS"}) {
       if (const auto value = get_variable(name)) variables.emplace(name, *value);
     }
     variables.emplace("PYTHONUNBUFFERED", "1");
     variables["COVEY_KEY"] = key_;
     variables["COVEY_RANK"] = variables["COVEY_SIZE"] = variables["COVEY_ADDRESS"] = "";
+    if (serves) return assignment;
+    if (!servers_.empty()) variables["COVEY_SERVERS"] = join(servers_, ",");
     variables["RANK"] = std::to_string(rank);
-    variables["WORLD_SIZE"] = std::to_string(workers_.size());
+    variables["WORLD_SIZE"] = std::to_string(size_);
     variables["LOCAL_RANK"] = std::to_string(placement.local_rank);
     variables["LOCAL_WORLD_SIZE"] = std::to_string(placement.local_size);
     variables["GROUP_RANK"] = std::to_string(placement.host_index);
@@ -133,9 +155,26 @@ class Launcher {
     worker.heard = Clock::now();
   }
 
+  void start_ranks() {
+    for (const Worker& server : servers()) {
+      const std::string address = address_of(server);
+      servers_.push_back(
+          cat(address.find(':') == std::string::npos ? address : cat("[", address, "]"), ":", server.port));
+    }
+    start(0);
+    if (job_.port != 0) start_the_rest(std::to_string(job_.port));
+  }
+
   void start_the_rest(const std::string& port) {
     port_ = port;
-    for (int rank = 1; rank < std::ssize(workers_) && !ending_; ++rank) start(rank);
+    for (int rank = 1; rank < size_ && !ending_; ++rank) start(rank);
+  }
+
+  void on_port(int rank, const std::string& port) {
+    if (rank == 0 && workers_[size_ - 1].pid == 0) start_the_rest(port);
+    if (rank < size_ || workers_[0].pid != 0) return;
+    workers_[rank].port = port;
+    if (!ending_ && std::ranges::count(servers(), "", &Worker::port) == 0) start_ranks();
   }
 
   void listen_to(int rank) {
@@ -159,18 +198,19 @@ class Launcher {
   void on_line(int rank, std::string_view line) {
     workers_[rank].heard = Clock::now();
     const auto mark = line.find(kMark);
-    if (mark == std::string_view::npos || mark + 2 > line.size()) return console_.show(STDOUT_FILENO, rank, line);
+    if (mark == std::string_view::npos || mark + 2 > line.size())
+      return console_.show(STDOUT_FILENO, workers_[rank].label, line);
     const auto news = static_cast<News>(line[mark + 1]);
     line.remove_prefix(mark + 2);
-    if (news == News::output) console_.show(STDOUT_FILENO, rank, line);
+    if (news == News::output) console_.show(STDOUT_FILENO, workers_[rank].label, line);
     if (news == News::errors) on_errors(rank, line);
-    if (news == News::port && rank == 0 && workers_.back().pid == 0) start_the_rest(std::string(trim(line)));
+    if (news == News::port) on_port(rank, std::string(trim(line)));
     if (news == News::exited || news == News::victim)
       on_exit(rank, parse_number<int>(line).value_or(kLost), news == News::victim);
   }
 
   void on_errors(int rank, std::string_view line) {
-    console_.show(STDERR_FILENO, rank, line);
+    console_.show(STDERR_FILENO, workers_[rank].label, line);
     if (line.ends_with('\r')) return;
     auto& lines = workers_[rank].last_errors;
     lines.emplace_back(line);
@@ -182,6 +222,10 @@ class Launcher {
     workers_[rank].victim = victim;
     if (status == 0 || ending_) return;
     if (!failed_ || (workers_[*failed_].victim && !victim)) failed_ = rank;
+    const auto left = std::ranges::count_if(ranks(), [](const Worker& other) { return other.status.value_or(0) == 0; });
+    if (rank > 0 && rank < size_ && job_.min_workers > 0 && left >= job_.min_workers && !victim) {
+      return log(name_of(rank), " failed with status ", status, "; ", left, " workers are left");
+    }
     const double wait = victim ? kAfterVictim : kAfterFailure;
     terminate_at_ = terminate_at_ ? terminate_at_->within(wait) : Deadline(wait);
   }
@@ -202,6 +246,8 @@ class Launcher {
   }
 
   void give_orders() {
+    const bool ranks_have_ended = workers_[0].pid != 0 && std::ranges::none_of(ranks(), &Worker::running);
+    if (!ending_ && ranks_have_ended) end(Order::kill, 0);  // Servers keep nothing that is wanted now.
     if (!ending_ && terminate_at_ && terminate_at_->passed()) end(Order::terminate, std::min(job_.grace, kAfterSignal));
     if (kill_at_ && kill_at_->passed() && !killed_at_) {
       tell_all(Order::kill);
@@ -220,15 +266,14 @@ class Launcher {
   }
 
   int conclude() {
-    if (!failed_) return signal_ == 0 ? 0 : kSignalled + signal_;
+    if (!failed_ || !terminate_at_) return signal_ == 0 ? 0 : kSignalled + signal_;
     const Worker& worker = workers_[*failed_];
     const int status = worker.status.value_or(kLost);
-    const std::string& host = worker.placement.host;
     const bool signalled = status > kSignalled && status < kSignalled + NSIG && status != kTerminatedStatus;
-    log(net::rank_name(*failed_, host.empty() ? net::host_name() : host), " failed first, with status ", status,
+    log(name_of(*failed_), " failed first, with status ", status,
         signalled ? cat(" (", strsignal(status - kSignalled), ")") : "",
         worker.last_errors.empty() ? "" : "; its last words:");
-    for (const std::string& line : worker.last_errors) console_.show(STDERR_FILENO, *failed_, line);
+    for (const std::string& line : worker.last_errors) console_.show(STDERR_FILENO, worker.label, line);
     return status;
   }
 
@@ -239,7 +284,9 @@ class Launcher {
   std::string address_;
   std::string port_ = std::to_string(job_.port);
   std::map<std::string, std::string> folders_;  // By host.
-  std::vector<Worker> workers_;
+  std::vector<Worker> workers_;                 // The ranks, and then the servers.
+  int size_ = 0;
+  std::vector<std::string> servers_;
   std::optional<int> failed_;
   int signal_ = 0;
   bool ending_ = false;

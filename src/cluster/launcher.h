@@ -10,7 +10,10 @@ struct Launch {
   std::vector<std::string> command;
   int workers = 0;  ///< 0: one for each host.
   std::vector<std::string> hosts;
-  std::string sync;  ///< A folder to copy to every host and to run in.
+  int servers = 0;
+  std::vector<std::string> server_hosts;  ///< By default the servers take turns on the workers' hosts.
+  int min_workers = 0;                    ///< 0: all.
+  std::string sync;                       ///< A folder to copy to every host and to run in.
   std::map<std::string, std::string> variables;
   int port = 0;  ///< Of the rendezvous; 0 for any free one.
   bool pin = true;

@@ -77,6 +77,8 @@ class Shepherd {
     victim_file_ = net::Fd(memfd_create("covey-victim", MFD_CLOEXEC));
     command.variables[kVictimFileVariable] = cat("/proc/", getpid(), "/fd/", victim_file_.get());
     if (assignment_.choose_port) choose_port(command);
+    if (command.arguments.empty())
+      command.arguments = {own_executable(), "server", "--stay", "--port", command.variables["MASTER_PORT"]};
     divide_cores(command);
     // The search for the program goes by this process's own PATH.
     if (command.variables.contains("PATH")) setenv("PATH", command.variables["PATH"].c_str(), 1);

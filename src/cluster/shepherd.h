@@ -27,7 +27,7 @@ enum class News : char {
 };
 
 struct Assignment {
-  std::vector<std::string> command;
+  std::vector<std::string> command;  ///< Empty for a server, which is the shepherd's own program.
   std::string folder;
   std::map<std::string, std::string> variables;
   int local_rank = 0;

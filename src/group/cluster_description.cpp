@@ -54,6 +54,14 @@ std::map<std::string, Tasks> read_jobs(const json& cluster, const std::string& f
   return jobs;
 }
 
+// A server that its description does not list has no port, and learns so only if it is asked to serve.
+void place_server(const json& cluster, const json& index, const std::string& variable, GroupOptions& options) {
+  if (cluster.empty() || index.is_null()) return;
+  Tasks servers = read_jobs(cluster, variable + ": cluster")["ps"];
+  const int own = to_index(index, variable + ": task.index");
+  if (servers.contains(own)) set_endpoint(servers[own], cat(variable, ": cluster.ps[", own, "]"), options);
+}
+
 void place_worker(const json& cluster, const std::string& variable, const std::string& job, int index,
                   GroupOptions& options) {
   const std::string field = variable + ": cluster";
@@ -67,6 +75,9 @@ void place_worker(const json& cluster, const std::string& variable, const std::s
   }
   options.size = static_cast<int>(chief.size() + workers.size());
   options.rank = job == "chief" ? 0 : index + static_cast<int>(chief.size());
+  if (options.servers.empty()) {
+    for (const auto& [number, endpoint] : jobs["ps"]) options.servers.push_back(endpoint);
+  }
   std::string leader;
   options.one_host = true;
   for (const Tasks* tasks : {&chief, &workers}) {
@@ -100,6 +111,7 @@ bool read_cluster_description(const std::string& variable, const std::string& te
   const std::string job = canonical_job(task["type"].get<std::string>(), variable + ": task.type");
   if (job == "evaluator" || job == "ps") {
     options.role = job == "ps" ? Role::server : Role::evaluator;
+    if (job == "ps") place_server(cluster, task["index"], variable, options);
     return true;
   }
   if (task["index"].is_null()) fail(variable, ": task.index is missing");

@@ -123,6 +123,9 @@ GroupOptions discover_settings(const Environment& environment) {
     options.algorithm =
         parse_choice<Algorithm>("COVEY_ALGORITHM", *text, std::array{"auto", "ring", "doubling", "two-level"});
   }
+  if (const auto text = environment("COVEY_SERVERS")) options.servers = split(*text, ',');
+  for (GroupOptions parsed; const std::string& server : options.servers)
+    set_endpoint(server, "a server of COVEY_SERVERS", parsed);
   options.host = environment("COVEY_HOST").value_or("");
   return options;
 }

@@ -20,16 +20,20 @@ void destroy(net::Engine* engine) {
   delete engine;
 }
 
+net::PortRange ports_of(const GroupOptions& options) {
+  return {options.first_port, options.last_port, options.port > 0 ? options.port : -1};
+}
+
 net::Mesh connect(const GroupOptions& options) {
   try {
     return net::connect_mesh({.rank = options.rank,
                               .size = options.size,
                               .host = options.host,
-                              .ports = {options.first_port, options.last_port, options.port > 0 ? options.port : -1},
+                              .ports = ports_of(options),
                               .shared_memory = options.transport != Transport::tcp,
                               .timeout = options.timeout,
                               .interrupt = options.interrupt,
-                              .rendezvous = options.rendezvous ? options.rendezvous : make_tcp_rendezvous(options)});
+                              .rendezvous = options.rendezvous});
   } catch (const PeerError&) {
     mark_as_victim();
     throw;
@@ -44,8 +48,15 @@ Group init(const GroupOptions& options) {
   }
   GroupOptions named = options;
   if (named.host.empty()) named.host = net::host_name();
-  const net::Engine::Settings settings{
-      .timeout = options.timeout, .interrupt = options.interrupt, .on_peer_failure = mark_as_victim};
+  if (!named.rendezvous) named.rendezvous = make_tcp_rendezvous(named);
+  const net::Engine::Settings settings{.timeout = options.timeout,
+                                       .interrupt = options.interrupt,
+                                       .on_peer_failure = mark_as_victim,
+                                       .key = named.rendezvous->key(),
+                                       .ports = ports_of(options),
+                                       .start_timeout = options.start_timeout,
+                                       .shared_memory = options.transport != Transport::tcp,
+                                       .servers = options.servers};
   const std::shared_ptr<net::Engine> engine(new net::Engine(connect(named), settings), destroy);
   std::vector<int> members(options.size);
   std::iota(members.begin(), members.end(), 0);

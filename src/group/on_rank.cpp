@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "base/digest.h"
 #include "base/elements.h"
 #include "base/text.h"
 
@@ -27,6 +28,13 @@ std::string on_rank(const Group& group, int rank, const std::function<std::strin
   group.broadcast({result.data(), result.size(), DType::uint8}, rank);
   if (failed != 0) throw Error(result);
   return result;
+}
+
+bool is_alike_on_all(const Group& group, std::string_view own) {
+  const std::int64_t hash = checksum(own);
+  std::array extremes = {hash, -hash};
+  group.all_reduce(extremes, Op::max);
+  return extremes[0] == -extremes[1];
 }
 
 }  // namespace covey

@@ -14,13 +14,12 @@ namespace covey {
 namespace {
 
 using net::Address;
+using net::kKeyAdvice;
 using net::Socket;
 
 constexpr std::size_t kMaxCardBytes = 16 * kKiB;
 constexpr double kMessageSeconds = 5;
 constexpr double kFirstLogSeconds = 10;
-constexpr std::string_view kKeyAdvice =
-    "set COVEY_KEY to the same secret on every host (make one: openssl rand -hex 16)";
 
 struct Arrival {
   Socket socket;

@@ -50,6 +50,7 @@ class Control {
 
   /// What heartbeats say about this rank, and what the last one said about a peer.
   void set_inside_call(bool inside) { inside_call_.store(inside, std::memory_order_relaxed); }
+  [[nodiscard]] bool inside_call() const { return inside_call_.load(std::memory_order_relaxed); }
   [[nodiscard]] bool inside_call(int peer) const { return peers_[peer].inside_call; }
 
  private:

@@ -23,6 +23,15 @@ std::vector<std::string> names_of(const Mesh& mesh) {
   return names;
 }
 
+std::vector<std::string> addresses_of(const Mesh& mesh) {
+  std::vector<std::string> addresses(mesh.controls.size(), kLoopback);
+  for (std::size_t rank = 0; rank < addresses.size(); ++rank) {
+    if (!mesh.links[rank] || mesh.links[rank]->shares_memory()) continue;
+    addresses[rank] = mesh.controls[rank].peer_address().host();
+  }
+  return addresses;
+}
+
 bool grace_is_over(const std::optional<Clock::time_point>& since) {
   return since && seconds_since(*since) > kGraceSeconds;
 }
@@ -34,6 +43,7 @@ Engine::Engine(Mesh mesh, Settings settings)
       pid_(getpid()),
       settings_(std::move(settings)),
       names_(names_of(mesh)),
+      addresses_(addresses_of(mesh)),
       islands_(std::move(mesh.islands)),
       router_(rank_, mesh.generation, std::move(mesh.links), names_),
       control_(std::move(mesh.controls), settings_.timeout),
@@ -286,6 +296,21 @@ void Engine::abort(const std::string& reason) {
   fail_all(Failure::Kind::local, cat(names_[rank_], " gave up: ", reason));
 }
 
+void Engine::check(std::string_view during) {
+  const Lock lock(mutex_);
+  if (failure_) throw_failure(during);
+}
+
+void Engine::fail_through_peer(const std::string& reason) {
+  const Lock lock(mutex_);
+  fail_all(Failure::Kind::peer, reason);
+}
+
+void Engine::heed_interrupt() {
+  Lock lock(mutex_);
+  check_interrupt(lock);
+}
+
 void Engine::fail_all(Failure::Kind kind, const std::string& reason, bool tell_peers) {
   if (failure_) return;
   failure_ = {kind, reason};
@@ -309,11 +334,16 @@ void Engine::close() {
   Lock lock(mutex_);
   if (std::exchange(closed_, true)) return;
   const bool orderly = !failure_;
+  using Ending = Extension::Ending;
+  const Ending ending = !failure_                                ? Ending::orderly
+                        : failure_->kind == Failure::Kind::local ? Ending::own_fault
+                                                                 : Ending::peer_fault;
   fail_all(Failure::Kind::local, "the group is closed", false);
   if (orderly) control_.send_to_all(Notice::goodbye);
   router_.finish_writing();
   lock.unlock();
   if (progress_thread_.joinable()) progress_thread_.join();
+  if (extension) extension->close(ending);
   for (int peer = 0; orderly && peer < std::ssize(peers_); ++peer) {
     for (double pause = 1e-4; peer != rank_; pause = std::min(2 * pause, 0.02)) {
       lock.lock();

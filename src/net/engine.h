@@ -23,6 +23,20 @@ class Engine {
     Interrupt interrupt;
     /// Called once, when the engine fails through another rank's fault.
     std::function<void()> on_peer_failure;
+    /// The rest are for connections to servers.
+    std::string key;
+    PortRange ports;
+    double start_timeout = 300;
+    bool shared_memory = true;
+    std::vector<std::string> servers;
+  };
+
+  /// Something of a higher layer that ends with this rank's part in the job.
+  class Extension {
+   public:
+    enum class Ending : std::uint8_t { orderly, peer_fault, own_fault };
+    virtual ~Extension() = default;
+    virtual void close(Ending ending) = 0;
   };
 
   Engine(Mesh mesh, Settings settings);
@@ -43,7 +57,16 @@ class Engine {
   void abort(const std::string& reason);
   /// Says goodbye, and stays until peers have this rank's last frames and can need its regions no more.
   void close();
+  /// For waits outside the engine: these throw its failure, report one, and run the settings' interrupt.
+  void check(std::string_view during);
+  void fail_through_peer(const std::string& reason);
+  void heed_interrupt();
+
   [[nodiscard]] bool usable();
+  [[nodiscard]] bool is_inside_call() const { return control_.inside_call(); }
+  [[nodiscard]] const Settings& settings() const { return settings_; }
+  /// A numeric address that leads to that rank's host.
+  [[nodiscard]] const std::string& address_of(int rank) const { return addresses_[rank]; }
   /// For other ranks, since the start.
   [[nodiscard]] double seconds_waited();
 
@@ -53,6 +76,8 @@ class Engine {
   [[nodiscard]] int island(int rank) const { return islands_[rank]; }
   /// True in a child made by fork(), which has the engine's memory and none of its threads.
   [[nodiscard]] bool is_forked_copy() const;
+
+  std::unique_ptr<Extension> extension;
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -86,6 +111,7 @@ class Engine {
   int pid_;
   Settings settings_;
   std::vector<std::string> names_;
+  std::vector<std::string> addresses_;
   std::vector<int> islands_;
   Router router_;
   Control control_;

@@ -11,7 +11,10 @@ namespace covey::net {
 
 constexpr std::uint32_t kWireVersion = 1;
 
-enum class Purpose : std::uint32_t { rendezvous, control, data };
+enum class Purpose : std::uint32_t { rendezvous, control, data, server };
+
+constexpr std::string_view kKeyAdvice =
+    "set COVEY_KEY to the same secret on every host (make one: openssl rand -hex 16)";
 
 /// What a caller says about itself. The key's proof covers it.
 struct Hello {

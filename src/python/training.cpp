@@ -11,6 +11,7 @@
 #include <bit>
 #include <map>
 
+#include "covey/privacy.h"
 #include "python/bindings.h"
 #include "python/engine.h"
 #include "strategy/batch_norm.h"
@@ -67,7 +68,14 @@ void bind_values(nb::module_& module) {
   });
   nb::class_<Rule>(module, "Rule").def_prop_ro("state_names", &state_names);
   module.def("rule", &make_rule);
-  const nb::class_<TrainingOptions> options(module, "TrainingOptions");
+  nb::class_<TrainingOptions>(module, "TrainingOptions")
+      .def("set", &set_setting)
+      .def_prop_ro("is_synchronous", &is_synchronous)
+      .def_prop_ro("is_federated",
+                   [](const TrainingOptions& options) { return preset_of(options) == Preset::federated; });
+  module.def("setting_names", &setting_names);
+  module.def("privacy_epsilon", &privacy_epsilon, nb::arg("fraction"), nb::arg("noise"), nb::arg("rounds"),
+             nb::arg("delta"), "The epsilon that so many rounds of private federated training spend.");
   module.def("training_options",
              [](std::string strategy, const std::string& combine, double clip_norm, bool sync_batch_norm,
                 std::vector<double> shares, std::string mesh, std::vector<std::pair<std::string, std::string>> layout,
@@ -81,6 +89,8 @@ void bind_values(nb::module_& module) {
       .def_ro("applied", &StepResult::applied)
       .def_ro("planned", &StepResult::planned)
       .def_ro("stop", &StepResult::stop)
+      .def_ro("late", &StepResult::late)
+      .def_ro("exhausted", &StepResult::exhausted)
       .def_ro("samples", &StepResult::samples)
       .def_ro("loss", &StepResult::loss)
       .def_ro("gradient_norm", &StepResult::gradient_norm);
@@ -97,8 +107,9 @@ void bind_sampler(nb::module_& module) {
       .def_prop_ro("seed", [](const Sampler& sampler) { return sampler.options().seed; })
       .def_prop_ro("batches_per_epoch", &Sampler::batches_per_epoch);
   module.def("sampler", [](const Group& group, std::int64_t samples, std::int64_t batch_size, bool shuffle,
-                           std::uint64_t seed, bool drop_last, std::vector<double> shares) {
-    return Sampler(group.rank(), group.size(), samples, {batch_size, shuffle, seed, drop_last, std::move(shares)});
+                           std::uint64_t seed, bool drop_last, std::vector<double> shares, bool own_data) {
+    return Sampler(group.rank(), group.size(), samples,
+                   {batch_size, shuffle, seed, drop_last, std::move(shares), own_data});
   });
 }
 
@@ -127,6 +138,8 @@ void bind_engine(nb::module_& module) {
       .def("set_rules", forward(&Strategy::set_rules))
       .def("pass_weight", forward(&Strategy::pass_weight))
       .def("request_stop", forward(&Strategy::request_stop))
+      .def("was_asked_to_stop", forward(&Strategy::was_asked_to_stop))
+      .def("epsilon", forward(&Strategy::epsilon))
       .def("reduce_gradients", forward(&Strategy::reduce_gradients), WithoutGil())
       .def("gradients_are_reduced", forward(&Strategy::gradients_are_reduced))
       .def("step", forward(&Strategy::step), WithoutGil())
@@ -143,13 +156,13 @@ void bind_engine(nb::module_& module) {
       .def(
           "updates",
           [](const Engine& engine, std::size_t parameter) {
-            return engine.strategy->optimizer_state().updates.at(parameter);
+            return engine.strategy->optimizer_state().updates(parameter);
           },
           WithoutGil())
       .def(
           "set_updates",
           [](const Engine& engine, std::size_t parameter, std::int64_t count) {
-            engine.strategy->optimizer_state().updates.at(parameter) = count;
+            engine.strategy->optimizer_state().set_updates(parameter, count);
           },
           WithoutGil())
       .def(
@@ -185,10 +198,10 @@ void bind_engine(nb::module_& module) {
       "engine",
       [](const Group& group, Tensors parameters, Tensors buffers, const TrainingOptions& options,
          bool has_local_batch_norm, bool overlap_forward, std::vector<LayerDescription> layers, std::size_t threads,
-         std::uint64_t seed) {
+         std::uint64_t seed, bool has_own_optimizer) {
         return Engine{make_strategy(group,
                                     {std::move(parameters), std::move(buffers), has_local_batch_norm, overlap_forward,
-                                     std::move(layers), threads, seed},
+                                     std::move(layers), threads, seed, has_own_optimizer},
                                     options)};
       },
       WithoutGil());

@@ -15,8 +15,10 @@ class Arena {
   enum Half : std::uint8_t { weights, gradients };
 
   /// Copies the parameters in, but for those with no `data`. The framework then points its tensors at the arena.
-  explicit Arena(std::vector<Tensor> parameters);
+  /// `shared_weights` is another arena's, whose values then count.
+  explicit Arena(std::vector<Tensor> parameters, const std::shared_ptr<net::Memory>& shared_weights = {});
 
+  static std::size_t bytes_for(std::span<const Tensor> parameters);
   [[nodiscard]] std::size_t size() const { return parameters_.size(); }
   [[nodiscard]] std::size_t bytes() const { return offsets_.back(); }
   /// Its `data` is the weights in the arena.

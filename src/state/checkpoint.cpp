@@ -50,6 +50,11 @@ class SharedFile {
     }
   }
 
+  [[nodiscard]] bool has(const Tensor& tensor) const {
+    const auto found = entries_.find(tensor.name);
+    return found != entries_.end() && found->second.tensor.type() == tensor.type();
+  }
+
   void check_has_only(std::span<const Tensor> tensors) const {
     auto rest = entries_;
     for (const Tensor& tensor : tensors) rest.erase(tensor.name);
@@ -80,7 +85,7 @@ class SharedFile {
 };
 
 void load_optimizer(SharedFile& file, std::vector<Slot> slots, OptimizerState& optimizer) {
-  for (std::size_t parameter = 0; parameter < optimizer.updates.size(); ++parameter) {
+  for (std::size_t parameter = 0; parameter < optimizer.size(); ++parameter) {
     for (std::size_t index = 0; index < kStateSlots; ++index) optimizer.write(parameter, index, {});
   }
   std::vector<std::byte> whole;
@@ -98,8 +103,9 @@ void save_checkpoint(const std::filesystem::path& folder, const TrainingState& s
   const CheckpointFolder files(folder);
   const OptimizerState& optimizer = *state.optimizer;
   Manifest manifest{.step = state.step, .extra = state.extra};
-  for (std::size_t parameter = 0; parameter < optimizer.updates.size(); ++parameter) {
-    manifest.updates[optimizer.describe(parameter).name] = optimizer.updates[parameter];
+  std::vector<std::int64_t> updates(optimizer.size());
+  for (std::size_t parameter = 0; parameter < updates.size(); ++parameter) {
+    manifest.updates[optimizer.describe(parameter).name] = updates[parameter] = optimizer.updates(parameter);
   }
   if (state.sampler != nullptr) {
     manifest.data = {state.sampler->samples(), state.sampler->options().seed, state.sampler->position()};
@@ -111,10 +117,10 @@ void save_checkpoint(const std::filesystem::path& folder, const TrainingState& s
         const auto parameter = state.shards->parameter_at(state.model[index].data);
         parameter ? state.shards->read(*parameter, bytes.data()) : copy_to_row_major(state.model[index], bytes.data());
       });
-  const std::vector<Slot> slots = slots_in_use(state, optimizer.updates);
+  const std::vector<Slot> slots = slots_in_use(state, updates);
   std::vector<Tensor> tensors(slots.size());
   std::ranges::transform(slots, tensors.begin(), &Slot::tensor);
-  tensors.insert(tensors.end(), state.others.begin(), state.others.end());
+  for (const auto* more : {&state.others, &state.of_servers}) tensors.insert(tensors.end(), more->begin(), more->end());
   manifest.files[CheckpointFolder::kOptimizer] =
       safetensors::write(files.draft(CheckpointFolder::kOptimizer), tensors, [&](std::size_t index, auto bytes) {
         if (index >= slots.size()) return copy_to_row_major(tensors[index], bytes.data());
@@ -134,14 +140,17 @@ void load_checkpoint(const std::filesystem::path& folder, const Group& group, Tr
   SharedFile model(group, folder, manifest, CheckpointFolder::kModel);
   for (const Tensor& tensor : state.model) model.check_fits(tensor, "it was saved from another model");
   model.check_has_only(state.model);
-  if (state.sampler != nullptr && manifest.data && manifest.data->samples != state.sampler->samples()) {
+  // The position is rank 0's. Another's own data begins the same epoch anew.
+  const bool has_other_data = state.sampler != nullptr && state.sampler->options().own_data && group.rank() > 0;
+  if (state.sampler != nullptr && !has_other_data && manifest.data &&
+      manifest.data->samples != state.sampler->samples()) {
     fail(folder.string(), " was saved with a data set of ", manifest.data->samples, " samples, but this one has ",
          state.sampler->samples());
   }
 
   if (state.optimizer != nullptr) {
     SharedFile file(group, folder, manifest, CheckpointFolder::kOptimizer);
-    std::vector<std::int64_t> updates(state.optimizer->updates.size());
+    std::vector<std::int64_t> updates(state.optimizer->size());
     for (std::size_t parameter = 0; parameter < updates.size(); ++parameter) {
       const auto found = manifest.updates.find(state.optimizer->describe(parameter).name);
       if (found != manifest.updates.end()) updates[parameter] = found->second;
@@ -150,14 +159,21 @@ void load_checkpoint(const std::filesystem::path& folder, const Group& group, Tr
     for (const Slot& slot : slots) file.check_fits(slot.tensor, "it was saved with another optimizer");
     for (const Tensor& tensor : state.others) file.check_fits(tensor, "its manifest lists one");
     for (const Tensor& tensor : state.others) file.read(tensor);
+    if (!std::ranges::all_of(state.of_servers, [&](const Tensor& tensor) { return file.has(tensor); }))
+      state.of_servers.clear();
+    for (const Tensor& tensor : state.of_servers) file.read(tensor);
     load_optimizer(file, std::move(slots), *state.optimizer);
-    state.optimizer->updates = updates;
+    for (std::size_t parameter = 0; parameter < updates.size(); ++parameter)
+      state.optimizer->set_updates(parameter, updates[parameter]);
   }
   for (const Tensor& tensor : state.model) {
     const auto parameter = state.shards != nullptr ? state.shards->parameter_at(tensor.data) : std::nullopt;
     parameter ? state.shards->keep(*parameter, model.receive(tensor).data()) : model.read(tensor);
   }
-  if (state.sampler != nullptr && manifest.data) state.sampler->resume(manifest.data->seed, manifest.data->position);
+  if (state.sampler != nullptr && manifest.data) {
+    const auto [epoch, offset] = manifest.data->position;
+    state.sampler->resume(manifest.data->seed, {epoch, has_other_data ? 0 : offset});
+  }
   state.step = manifest.step;
   state.extra = manifest.extra;
   group.barrier();  // From here on, any rank may read the others' state.

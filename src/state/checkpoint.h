@@ -18,7 +18,8 @@ struct TrainingState {
   Shards* shards = nullptr;             ///< Stands in for those of the model's tensors that are split.
   Sampler* sampler = nullptr;
   std::int64_t step = 0;
-  std::string extra = "{}";  ///< JSON of the caller's own.
+  std::string extra = "{}";        ///< JSON of the caller's own.
+  std::vector<Tensor> of_servers;  ///< Their own rule's state. A load empties this unless the checkpoint has all of it.
 };
 
 /// Writes the whole state from this rank alone, between two steps.

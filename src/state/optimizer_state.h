@@ -1,46 +1,31 @@
 #pragma once
 
-#include "kernels/rule.h"
-#include "state/exposed.h"
-#include "state/slices.h"
+#include "kernels/update.h"
+#include "state/arena.h"
 
 namespace covey {
 
-/// The optimizer's state for the pieces that this rank owns. Between steps any rank can read all of it alone.
+/// An optimizer's state, wherever it is kept. Between steps any rank can read all of it alone. Every rank must make the
+/// same changes.
 class OptimizerState {
  public:
-  OptimizerState(std::shared_ptr<Communicator> communicator, std::uint64_t id, const Arena& arena,
-                 const Pieces& pieces);
+  explicit OptimizerState(const Arena& arena) : arena_(arena) {}
+  virtual ~OptimizerState() = default;
 
-  [[nodiscard]] std::array<std::byte*, kStateSlots> of(const Piece& piece) const;
-
+  [[nodiscard]] std::size_t size() const { return arena_.size(); }
   /// Describes one slot of a parameter's state as a whole, with `data` left null.
   [[nodiscard]] Tensor describe(std::size_t parameter) const;
-  /// Fills `whole` from all its owners.
-  void read(std::size_t parameter, std::size_t slot, std::span<std::byte> whole) const;
-  /// Keeps this rank's pieces of `whole`; zeros if that is empty.
-  void write(std::size_t parameter, std::size_t slot, std::span<const std::byte> whole);
-  /// Fetches this rank's pieces from the state of another plan, in which the parameter is not split.
-  void take_over(const OptimizerState& old, std::size_t parameter, std::size_t slot);
+  virtual void read(std::size_t parameter, std::size_t slot, std::span<std::byte> whole) const = 0;
+  /// An empty `whole` stands for zeros.
+  virtual void write(std::size_t parameter, std::size_t slot, std::span<const std::byte> whole) = 0;
+  /// A parameter that had no gradient is not updated.
+  [[nodiscard]] virtual std::int64_t updates(std::size_t parameter) const = 0;
+  virtual void set_updates(std::size_t parameter, std::int64_t count) = 0;
 
-  std::vector<std::int64_t> updates;  ///< By parameter, on every rank. One that had no gradient is not updated.
+ protected:
+  void check_fits(std::size_t parameter, std::size_t slot, std::size_t bytes) const;
 
- private:
-  struct Run {
-    int owner;
-    std::size_t in_whole;
-    std::size_t in_state;
-    std::size_t bytes;
-  };
-
-  [[nodiscard]] std::size_t place(const Piece& piece, std::size_t slot) const;
-  [[nodiscard]] std::vector<Run> runs(std::size_t parameter, std::size_t slot) const;
-  [[nodiscard]] Matrix as_whole(std::size_t parameter, std::size_t slot, std::span<const std::byte> bytes) const;
-
-  int rank_;
   const Arena& arena_;
-  const Pieces& pieces_;
-  Exposed memory_;
 };
 
 }  // namespace covey

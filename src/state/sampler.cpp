@@ -24,6 +24,11 @@ Sampler::Sampler(int rank, int size, std::int64_t samples, SamplerOptions option
   if (options_.batch_size < 1) fail("batch_size is ", options_.batch_size, "; it must be 1 or more");
   if (samples < 0 || rank < 0 || rank >= size)
     fail("no sampler for rank ", rank, " of ", size, " on ", samples, " samples");
+  if (options_.own_data) {
+    options_.shares.assign(size, 0);
+    options_.shares[rank] = 1;
+    fixed_ = true;
+  }
   options_.shares = normalise_shares(options_.shares, size);
   shares_[{}] = options_.shares;
 }

@@ -2,22 +2,20 @@
 
 #include <bit>
 #include <cmath>
-#include <numeric>
 
 #include "base/bytes.h"
 #include "base/digest.h"
 #include "base/log.h"
 #include "base/termination.h"
 #include "group/on_rank.h"
+#include "kernels/rule_codec.h"
 #include "strategy/drift.h"
-#include "strategy/rule_codec.h"
 
 namespace covey {
 namespace {
 
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 constexpr std::int64_t kStepsBetweenHashes = 256;
-constexpr std::size_t kStages = 16;
 
 bool is_active(const Report& report) { return report.intent != Intent::finish; }
 
@@ -27,7 +25,6 @@ AllReduce::AllReduce(const Group& group, const ModelDescription& model, Training
     : group_(group),
       communicator_(group.communicator()),
       options_(std::move(options)),
-      overlap_forward_(model.overlap_forward),
       warn_of_batch_norm_(model.has_local_batch_norm),
       // Local batch norm would give other results with other shares.
       balances_(options_.combine == Combine::mean && !model.has_local_batch_norm),
@@ -36,10 +33,11 @@ AllReduce::AllReduce(const Group& group, const ModelDescription& model, Training
       gradients_(worker_, options_.combine == Combine::mean),
       whole_layers_(worker_, gradients_),
       split_layers_(worker_, gradients_),
-      owner_(worker_),
+      owners_(has_plan(options_) || !is_synchronous(options_)
+                  ? make_peer_owners(worker_, model.overlap_forward)
+                  : make_server_owners(worker_, gradients_, model, options_)),
       tuner_(worker_, options_, model.overlap_forward),
       buffers_(group, model.buffers),
-      neighbours_(group.subgroup(worker_.replicas.near_ranks())),
       rules_(arena_.size()),
       loss_(kNaN),
       reports_(group.size()),
@@ -52,6 +50,12 @@ AllReduce::AllReduce(const Group& group, const ModelDescription& model, Training
     buffer_flags_.emplace_back(flags.last(buffers_.size()));
   }
   worker_.observer.begin_step();
+}
+
+PlanSummary AllReduce::plan(const std::optional<Cluster>& what_if) const {
+  if (!has_plan(options_))
+    fail("only strategies auto, hybrid and allreduce have a plan, and this is ", options_.strategy);
+  return tuner_.summary(what_if);
 }
 
 void AllReduce::set_batch(double rows, double total, Sampler* sampler) {
@@ -117,6 +121,7 @@ void AllReduce::swap_reports(Intent intent, double next_samples) {
   const auto message = std::span(messages_).subspan(group_.rank() * length, length);
   Report own;
   gradients_.describe(intent, own, message.subspan(sizeof own, arena_.size()));
+  owners_->describe(own, message.subspan(sizeof own, arena_.size()), rules_);
   own.stop = stop_ || sigterm_received();
   own.rules_hash = rules_hash_;
   own.edits_hash = edits_hash_;
@@ -141,7 +146,11 @@ void AllReduce::swap_reports(Intent intent, double next_samples) {
 }
 
 Contributions AllReduce::contributions(bool reduced) const {
-  return {.combine = options_.combine, .weights = weights_, .forms = gradient_forms_, .reduced = reduced};
+  return {.combine = options_.combine,
+          .weights = weights_,
+          .forms = gradient_forms_,
+          .reduced = reduced,
+          .reports = reports_};
 }
 
 // Workers that looked at the combined gradient may have changed it, as clipping does. The others have not.
@@ -155,7 +164,7 @@ Contributions AllReduce::reduced_contributions() {
   weights_[rank] = 1;
   if (rank == group_.rank()) gradients_.offer_all();
   worker_.fence();
-  return {.weights = weights_, .forms = gradient_forms_};
+  return {.weights = weights_, .forms = gradient_forms_, .reports = reports_};
 }
 
 void AllReduce::serve_reduce() {
@@ -164,11 +173,9 @@ void AllReduce::serve_reduce() {
   if (worker_.now().compressed) worker_.fence();  // Owners are about to overwrite what the errors are taken from.
   const Contributions from = contributions(false);
   std::vector<std::uint8_t> used(arena_.size());
-  for (std::size_t parameter = 0; parameter < arena_.size(); ++parameter) {
+  for (std::size_t parameter = 0; parameter < arena_.size(); ++parameter)
     used[parameter] = Owner::is_used(from, parameter);
-    if (used[parameter] != 0) owner_.publish_gradient(from, parameter);
-  }
-  worker_.fence();
+  owners_->publish_gradients(from);
   gradients_.become_reduced(used);
 }
 
@@ -179,11 +186,12 @@ StepResult AllReduce::serve_step(bool reduced) {
   buffers_.merge(buffer_flags_, per_rank_);
   StepResult result = apply(reduced);
   gradients_.end_step();
+  owners_->end_step();
   loss_ = kNaN;
   looked_ = false;
   ++steps_;
   const double batch = balancer_.after_step(reports_);
-  result.planned = tuner_.after_step({reports_, rules_, update_seconds_, reduced, batch});
+  result.planned = tuner_.after_step({reports_, rules_, owners_->update_seconds(), reduced, batch});
   worker_.observer.begin_step();
   return result;
 }
@@ -212,11 +220,10 @@ StepResult AllReduce::apply(bool reduced) {
     const Contributions from = reduced ? reduced_contributions() : contributions(false);
     double scale = 1;
     if (options_.clip_norm > 0) {
-      constexpr double kTorchEpsilon = 1e-6;
-      result.gradient_norm = gradient_norm(from);
-      scale = std::min(1.0, options_.clip_norm / (result.gradient_norm + kTorchEpsilon));
+      result.gradient_norm = owners_->gradient_norm(from, rules_);
+      scale = clipping_factor(result.gradient_norm, options_.clip_norm);
     }
-    update(from, scale);
+    owners_->update(from, rules_, scale);
   }
   for (const Report& report : reports_) result.samples += report.contributes() ? report.samples_seen : 0;
   return result;
@@ -272,45 +279,6 @@ bool AllReduce::log_exceptions(bool reduced) {
   return finite;
 }
 
-double AllReduce::gradient_norm(const Contributions& from) {
-  std::array own = {0.0};
-  for (std::size_t parameter = 0; parameter < arena_.size(); ++parameter) {
-    const bool updated = rules_[parameter].kind != Rule::Kind::none && Owner::is_used(from, parameter);
-    if (updated) own[0] += owner_.squared_norm(from, parameter);
-  }
-  worker_.fence(own, per_rank_);
-  return std::sqrt(std::accumulate(per_rank_.begin(), per_rank_.end(), 0.0));
-}
-
-void AllReduce::update(const Contributions& from, double scale) {
-  const Arrangement& now = worker_.now();
-  const bool overlap = overlap_forward_ && worker_.replicas.any_far() && !now.compressed;
-  const auto is_updated = [&](std::size_t parameter) {
-    return rules_[parameter].kind != Rule::Kind::none && Owner::is_used(from, parameter);
-  };
-  const double began = thread_seconds();  // Not the clock, on which sending the new weights shows too.
-  net::Regions& regions = communicator_->engine().regions();
-  regions.synchronise();
-  std::size_t first = 0;
-  for (std::size_t parameter = 0; parameter < arena_.size(); ++parameter) {
-    if (is_updated(parameter)) {
-      owner_.update(from, parameter, rules_[parameter], scale);
-      regions.synchronise();
-    }
-    const std::size_t staged = arena_.offsets()[parameter + 1] - arena_.offsets()[first];
-    if (overlap && (staged > arena_.bytes() / kStages || parameter + 1 == arena_.size())) {
-      worker_.arrivals.expect(first, communicator_->start(communicator_->fence(worker_.number)));
-      first = parameter + 1;
-    }
-  }
-  update_seconds_ = thread_seconds() - began;
-  // Neighbours read this worker's gradients in place, so they must be done before it may write new ones.
-  overlap ? neighbours_.barrier() : worker_.fence();
-  for (std::size_t parameter = 0; now.compressed && parameter < arena_.size(); ++parameter) {
-    if (now.is_compressed(parameter) && is_updated(parameter)) now.compressed->take_changes(parameter);
-  }
-}
-
 void AllReduce::retire() {
   retired_ = true;
   balancer_.use(nullptr);
@@ -319,7 +287,7 @@ void AllReduce::retire() {
 
 OptimizerState& AllReduce::optimizer_state() {
   worker_.arrivals.wait_for_all();
-  return worker_.now().state;
+  return owners_->state();
 }
 
 void AllReduce::prepare(TrainingState& state) {
@@ -338,10 +306,14 @@ void AllReduce::save(const std::filesystem::path& folder, TrainingState state) {
 std::string AllReduce::load(const std::filesystem::path& folder, TrainingState state) {
   prepare(state);
   load_checkpoint(folder, group_, state);
-  steps_ = state.step;
+  resume_from(state);
+  return std::move(state.extra);
+}
+
+void AllReduce::resume_from(const TrainingState& loaded) {
+  steps_ = loaded.step;
   buffers_.remember();
   if (worker_.now().compressed) worker_.now().compressed->forget_errors();
-  return std::move(state.extra);
 }
 
 }  // namespace covey

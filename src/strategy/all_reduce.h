@@ -1,15 +1,16 @@
 #pragma once
 
+#include "strategy/balancer.h"
 #include "strategy/buffers.h"
 #include "strategy/local_gradients.h"
-#include "strategy/owner.h"
+#include "strategy/owners.h"
 #include "strategy/strategy.h"
 #include "strategy/tuner.h"
 
 namespace covey {
 
-/// Synchronous training in which the workers themselves own the pieces: `allreduce`, and with a plan `auto` and
-/// `hybrid`.
+/// Synchronous training. Under `allreduce`, and with a plan `auto` and `hybrid`, the workers themselves own the pieces;
+/// under `reduction-server` and `parameter-server`, servers do.
 ///
 /// A step is: offer gradients (during the backward pass), swap reports, update and publish the owned pieces, and
 /// wait for the others' pieces. The swap of reports is the commit point: no weight or state changes before it.
@@ -20,9 +21,7 @@ class AllReduce final : public Strategy {
   [[nodiscard]] const Arena& arena() const override { return arena_; }
   WholeLayers& whole_layers() override { return whole_layers_; }
   SplitLayers& split_layers() override { return split_layers_; }
-  [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if) const override {
-    return tuner_.summary(what_if);
-  }
+  [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if) const override;
   void gradient_ready(std::size_t parameter, bool known_finite) override { gradients_.ready(parameter, known_finite); }
   void gradient_changed(std::size_t parameter) override { gradients_.changed(parameter); }
   void gradient_dropped(std::size_t parameter) override { gradients_.dropped(parameter); }
@@ -41,6 +40,7 @@ class AllReduce final : public Strategy {
   void set_rules(std::vector<Rule> rules) override;
   void move_buffers(std::span<const std::span<std::byte>> places) override { buffers_.move(places); }
   void request_stop() override { stop_ = true; }
+  [[nodiscard]] bool was_asked_to_stop() const override { return std::ranges::any_of(reports_, &Report::stop); }
 
   void reduce_gradients() override;
   [[nodiscard]] bool gradients_are_reduced() const override { return gradients_.reduced(); }
@@ -55,6 +55,10 @@ class AllReduce final : public Strategy {
   void save(const std::filesystem::path& folder, TrainingState state) override;
   std::string load(const std::filesystem::path& folder, TrainingState state) override;
 
+  /// For a strategy that saves and loads on this one's behalf.
+  void prepare(TrainingState& state);
+  void resume_from(const TrainingState& loaded);
+
  private:
   std::optional<StepResult> negotiate(Intent intent, double next_samples = 0);
   void swap_reports(Intent intent, double next_samples);
@@ -66,14 +70,10 @@ class AllReduce final : public Strategy {
   void commit_compression_errors();
   void agree_on_rules();
   bool log_exceptions(bool reduced);
-  double gradient_norm(const Contributions& from);
-  void update(const Contributions& from, double scale);
-  void prepare(TrainingState& state);
 
   Group group_;
   std::shared_ptr<Communicator> communicator_;
   TrainingOptions options_;
-  bool overlap_forward_;
   bool warn_of_batch_norm_;
   bool balances_;
   Worker worker_;
@@ -81,11 +81,10 @@ class AllReduce final : public Strategy {
   LocalGradients gradients_;
   WholeLayers whole_layers_;
   SplitLayers split_layers_;
-  Owner owner_;
+  std::unique_ptr<Owners> owners_;
   Tuner tuner_;
   Balancer balancer_;
   Buffers buffers_;
-  Group neighbours_;
 
   std::vector<Rule> rules_;
   std::uint32_t rules_hash_ = 0;
@@ -93,7 +92,6 @@ class AllReduce final : public Strategy {
   std::int64_t steps_ = 0;
   double loss_;
   bool stop_ = false;
-  double update_seconds_ = 0;
   bool looked_ = false;
   bool retired_ = false;
   bool standing_in_ = false;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "plan/plan.h"
-#include "state/optimizer_state.h"
+#include "state/owned_state.h"
 #include "state/shards.h"
 #include "strategy/compressed_exchange.h"
 #include "strategy/ledger.h"
@@ -15,7 +15,9 @@ struct Arrangement {
               plan::Plan chosen, const Arena& arena, const Replicas& replicas, Compression compression);
 
   [[nodiscard]] const Holding& holding(std::size_t parameter) const { return pieces.holdings.at(parameter); }
-  [[nodiscard]] bool is_compressed(std::size_t parameter) const { return exchanges[parameter] != &dense; }
+  [[nodiscard]] bool is_compressed(std::size_t parameter) const {
+    return compressed && exchanges[parameter] == compressed.get();
+  }
 
   plan::Plan plan;
   Pieces pieces;
@@ -24,7 +26,7 @@ struct Arrangement {
   std::unique_ptr<CompressedExchange> compressed;
   std::vector<GradientExchange*> exchanges;  ///< By parameter.
   Ledger ledger;
-  OptimizerState state;
+  OwnedState state;
   Shards shards;
 };
 

@@ -15,6 +15,7 @@ class Buffers {
   Buffers(Group group, std::vector<Tensor> tensors);
 
   [[nodiscard]] std::size_t size() const { return tensors_.size(); }
+  [[nodiscard]] const std::vector<Tensor>& tensors() const { return tensors_; }
   void move(std::span<const std::span<std::byte>> places);
   /// Works on its own copies from now on.
   void let_go();

@@ -127,7 +127,7 @@ void Owner::update(const Contributions& from, std::size_t parameter, const Rule&
   const Holding& holding = now.holding(parameter);
   const bool lossy = now.is_compressed(parameter);
   const bool publishes = holding.kind == Holding::Kind::sliced && !lossy;
-  const std::int64_t step = ++now.state.updates[parameter];
+  const std::int64_t step = now.state.count_update(parameter);
   now.shards.settle(parameter);
   now.shards.forget_gathered(parameter);
   for_each_owned(from, parameter, [&](Bench& bench, std::size_t index, kernels::Gradient gradient) {

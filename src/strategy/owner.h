@@ -13,6 +13,7 @@ struct Contributions {
   std::span<const double> weights;                       ///< By rank.
   std::span<const std::span<const std::uint8_t>> forms;  ///< A `GradientForm`, by rank and then by parameter.
   bool reduced = false;                                  ///< Each worker's own arena holds the combined gradient.
+  std::span<const Report> reports;
 };
 
 /// One worker's work on the pieces that it owns.

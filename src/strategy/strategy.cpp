@@ -6,19 +6,19 @@
 #include "base/digest.h"
 #include "base/environment.h"
 #include "base/text.h"
+#include "covey/serve.h"
 #include "group/on_rank.h"
-#include "strategy/all_reduce.h"
+#include "strategy/asynchronous.h"
 
 namespace covey {
 namespace {
-
-constexpr std::array<std::string_view, 3> kStrategies = {"auto", "allreduce", "hybrid"};
 
 std::string summarise(const ModelDescription& model, const TrainingOptions& options) {
   std::string summary = cat("strategy ", options.strategy, ", combine ", static_cast<int>(options.combine),
                             ", clip_norm ", options.clip_norm, ", sync_batch_norm ", options.sync_batch_norm,
                             ", overlap_forward ", model.overlap_forward, ", shares [", join(options.shares),
                             "], mesh '", options.mesh, "', compression ", static_cast<int>(options.compression));
+  summary += describe_settings(options);
   for (const auto& [pattern, choice] : options.layout) summary += cat("\nthe layout ", pattern, " = ", choice);
   for (const LayerDescription& layer : model.layers) summary += cat("\na layer ", layer.name);
   for (const auto* tensors : {&model.parameters, &model.buffers}) {
@@ -68,15 +68,19 @@ Compression parse_compression(std::string_view name) {
   return parse_choice<Compression>("compression", name, std::array{"none", "bfloat16", "int8"});
 }
 
-void check_strategy_name(std::string_view name) { parse_choice<int>("strategy", name, kStrategies); }
-
 std::unique_ptr<Strategy> make_strategy(const Group& group, const ModelDescription& model,
                                         const TrainingOptions& options) {
+  if (group.role() == Role::server && may_use_servers_apart(options)) {
+    GroupOptions own = discover();
+    own.interrupt = group.communicator()->engine().settings().interrupt;
+    serve(own);
+    std::exit(0);
+  }
   if (group.role() != Role::worker) {
     fail("this task is ", group.role() == Role::evaluator ? "an evaluator" : "a parameter server",
          " in its cluster description, and only chiefs and workers train");
   }
-  check_strategy_name(options.strategy);
+  check_options(options, group.size());
   if (!std::isfinite(options.clip_norm) || options.clip_norm < 0) {
     fail("clip_norm is ", options.clip_norm, "; it must be above 0, or 0 for no clipping");
   }
@@ -87,7 +91,15 @@ std::unique_ptr<Strategy> make_strategy(const Group& group, const ModelDescripti
   }
   check_all_alike(group, summarise(model, options));
   net::keep_freed_memory();
-  return std::make_unique<AllReduce>(group, model, options);
+  if (is_synchronous(options)) return std::make_unique<AllReduce>(group, model, options);
+  switch (preset_of(options)) {
+    case Preset::parameter_server: return make_parameter_server(group, model, options);
+    case Preset::downpour: return make_downpour(group, model, options);
+    case Preset::hogwild: return make_hogwild(group, model, options);
+    case Preset::distributed_hogwild: return make_distributed_hogwild(group, model, options);
+    case Preset::local_sgd: return make_local_sgd(group, model, options);
+    default: return make_federated(group, model, options);
+  }
 }
 
 }  // namespace covey

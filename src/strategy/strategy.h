@@ -7,6 +7,7 @@
 #include "covey/plan.h"
 #include "covey/training.h"
 #include "state/checkpoint.h"
+#include "strategy/settings.h"
 #include "strategy/split_layers.h"
 #include "strategy/whole_layers.h"
 
@@ -49,6 +50,8 @@ class Strategy {
   /// Tells where the buffers are now, if the framework may have moved them.
   virtual void move_buffers(std::span<const std::span<std::byte>> places) = 0;
   virtual void request_stop() = 0;
+  /// Whether the last step, or the end of standing in, brought word that some worker was asked to stop.
+  [[nodiscard]] virtual bool was_asked_to_stop() const = 0;
 
   /// Replaces the local gradients with the combined ones. The other workers may call this too, or step().
   virtual void reduce_gradients() = 0;
@@ -57,7 +60,8 @@ class Strategy {
   virtual StepResult step() = 0;
   /// Updates the split parameters alone, and drops their gradients.
   virtual StepResult step_split_layers() = 0;
-  /// For a worker with no batches left: takes part in the others' next step, or returns nothing once all are here.
+  /// For a worker with no batches left: takes part in the others' next step, or returns nothing once all are here. All
+  /// then have the same weights.
   virtual std::optional<StepResult> stand_in() = 0;
   /// The framework is going away. stand_in() still works, and touches none of its memory.
   virtual void retire() = 0;
@@ -65,6 +69,8 @@ class Strategy {
   virtual void wait_for_weights(std::size_t parameter) = 0;
 
   [[nodiscard]] virtual std::int64_t steps() const = 0;
+  /// Of privacy, spent so far; NaN where none is promised.
+  [[nodiscard]] virtual double epsilon() const { return std::numeric_limits<double>::quiet_NaN(); }
   virtual OptimizerState& optimizer_state() = 0;
   /// `state` gives the model, sampler and extra. Only rank 0 writes; on other ranks this returns at once.
   virtual void save(const std::filesystem::path& folder, TrainingState state) = 0;
@@ -72,11 +78,8 @@ class Strategy {
   virtual std::string load(const std::filesystem::path& folder, TrainingState state) = 0;
 };
 
-/// Collective. Every worker starts from rank 0's weights and buffers.
+/// Collective. Every worker starts from rank 0's weights and buffers. A `ps` task serves them instead, and then exits.
 std::unique_ptr<Strategy> make_strategy(const Group& group, const ModelDescription& model,
                                         const TrainingOptions& options);
-
-/// Refuses a name that is not a strategy.
-void check_strategy_name(std::string_view name);
 
 }  // namespace covey

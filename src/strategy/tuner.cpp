@@ -8,6 +8,7 @@
 #include "plan/planner.h"
 #include "plan/words.h"
 #include "state/shares.h"
+#include "strategy/settings.h"
 #include "strategy/survey.h"
 
 namespace covey {
@@ -44,7 +45,7 @@ void merge(plan::Use& all, const plan::Use& one, std::size_t parameters) {
 
 Tuner::Tuner(Worker& worker, const TrainingOptions& options, bool overlap_forward)
     : worker_(worker),
-      plans_((lower(options.strategy) != "allreduce" || worker.group.size() == 1) &&
+      plans_(has_plan(options) && (lower(options.strategy) != "allreduce" || worker.group.size() == 1) &&
              !plan::is_laid_out(worker.model, options)),
       profile_{.overlaps = overlap_forward,
                .may_choose = lower(options.strategy) != "allreduce",
@@ -158,29 +159,6 @@ PlanSummary Tuner::summary(const std::optional<Cluster>& what_if) const {
   if (!measured) fail("a prediction needs ", kWatchedSteps, " steps to measure; there have been ", steps_);
   const plan::Profile imagined = plan::imagine(profile_, *what_if);
   return plan::summarise(worker_.model, plan::choose(worker_.model, imagined), &imagined);
-}
-
-void Balancer::describe(Report& report) const {
-  if (sampler_ == nullptr || report.rows == 0) return;
-  const SamplerOptions& options = sampler_->options();
-  report.sampler = mix(mix(options.seed, options.batch_size), sampler_->samples());
-  for (const double share : sampler_->latest_shares())
-    report.sampler = mix(report.sampler, std::bit_cast<std::uint64_t>(share));
-  report.sampler |= 1U;
-  report.dealt = sampler_->dealt();
-}
-
-double Balancer::after_step(std::span<const Report> reports) {
-  if (reports[0].sampler == 0 || find_dissent(reports, &Report::sampler, [](const Report&) { return true; })) return 0;
-  std::vector<double> seconds_per_row(reports.size());
-  std::ranges::transform(reports, seconds_per_row.begin(),
-                         [](const Report& report) { return report.busy / report.rows; });
-  const std::int64_t batch = sampler_->options().batch_size;
-  if (auto shares = balance_.observe(std::move(seconds_per_row), sampler_->latest_shares(), batch)) {
-    // Loaders fetch ahead, each as far as it likes.
-    sampler_->reshare(std::ranges::max(reports, {}, &Report::dealt).dealt, std::move(*shares));
-  }
-  return static_cast<double>(batch);
 }
 
 }  // namespace covey

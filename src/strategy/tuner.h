@@ -2,7 +2,6 @@
 
 #include "covey/plan.h"
 #include "covey/sampler.h"
-#include "plan/balance.h"
 #include "strategy/report.h"
 #include "strategy/worker.h"
 
@@ -43,20 +42,6 @@ class Tuner {
   int steps_ = 0;
   Watched quickest_;
   plan::Profile profile_;
-};
-
-/// Moves the shares of a sampler's batches to match the workers' speeds.
-class Balancer {
- public:
-  /// Null for none. It must live until the next call.
-  void use(Sampler* sampler) { sampler_ = sampler != nullptr && !sampler->has_fixed_shares() ? sampler : nullptr; }
-  void describe(Report& report) const;
-  /// Every worker calls it with the same reports. Returns the global batch's size, or 0 if it cannot be moved.
-  double after_step(std::span<const Report> reports);
-
- private:
-  Sampler* sampler_ = nullptr;
-  plan::Balance balance_;
 };
 
 }  // namespace covey

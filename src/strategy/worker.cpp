@@ -4,6 +4,7 @@
 
 #include "base/bytes.h"
 #include "plan/layout.h"
+#include "strategy/settings.h"
 #include "strategy/survey.h"
 
 namespace covey {
@@ -90,11 +91,14 @@ Worker::Worker(const Group& workers, const ModelDescription& description, const 
       number(communicator->next_optimizer()),
       threads(std::max<std::size_t>(1, description.threads)),
       model(as_matrices(description)),
-      arena(description.parameters),
+      arena(description.parameters, description.shared_weights),
       replicas(communicator, mix(mix(communicator->context(), number), 0), arena),
       observer(communicator->engine(), arena.size()),
       compression_(options.compression) {
   plan::Plan first = plan::lay_out(model, options, group.size());
+  // Reducers return the sum to every worker, and each updates the whole.
+  if (preset_of(options) == Preset::reduction_server && group.size() > 1)
+    std::ranges::fill(first.placements, plan::Placement{plan::Choice::mirrored});
   if (first.splits_any() && options.shares.empty()) {
     double bytes = 0;
     for (std::size_t parameter = 0; parameter < model.size(); ++parameter) {
@@ -142,10 +146,10 @@ void Worker::start_from_rank_zero(std::uint64_t seed) {
 void Worker::rearrange(plan::Plan plan, std::span<const Rule> rules) {
   arrivals.wait_for_all();
   auto next = arrange(std::move(plan));
-  next->state.updates = now().state.updates;
   for (std::size_t parameter = 0; parameter < arena.size(); ++parameter) {
+    next->state.set_updates(parameter, now().state.updates(parameter));
     const auto names = state_names(rules[parameter]);
-    for (std::size_t slot = 0; slot < kStateSlots && next->state.updates[parameter] > 0; ++slot) {
+    for (std::size_t slot = 0; slot < kStateSlots && next->state.updates(parameter) > 0; ++slot) {
       if (!names[slot].empty()) next->state.take_over(now().state, parameter, slot);
     }
     if (next->holding(parameter).is_split()) next->shards.keep(parameter, arena.parameter(parameter).data);

@@ -26,6 +26,8 @@ struct ModelDescription {
   std::vector<LayerDescription> layers;
   std::size_t threads = 1;  ///< That the framework computes with.
   std::uint64_t seed = 0;
+  bool has_own_optimizer = false;  ///< The adapter gives no rules, and updates the weights after each step.
+  std::shared_ptr<net::Memory> shared_weights;  ///< Another worker's, to use in place of this one's own.
 };
 
 /// One worker's model, and where its plan puts it. The parts of a synchronous strategy share this.

@@ -3,13 +3,19 @@
 #include "base/log.h"
 #include "base/termination.h"
 #include "covey/torch.h"
+#include "group/on_rank.h"
 #include "torch/binding.h"
 
 namespace covey::torch {
 
 struct Optimizer::State {
   State(Group workers, ::torch::nn::Module& model, const TrainingOptions& options)
-      : group(std::move(workers)), binding(group, model, options), shares(options.shares), group_of(binding.size()) {}
+      : group(std::move(workers)),
+        binding(group, model, options),
+        shares(options.shares),
+        synchronous(is_synchronous(options)),
+        federated(preset_of(options) == Preset::federated),
+        group_of(binding.size()) {}
 
   [[nodiscard]] Strategy& strategy() const { return binding.strategy(); }
   [[nodiscard]] double factor() const { return schedule ? schedule(strategy().steps()) : 1; }
@@ -32,11 +38,16 @@ struct Optimizer::State {
 
   void after_step(const StepResult& result) {
     binding.mark_updated();
-    if (!result.stop || sigterm_folder.empty()) return;
+    if (result.stop) exit_if_saving();
+  }
+
+  void exit_if_saving() {
+    if (sigterm_folder.empty()) return;
+    while (!synchronous && strategy().stand_in()) continue;
     strategy().save(sigterm_folder, for_checkpoint("{}"));
     if (group.rank() == 0)
       log("stopped on request after step ", strategy().steps(), "; saved to ", sigterm_folder.string());
-    group.barrier();
+    if (!federated) group.barrier();
     group.close();
     std::exit(kTerminatedStatus);
   }
@@ -44,6 +55,8 @@ struct Optimizer::State {
   Group group;
   Binding binding;
   std::vector<double> shares;
+  bool synchronous;
+  bool federated;
   std::vector<Rule> rules;
   std::vector<std::optional<std::size_t>> group_of;
   std::function<double(std::int64_t)> schedule;
@@ -57,7 +70,7 @@ Optimizer::~Optimizer() {
   if (!state_ || std::uncaught_exceptions() > 0) return;
   try {
     net::Engine& engine = state_->group.communicator()->engine();
-    if (!engine.is_forked_copy() && engine.usable()) join();
+    if (!engine.is_forked_copy() && (engine.usable() || state_->federated)) join();
   } catch (const std::exception& error) {
     log(error.what());
   }
@@ -102,6 +115,9 @@ Optimizer::NoSync Optimizer::no_sync() {
 void Optimizer::join() {
   state_->bring_up_to_date();
   while (const auto result = state_->strategy().stand_in()) state_->after_step(*result);
+  if (state_->synchronous) return;
+  state_->binding.mark_updated();
+  if (was_asked_to_stop()) state_->exit_if_saving();
 }
 
 Rule& Optimizer::rule(std::size_t group) {
@@ -151,6 +167,10 @@ void Optimizer::save_on_sigterm(const std::filesystem::path& folder) {
 
 void Optimizer::request_stop() { state_->strategy().request_stop(); }
 
+bool Optimizer::was_asked_to_stop() const { return state_->strategy().was_asked_to_stop(); }
+
+double Optimizer::epsilon() const { return state_->strategy().epsilon(); }
+
 Optimizer distribute(const Group& group, ::torch::nn::Module& model, const Rule& rule, const TrainingOptions& options) {
   return distribute(group, model, std::vector<ParameterGroup>{{model.parameters(), rule}}, options);
 }
@@ -180,11 +200,21 @@ std::string load_weights(const Group& group, ::torch::nn::Module& model, const s
 
 Loader::Loader(Optimizer& optimizer, ::torch::Tensor inputs, ::torch::Tensor targets, SamplerOptions options)
     : optimizer_(&optimizer),
-      sampler_(&optimizer.use_sampler(inputs.size(0), std::move(options))),
+      sampler_(&optimizer.use_sampler(inputs.size(0), fitted(optimizer, inputs, std::move(options)))),
       inputs_(std::move(inputs)),
       targets_(std::move(targets)) {
   if (inputs_.size(0) != targets_.size(0))
     fail("there are ", inputs_.size(0), " inputs and ", targets_.size(0), " targets");
+}
+
+// Federated clients that all have the same data divide it, as other workers do.
+SamplerOptions Loader::fitted(const Optimizer& optimizer, const ::torch::Tensor& inputs, SamplerOptions options) {
+  if (!optimizer.state_->federated || options.own_data) return options;
+  const at::Tensor first = inputs.slice(0, 0, 64).contiguous();
+  options.own_data = !is_alike_on_all(
+      optimizer.state_->group,
+      cat(inputs.size(0), std::string_view(static_cast<const char*>(first.data_ptr()), first.nbytes())));
+  return options;
 }
 
 Loader::Batch Loader::next() {

@@ -19,7 +19,8 @@ Evaluation evaluate(const Group& group, Learner& learner, const Dataset& data, c
   std::array<double, 3> sums{};
   auto& [loss, metric, count] = sums;
   Sampler sampler(group.rank(), group.size(), std::ssize(test.indices),
-                  {.batch_size = job.sampling.batch_size, .shares = job.training.shares});
+                  {.batch_size = job.sampling.batch_size,
+                   .shares = group.size() > 1 ? job.training.shares : std::vector<double>()});
   while (auto share = sampler.next()) {
     for (std::int64_t& index : share->indices) index = test.indices[index];
     const std::vector<float> outputs = learner.infer(*test.samples, share->indices);

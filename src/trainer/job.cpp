@@ -5,7 +5,7 @@
 #include "base/elements.h"
 #include "base/files.h"
 #include "kernels/rule.h"
-#include "strategy/strategy.h"
+#include "strategy/settings.h"
 #include "trainer/section.h"
 
 namespace covey::trainer {
@@ -93,8 +93,11 @@ void read_schedule(const Section& schedule, Job& job) {
 }
 
 void read_training(const Section& train, Job& job) {
-  train.allow({"epochs", "batch_size", "accumulate", "seed", "shuffle", "strategy", "combine", "shares",
-               "sync_batch_norm", "save_every_seconds", "mesh", "layout", "compression", "variable_batch"});
+  Section::Keys keys = {
+      "epochs", "batch_size",      "accumulate",         "seed", "shuffle", "strategy",    "combine",
+      "shares", "sync_batch_norm", "save_every_seconds", "mesh", "layout",  "compression", "variable_batch"};
+  std::ranges::copy(setting_names(), std::back_inserter(keys));
+  train.allow(keys);
   job.train_place = train.place("");
   job.epochs = train.integer("epochs", 1, 1, kMaxCount);
   job.accumulate = train.integer("accumulate", 1, 1, kMaxCount);
@@ -103,7 +106,7 @@ void read_training(const Section& train, Job& job) {
   job.sampling.seed = train.integer("seed", 0, 0, std::numeric_limits<std::int64_t>::max());
   job.sampling.shuffle = train.flag("shuffle", true);
   job.training.strategy = train.parsed("strategy", "hybrid", [](const std::string& name) {
-    check_strategy_name(name);
+    parse_preset(name);
     return lower(name);
   });
   job.training.combine = train.parsed("combine", "mean", parse_combine);
@@ -119,7 +122,14 @@ void read_training(const Section& train, Job& job) {
         "it updates split layers after each of a step's passes, so it needs strategy hybrid and accumulate above 1");
   }
   job.training.shares = train.numbers("shares");
-  job.training.sync_batch_norm = train.flag("sync_batch_norm", true);
+  for (const std::string_view name : setting_names()) {
+    if (const toml::node* value = train.find(name)) try {
+        set_setting(job.training, name, value->is_string() ? train.text(name) : cat(toml::node_view(value)));
+      } catch (const Error& error) {
+        train.refuse(name, error.what());
+      }
+  }
+  job.training.sync_batch_norm = train.flag("sync_batch_norm", is_synchronous(job.training));
 }
 
 }  // namespace

@@ -146,6 +146,13 @@ StepResult Learner::step(double loss) {
   return result;
 }
 
+bool Learner::join() {
+  parts_->optimizer->join();
+  return parts_->optimizer->was_asked_to_stop();
+}
+
+double Learner::epsilon() const { return parts_->optimizer->epsilon(); }
+
 void Learner::step_split_layers() { parts_->optimizer->step_split_layers(); }
 PlanSummary Learner::plan(const std::optional<Cluster>& what_if) const { return parts_->optimizer->plan(what_if); }
 

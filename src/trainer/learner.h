@@ -23,6 +23,9 @@ class Learner {
                   std::uint64_t dropout_seed);
   StepResult step(double loss);
   void step_split_layers();
+  /// Collective: all workers come to the same weights. Returns whether any was asked to stop.
+  bool join();
+  [[nodiscard]] double epsilon() const;
   [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if) const;
   /// Collective. Ends the optimizer, so that the model can be distributed anew.
   void leave();

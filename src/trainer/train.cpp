@@ -2,11 +2,14 @@
 #include <nlohmann/json.hpp>
 
 #include "base/bytes.h"
+#include "base/digest.h"
 #include "base/log.h"
 #include "base/termination.h"
+#include "covey/serve.h"
 #include "group/on_rank.h"
 #include "state/checkpoint.h"
 #include "state/shares.h"
+#include "strategy/settings.h"
 #include "trainer/commands.h"
 #include "trainer/evaluation.h"
 #include "trainer/progress.h"
@@ -22,6 +25,8 @@ bool has_batch_norm(const std::vector<Layer>& layers) {
     return layer.kind == Layer::Kind::batch_norm || has_batch_norm(layer.body) || has_batch_norm(layer.shortcut);
   });
 }
+
+bool is_federated(const Job& job) { return preset_of(job.training) == Preset::federated; }
 
 class Run {
  public:
@@ -58,22 +63,24 @@ class Run {
                       learner_.parameters(), " weights, ", data_.train.indices.size(), " samples, ", group_.size(),
                       group_.size() == 1 ? " worker" : " workers"));
     while (epoch() < job_.epochs) {
-      const Ending ending = train_epoch();
+      Ending ending = train_epoch();
+      if (!is_synchronous(job_.training) && learner_.join()) ending = Ending::stopped;
       if (ending == Ending::left_out) return 0;
       if (ending == Ending::stopped) {
         save(RunFolder::kLatest);
         progress_.say(cat("stopped after step ", learner_.steps(), "; the same command resumes from ", out_.string()));
-        group_.barrier();
+        if (!is_federated(job_)) group_.barrier();
         return kTerminatedStatus;
       }
-      end_epoch();
+      if (record_.epoch_samples > 0 || ending != Ending::exhausted) end_epoch();
+      if (ending == Ending::exhausted) break;
     }
     progress_.say(cat("done; the best and the latest checkpoint are in ", out_.string()));
     return 0;
   }
 
  private:
-  enum class Ending : std::uint8_t { finished, stopped, left_out };
+  enum class Ending : std::uint8_t { finished, stopped, left_out, exhausted };
 
   void distribute() {
     try {
@@ -153,6 +160,7 @@ class Run {
       const StepResult result = learner_.step(rows > 0 ? loss / rows : 0);
       count(result);
       if (result.stop) return Ending::stopped;
+      if (result.exhausted) return Ending::exhausted;
       if (result.planned && !leave_out_slowing_hosts()) return Ending::left_out;
       if (seconds_since(saved_) > job_.save_every_seconds) save(RunFolder::kLatest);
     }
@@ -162,9 +170,10 @@ class Run {
 
   void count(const StepResult& result) {
     constexpr int kMaxSkippedInARow = 100;
-    skipped_in_a_row_ = result.applied ? 0 : skipped_in_a_row_ + 1;
+    const bool finite = result.applied || result.late;
+    skipped_in_a_row_ = finite ? 0 : skipped_in_a_row_ + 1;
     if (skipped_in_a_row_ == kMaxSkippedInARow) diverged();
-    if (!result.applied) return;
+    if (!finite) return;
     record_.epoch_loss += result.loss * result.samples;
     record_.epoch_samples += result.samples;
     progress_.step(cat(epoch() + 1, "/", job_.epochs), learner_.steps(), total_steps_,
@@ -177,21 +186,30 @@ class Run {
   }
 
   void end_epoch() {
-    if (record_.epoch_samples == 0) diverged();
-    const double loss = std::exchange(record_.epoch_loss, 0) / std::exchange(record_.epoch_samples, 0);
+    // Federated clients may have gone, so the chief reports on its own data alone.
+    if (is_federated(job_) && group_.rank() > 0) return;
+    const Group judges = is_federated(job_) ? group_.subgroup({0}) : group_;
+    std::array sums = {std::exchange(record_.epoch_loss, 0), std::exchange(record_.epoch_samples, 0)};
+    if (!is_synchronous(job_.training)) judges.all_reduce(sums);
+    if (sums[1] == 0) diverged();
+    const double loss = sums[0] / sums[1];
     nlohmann::ordered_json line = {
         {"epoch", epoch()}, {"step", learner_.steps()}, {"lr", learner_.learning_rate()}, {"train_loss", loss}};
     std::string words = cat("epoch ", epoch(), "/", job_.epochs, "  loss ", fixed(loss, 4));
     double score = -loss;
     if (!data_.test.indices.empty()) {
       const bool classifies = job_.model.task == Task::classification;
-      const Evaluation test = evaluate(group_, learner_, data_, job_);
+      const Evaluation test = evaluate(judges, learner_, data_, job_);
       line.update({{"test_loss", test.loss},
                    {classifies ? "test_accuracy" : "test_rmse", test.metric},
                    {"test_samples", test.samples}});
       words += cat("  test loss ", fixed(test.loss, 4),
                    classifies ? cat("  accuracy ", fixed(100 * test.metric, 2), "%") : cat("  rmse ", test.metric));
       score = classifies ? test.metric : -test.loss;
+    }
+    if (const double epsilon = learner_.epsilon(); !std::isnan(epsilon)) {
+      line["epsilon"] = epsilon;
+      words += cat("  epsilon ", fixed(epsilon, 3));
     }
     line.update({{"workers", group_.size()}, {"seconds", record_.seconds + seconds_since(saved_)}});
     if (folder_) folder_->append_metrics(line);
@@ -229,6 +247,10 @@ class Run {
 
 int train(const fs::path& job_file, const fs::path& out, std::span<const std::string> settings) {
   const GroupOptions options = discover();
+  if (options.role == Role::server && may_use_servers_apart(read_job(job_file, settings).training)) {
+    serve(options);
+    return 0;
+  }
   if (options.role != Role::worker) {
     log("this task is no chief or worker, so it has nothing to do; the workers evaluate after each epoch");
     return 0;
@@ -239,11 +261,22 @@ int train(const fs::path& job_file, const fs::path& out, std::span<const std::st
   } catch (const Error& error) {
     fail(job.train_place, ".shares: ", error.what());
   }
+  try {
+    check_options(job.training, options.size);
+  } catch (const Error& error) {
+    fail(job.train_place, ": ", error.what());
+  }
   const Group group = init(options);
   Dataset data = load_dataset(job);
-  std::string own =
-      cat(data.checksum, " ", job.epochs, " ", job.accumulate, " ", job.sampling.batch_size, " ", job.sampling.seed,
-          " ", job.sampling.shuffle, " ", job.data.holdout, " ", job.data.divide_by, " ", job.model.source);
+  if (is_federated(job)) {
+    job.sampling.own_data = !is_alike_on_all(group, cat(data.checksum));
+    job.training.agreement =
+        cat(job.training.agreement.value_or(""), " (columns, classes and data.standardize's scaling of checksum ",
+            checksum(Record{.encoding = data.encoding}.to_json()), ")");
+  }
+  std::string own = cat(job.sampling.own_data ? 0 : data.checksum, " ", job.epochs, " ", job.accumulate, " ",
+                        job.sampling.batch_size, " ", job.sampling.seed, " ", job.sampling.shuffle, " ",
+                        job.data.holdout, " ", job.data.divide_by, " ", job.model.source);
   if (on_rank(group, 0, [&] { return own; }) != own) {
     fail("rank ", group.rank(), " has another job file or other data than rank 0; --sync copies them to every host");
   }

@@ -5,6 +5,7 @@ from typing import TypeVar
 import keras
 
 from covey import _core, _job
+from covey._averager import Averager
 from covey._group import Group
 from covey.keras._trainer import Trainer
 
@@ -14,12 +15,19 @@ Model = TypeVar("Model")
 
 
 def distribute(
-    model: Model, *, sync_batch_norm: bool = True, same_stream: bool | None = None, group: Group | None = None
+    model: Model,
+    strategy: str = "allreduce",
+    *,
+    sync_batch_norm: bool = True,
+    same_stream: bool | None = None,
+    group: Group | None = None,
 ) -> Model:
     """Makes `fit` and `evaluate` of a compiled model collective. It changes the model in place, and returns it.
 
     Give every worker the same data, as you would give one machine: each takes its share of every batch. If the workers'
     first batches differ, each uses the whole of its own. `same_stream` settles which.
+
+    With `strategy` "reduction-server" or "parameter-server", servers sum the gradients.
     """
     if keras.backend.backend() not in ("tensorflow", "torch"):
         raise _core.Error(f"Keras's {keras.backend.backend()} back end is not supported; use tensorflow or torch")
@@ -27,5 +35,10 @@ def distribute(
         raise _core.Error("compile() the model before covey.keras.distribute()")
     if "fit" in vars(model):
         raise _core.Error("this model is distributed already")
-    Trainer(model, group or _job.init(), sync_batch_norm, same_stream).take_over()
+    if not _core.training_options(strategy, "mean", 0, False, [], "", [], "none").is_synchronous:
+        raise _core.Error(f"Keras's workers all step together, so {strategy} is for PyTorch, LibTorch and job files")
+    group = group or _job.init()
+    if group.role == "server" and strategy != "allreduce":
+        Averager(group, [], strategy)  # It serves until the workers have finished, and exits.
+    Trainer(model, group, strategy, sync_batch_norm, same_stream).take_over()
     return model

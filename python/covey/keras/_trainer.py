@@ -37,8 +37,11 @@ class _Pass:
 class Trainer:
     """Wraps the methods of one model. Keras's own loop and optimizer run on every worker."""
 
-    def __init__(self, model: Any, group: Group, sync_batch_norm: bool, same_stream: bool | None) -> None:
+    def __init__(
+        self, model: Any, group: Group, strategy: str, sync_batch_norm: bool, same_stream: bool | None
+    ) -> None:
         self.model, self.group, self.sync_batch_norm, self.same_stream = model, group, sync_batch_norm, same_stream
+        self.strategy = strategy
         self.current: _Pass | None = None
         self.averager: Averager | None = None
         self.optimizer: Any = None
@@ -101,7 +104,7 @@ class Trainer:
             _wrap(model.optimizer, "apply", self.apply)
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_weights)
-        self.averager = Averager(self.group, model.trainable_weights)
+        self.averager = Averager(self.group, model.trainable_weights, self.strategy)
         for layer in model._flatten_layers() if self.sync_batch_norm and self.group.size > 1 else []:
             if isinstance(layer, keras.layers.BatchNormalization):
                 _batch_norm.synchronise(layer, self.group, lambda: self.current.rows if self.current else 1)
@@ -129,7 +132,7 @@ class Trainer:
                 raise _core.Error("a distributed model trains through fit(), not train_on_batch()")
             rows: Sequence[int] = range(total)
             if current and self.reads_one_stream(current, arrays):
-                share = _core.sampler(self.group._core, total, max(total, 1), False, 0, False, []).at(0, 0)
+                share = _core.sampler(self.group._core, total, max(total, 1), False, 0, False, [], False).at(0, 0)
                 rows = share.indices if share else []
             if current:
                 current.rows = len(rows)

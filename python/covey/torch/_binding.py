@@ -24,10 +24,12 @@ class Binding:
         layers: Mapping[str, nn.Linear | nn.Embedding],
         options: _core.TrainingOptions,
         *,
+        steps_with_others: bool,
         has_local_batch_norm: bool,
         overlap_forward: bool,
+        fused: bool,
     ) -> None:
-        self.group, self.overlap_forward = group, overlap_forward
+        self.group, self.overlap_forward, self.options = group, overlap_forward, options
         # A parameter that another optimizer trains stays with it.
         named = [
             (plain_name(name), parameter)
@@ -56,12 +58,14 @@ class Binding:
             _describe_layers(layers, named),
             torch.get_num_threads(),
             seed,
+            not fused,
         )
         self.whole_layers, self.split_layers = self.engine.whole_layers(), self.engine.split_layers()
         self.entries: list[Entry] = []
         self.batch = _batches.current()
         self.in_pass = self.has_new_gradients = False
-        self.warns_of_assignment = group.rank == 0 and group.size > 1
+        self.steps_with_others = steps_with_others
+        self.warns_of_assignment = group.rank == 0 and steps_with_others
         for index, (name, parameter) in enumerate(named):
             if earlier := entry_of(parameter):
                 earlier.binding.release(earlier)
@@ -129,7 +133,7 @@ class Binding:
     def end_pass(self) -> None:
         """Code that clips must also find gradients that are kept as factors, and those that only other workers have."""
         self.in_pass = False
-        for entry in self.entries if self.group.size > 1 else []:
+        for entry in self.entries if self.steps_with_others else []:
             if entry.parameter.grad is None and entry.parameter.requires_grad:
                 if not self.has_new_gradients:  # Then nothing will replace it before it is read.
                     entry.slot.zero_()

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
@@ -57,7 +58,7 @@ def load(folder: Folder, model: nn.Module, optimizer: Optimizer | None = None, l
     optimizer._prepare()
     others: list[Tensor] = []
     state = _read_state(folder, optimizer, others)
-    sampler = None if loader is None else loader._position
+    sampler = None if loader is None else loader._resumable()
     optimizer._binding.engine.load(Path(folder), _as_they_lie(tensors), _numbered(others), sampler)
     torch.autograd.graph.increment_version([tensor for _, tensor in tensors])
     if loader is not None:
@@ -88,8 +89,11 @@ def save_on_sigterm(folder: Folder, model: nn.Module, optimizer: Optimizer, load
 
     def stop_if_asked() -> None:
         if optimizer._stop_requested:
+            if not optimizer._binding.options.is_synchronous:
+                optimizer.join()
             save(folder, model, optimizer, loader)
-            optimizer._binding.group.barrier()
+            with contextlib.suppress(_core.PeerError):  # Federated clients may have gone.
+                optimizer._binding.group.barrier()
             sys.exit(_core.TERMINATED_STATUS)
 
     _require_distributed(optimizer)

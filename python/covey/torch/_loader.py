@@ -28,7 +28,8 @@ class Loader:
         batch_size: Over all workers.
         shares: Each worker's part of a batch. By default those given to `distribute`, or else by speed.
         same_stream: For an iterable data set: whether every worker reads the same samples, and keeps its share of
-            them, or each reads its own. By default their first batches tell.
+            them, or each reads its own. By default their first batches tell. Under `federated` it holds for any
+            data set, and with its own data a client takes the whole of every batch.
         options: `DataLoader`'s, such as `num_workers`, `collate_fn` and `sampler`.
     """
 
@@ -58,6 +59,7 @@ class Loader:
         if self._is_stream and (shuffle or self._order is not None):
             raise _core.Error("an iterable data set has its own order; leave shuffle and sampler out")
         self._samples = _ENDLESS if self._is_stream else len(dataset if self._order is None else self._order)
+        self._own_data: bool | None = None
         self._position = self._dealer(self._samples, seed)
         self._unfinished_from: int | None = None  # Where a loop began that has not reached its end.
         self._counted_epoch: int | None = None
@@ -77,13 +79,21 @@ class Loader:
         return self._position.position[0]
 
     def epochs(self, count: int) -> Iterator[int]:
-        """The epochs up to `count`, from where a resumed job stands. Further loops within one of them repeat it."""
+        """The epochs up to `count`, from where a resumed job stands. Further loops within one of them repeat it.
+
+        Workers that do not step together join at the end, so that all have the same weights.
+        """
         try:
             for epoch in range(self.epoch, count):
                 self.set_epoch(epoch)
                 self._counted_epoch = epoch
                 yield epoch
+                if self._is_exhausted():
+                    break
                 self.set_epoch(max(self.epoch, epoch + 1))
+            if optimizer := self._asynchronous():
+                optimizer.join()
+                self._after_batch()
         finally:
             self._counted_epoch = None
 
@@ -99,6 +109,8 @@ class Loader:
         return self._dealer(len(self.dataset) if self._is_stream else self._samples, 0).batches_per_epoch
 
     def __iter__(self) -> Iterator[Any]:
+        self._settle_whose_data()
+        was_exhausted = self._is_exhausted()
         counted, broken_off = self._counted_epoch, self._unfinished_from is not None
         self.set_epoch(self.epoch + (broken_off and counted is None))
         epoch, start = (counted, 0) if counted is not None and self.epoch > counted else self._position.position
@@ -114,11 +126,47 @@ class Loader:
                 hand_out(rows, total)
                 yield batch
                 self._after_batch()
+                if self._is_exhausted() and not was_exhausted:
+                    return
         self.set_epoch(epoch + 1)
+
+    def _asynchronous(self) -> Any:
+        return self._group._asynchronous and self._group._asynchronous()
+
+    def _is_exhausted(self) -> bool:
+        return bool((optimizer := self._asynchronous()) and optimizer.exhausted)
+
+    def _settle_whose_data(self) -> None:
+        """Federated clients that all have the same data divide it, as other workers do."""
+        optimizer = self._asynchronous()
+        if self._own_data is not None or self._is_stream or not (optimizer and optimizer._binding.options.is_federated):
+            return
+        same = self._same_stream
+        if same is None:
+            first = [self.dataset[index] for index in range(min(len(self.dataset), 16))]
+            contents = [self._samples, *(_arrays_in(self._collate(first)) if first else [])]
+            same = _streams.is_one_stream(self._group, contents, say_so=True)
+        self._own_data, position = not same, self._position.position
+        self._position = self._dealer(self._samples, self._position.seed)
+        self._position.seek(*position)
+        self._dealers.clear()
+
+    def _resumable(self) -> _core.Sampler:
+        self._settle_whose_data()
+        return self._position
 
     def _dealer(self, samples: int, seed: int) -> _core.Sampler:
         shares = list(self._shares or self._group._shares)
-        return _core.sampler(self._group._core, samples, self.batch_size, self._shuffle, seed, self._drop_last, shares)
+        return _core.sampler(
+            self._group._core,
+            samples,
+            self.batch_size,
+            self._shuffle,
+            seed,
+            self._drop_last,
+            shares,
+            bool(self._own_data),
+        )
 
     def _lasting_dealer(self) -> _core.Sampler:
         """It remembers how the shares have moved."""
@@ -131,7 +179,8 @@ class Loader:
         dealer = self._lasting_dealer()
         order: Any = range(self._samples)
         if self._order is not None:
-            order = self._group.broadcast(np.fromiter(self._order, np.int64)).tolist()
+            own = np.fromiter(self._order, np.int64)
+            order = (own if self._own_data else self._group.broadcast(own)).tolist()
 
         def shares() -> Iterator[_core.Share]:
             return filter(None, (dealer.at(epoch, start) for start in range(offset, self._samples, self.batch_size)))
@@ -156,11 +205,11 @@ class Loader:
         rest = islice(samples, offset // size * take, None)
         while True:
             chunk = list(islice(rest, take))
-            counts = group.all_gather(len(chunk)).tolist()
+            counts = [len(chunk)] if self._asynchronous() else group.all_gather(len(chunk)).tolist()
             if same and len(set(counts)) > 1:
                 raise _core.Error("the workers' streams began alike and differ in length; pass same_stream=False")
             total = counts[0] if same else sum(counts)
-            if total == 0 or (self._drop_last and total < size):
+            if total == 0 or (self._drop_last and total < (take if len(counts) == 1 else size)):
                 return
             own = [chunk[index] for index in self._own_rows(total)] if same else chunk
             yield self._collate(own) if own else empty(), len(own), total

@@ -3,11 +3,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from covey import _core, _job
+from covey import _core, _job, _settings
 from covey._group import Group
 from covey._metrics import Mean
 from covey.torch import _layers, _unmade
@@ -28,6 +29,10 @@ class Optimizer(torch.optim.Optimizer):
     """False if the last step will be redone."""
     applied = True
     """False if all workers skipped the last update: a gradient was not finite, or there was none."""
+    late = False
+    """True if the last gradient was not applied because the weights had moved on, as with backup workers."""
+    exhausted = False
+    """True once the privacy budget is spent. Steps then change nothing, and `Loader.epochs()` ends."""
     gradient_norm = math.nan
     """Of the last step's global gradient before clipping, if `clip_norm` is set."""
 
@@ -105,11 +110,22 @@ class Optimizer(torch.optim.Optimizer):
             self._binding.engine.hold_gradients(False)
 
     def join(self) -> None:
-        """For a worker that has no batches left: takes part in the others' steps until all have called this."""
+        """For a worker that has no batches left: takes part in the others' steps until all have called this.
+
+        Under every strategy, all then have the same weights.
+        """
         self._prepare()
         while result := self._binding.engine.stand_in():
             self._finish(result)
         self._binding.wait_for_weights()
+        if not self._binding.options.is_synchronous:
+            self._stop_requested = self._binding.engine.was_asked_to_stop()
+            torch.autograd.graph.increment_version(self._parameters())
+
+    @property
+    def epsilon(self) -> float:
+        """Spent so far in private federated training; NaN otherwise."""
+        return self._binding.engine.epsilon()
 
     @property
     def steps(self) -> int:
@@ -163,6 +179,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _record(self, result: _core.StepResult) -> None:
         self.committed, self.applied, self._stop_requested = result.committed, result.applied, result.stop
+        self.late, self.exhausted = result.late, result.exhausted
         self._binding.after_step(result)
 
     def _clip(self) -> None:
@@ -247,12 +264,15 @@ def distribute(
     layout: Mapping[str, str] | None = None,
     compression: str | None = None,
     group: Group | None = None,
+    **settings: float | str | None,
 ) -> tuple[Model, Optimizer]:
     """Collective. Changes the model and the optimizer in place, and returns them. All start from rank 0's weights.
 
     Args:
         strategy: "auto" chooses what to send for each layer. "hybrid" may also split layers, so every rank must then
-            run every forward and backward pass. "allreduce" always sends gradients.
+            run every forward and backward pass. "allreduce" always sends gradients. docs/strategies.md has the others:
+            "reduction-server", "parameter-server", "downpour", "hogwild", "distributed-hogwild", "local-sgd" and
+            "federated".
         combine: "mean", weighted by samples; "sum", "min", "max"; or "best", the gradient with the lowest loss.
         clip_norm: Cuts the global gradient's norm to this, at less cost than `clip_grad_norm_`.
         sync_batch_norm: Takes batch statistics over all workers, which must then all run every pass.
@@ -262,6 +282,7 @@ def distribute(
         layout: Choices by layers' names, in place of the planner's, such as {"fc1": "columns", "fc2": "rows"}.
         compression: "bfloat16" or "int8". It is lossy.
         group: By default `covey.init()`.
+        settings: A strategy's own, such as `staleness` or `local_steps`.
     """
     _refuse_the_unsupported(model, optimizer)
     group = group or _job.init()
@@ -271,7 +292,22 @@ def distribute(
         raise _core.Error(f"clip_norm is {clip_norm}; it must be above 0")
     if not isinstance(layout or {}, Mapping):
         raise _core.Error(f'layout is {layout!r}; it must map names of layers to choices, as in {{"fc1": "columns"}}')
+    options = _core.training_options(
+        strategy,
+        combine,
+        (clip_norm or 0) if fused else 0,
+        sync_batch_norm,
+        list(shares or ()),
+        str(mesh or ""),
+        [(str(name), str(choice)) for name, choice in (layout or {}).items()],
+        str(compression).removeprefix("torch."),
+    )
+    _settings.apply(options, settings)
     batch_norms, has_local_batch_norm = _layers.split_batch_norms(model, synchronise=sync_batch_norm)
+    if batch_norms and not options.is_synchronous:
+        raise _core.Error(
+            f"synchronised batch norm is for workers that all step together, and the strategy is {strategy}"
+        )
     layers = _layers.find_layers(model)
     _unmade.make_all_but(model, layers.values(), speaks=group.rank == 0)
     binding = Binding(
@@ -279,18 +315,11 @@ def distribute(
         model,
         {parameter for members in optimizer.param_groups for parameter in members["params"]},
         layers,
-        _core.training_options(
-            strategy,
-            combine,
-            (clip_norm or 0) if fused else 0,
-            sync_batch_norm,
-            list(shares or ()),
-            str(mesh or ""),
-            [(str(name), str(choice)) for name, choice in (layout or {}).items()],
-            str(compression).removeprefix("torch."),
-        ),
+        options,
+        steps_with_others=(group.size if options.is_synchronous else float(settings.get("group_size") or 1)) > 1,
+        fused=fused,
         has_local_batch_norm=has_local_batch_norm,
-        overlap_forward=overlap_forward and fused,
+        overlap_forward=overlap_forward and fused and options.is_synchronous,
     )
     _layers.install(layers.values(), batch_norms, binding)
     group._shares = list(shares or ())
@@ -305,6 +334,7 @@ def distribute(
     if isinstance(optimizer, FusedOptimizer):
         optimizer._replace_state(attributes.pop("state"))
     optimizer._prepare()
+    group._asynchronous = None if options.is_synchronous else weakref.ref(optimizer)
     vars(model)["no_sync"] = _NoSync(optimizer)
     return model, optimizer
 

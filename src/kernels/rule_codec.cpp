@@ -1,4 +1,4 @@
-#include "strategy/rule_codec.h"
+#include "kernels/rule_codec.h"
 
 #include "base/bytes.h"
 #include "kernels/rule.h"

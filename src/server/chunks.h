@@ -1,0 +1,58 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "kernels/update.h"
+#include "server/protocol.h"
+
+namespace covey::server {
+
+struct Extent {
+  DType dtype = DType::float32;
+  std::size_t bytes = 0;
+  std::size_t row_bytes = 0;  ///< Of an embedding, whose rows travel one by one.
+};
+
+/// Small, so that the first sums are on their way back while most of a gradient has yet to leave.
+constexpr std::size_t kMaxChunkBytes = 64 * kKiB;
+
+/// Whole cache lines of one tensor, on one server.
+struct Chunk {
+  std::size_t tensor = 0;
+  int server = 0;
+  DType dtype = DType::float32;
+  std::size_t offset = 0;  ///< With the tensors laid out as in an arena.
+  std::size_t bytes = 0;
+  std::size_t filled = 0;  ///< Without the gap after a tensor's end.
+  std::size_t row_bytes = 0;
+
+  [[nodiscard]] std::size_t count() const { return bytes / size_of(dtype); }
+  [[nodiscard]] std::size_t rows() const { return row_bytes == 0 ? 0 : filled / row_bytes; }
+
+  /// The rows that are `wanted`, or all of it where that is about as small.
+  [[nodiscard]] Message pack(const std::byte* values, const std::function<bool(std::size_t row)>& wanted) const;
+  /// Leaves zeros out.
+  [[nodiscard]] Message pack_gradient(const std::byte* values) const;
+  [[nodiscard]] Message pack_gradient(std::span<const kernels::Term> sum) const;
+  static Message zeros() { return {{.form = static_cast<std::uint8_t>(Form::rows)}}; }
+  /// Overwrites what the message holds, and leaves the rest.
+  void unpack(const Message& message, std::byte* values) const;
+  /// The whole gradient; no memory if it is all zeros.
+  [[nodiscard]] Matrix unpack_gradient(const Message& message) const;
+};
+
+/// Deals tensors to servers in stripes. The servers' shares are equal to within a cache line or a few rows.
+struct Chunks {
+  Chunks(std::span<const Extent> tensors, int servers);
+
+  [[nodiscard]] std::size_t size() const { return all.size(); }
+  const Chunk& operator[](std::size_t index) const { return all[index]; }
+
+  std::vector<Chunk> all;
+  std::vector<std::size_t> first_of;  ///< By tensor, and last their number.
+  std::vector<std::size_t> shares;    ///< In bytes, by server.
+  std::size_t bytes = 0;
+};
+
+}  // namespace covey::server

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "covey/group.h"
+#include "server/client.h"
+#include "server/server.h"
+
+namespace covey::server {
+
+/// A process's part in its job's servers, which outlasts any one optimizer.
+///
+/// Servers apart end when their last connection does, so it keeps one to each. Servers within the process stay until
+/// the other workers have left them.
+class Presence final : public net::Engine::Extension {
+ public:
+  static Presence& of(const Group& group);
+  explicit Presence(net::Engine& engine) : engine_(engine) {}
+
+  /// The job's own servers, once they are up.
+  std::vector<Endpoint> servers_apart();
+  /// Collective: a server within each of those ranks.
+  std::vector<Endpoint> servers_beside(const Group& group, std::span<const int> ranks);
+  /// A server for that table alone, on that port or any. Returns its port.
+  int host(std::shared_ptr<Table> table, int port);
+  /// Of a server that a rank of the group hosts.
+  static Endpoint endpoint_in(const Group& group, int rank, int port, const std::string& role);
+
+  std::shared_ptr<Client> connect(std::span<const Endpoint> servers, bool shares_fate);
+  void close(Ending ending) override;
+
+ private:
+  [[nodiscard]] Server::Settings settings_for(int port) const;
+
+  net::Engine& engine_;
+  std::vector<std::shared_ptr<Client>> attending_;
+  std::vector<std::weak_ptr<Client>> clients_;
+  std::unique_ptr<Server> own_;
+  std::vector<std::unique_ptr<Server>> chiefs_;
+};
+
+}  // namespace covey::server

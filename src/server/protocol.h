@@ -1,0 +1,56 @@
+#pragma once
+
+#include "net/channel.h"
+
+/// Push and pull. A *table* is one model on a set of servers, cut into *chunks*. Each worker that pushes to it has a
+/// *seat*. A request with an id gets one answer with that id.
+namespace covey::server {
+
+using net::Message;
+
+enum class Kind : std::uint8_t {
+  heartbeat,
+  open,     ///< The worker's name and a `Spec`, with its seat as the number. The answer's number is its seat.
+  rules,    ///< By tensor, for this seat's later updates.
+  members,  ///< The seats whose pushes this seat's later ones are combined with; none for each by itself.
+  push,     ///< A gradient with a weight. The number is as for `pull`.
+  apply,    ///< Updates by a sum that is held, times the weight, unless another worker has asked first. Then as `pull`.
+  pull,     ///< The number is the version that the worker has, and the answer's is the version that it gets.
+  store,    ///< Overwrites a slot.
+  gate,     ///< A `Signal` as the form. The answer is a `Verdict`.
+  stop,     ///< Passed on to all the table's workers.
+  goodbye,
+  answer,
+  error  ///< The reason, as text.
+};
+
+/// How a body holds a chunk.
+enum class Form : std::uint8_t {
+  absent,  ///< There is no gradient, or no change.
+  dense,
+  rows  ///< One byte for each row that says whether it follows, and then those rows. An empty body has none.
+};
+
+/// Beside the slots of optimizer state.
+enum Slot : std::uint16_t { kValues = 16, kSum, kUpdates };
+
+/// As a version: the worker has none, or wants no values.
+constexpr std::int64_t kNoVersion = -1;
+constexpr std::int64_t kWantsNothing = -2;
+
+/// As a seat: the worker only reads, or takes the next one.
+constexpr int kNoSeat = -1;
+constexpr int kAnySeat = -2;
+
+/// The most that a worker may have pushed to one server without an answer; and the same again for pulls.
+constexpr std::size_t kMaxWindowBytes = 16 * kMiB;
+
+inline Message make_message(Kind kind, Message::Head head = {}) {
+  head.kind = static_cast<std::uint8_t>(kind);
+  return {head};
+}
+
+inline Kind kind_of(const Message& message) { return static_cast<Kind>(message.head.kind); }
+inline Form form_of(const Message& message) { return static_cast<Form>(message.head.form); }
+
+}  // namespace covey::server

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "kernels/update.h"
+#include "net/memory.h"
+#include "server/chunks.h"
+
+namespace covey::server {
+
+/// One server's chunks of a model: their values, their optimizer state, and which rows changed when.
+class Shard {
+ public:
+  Shard(const Chunks& chunks, int server);
+
+  /// A gradient with no terms is all zeros.
+  void update(std::size_t chunk, const Rule& rule, kernels::Gradient gradient);
+  /// What has changed since that version.
+  [[nodiscard]] Message changes(std::size_t chunk, std::int64_t version) const;
+  [[nodiscard]] Message read(std::size_t chunk, std::uint16_t slot) const;
+  /// An empty body stands for zeros. Returns the chunk's version.
+  std::int64_t store(const Message& request);
+
+ private:
+  struct Kept {
+    std::size_t offset = 0;
+    std::size_t state_offset = 0;
+    std::int64_t updates = 0;
+    std::int64_t version = 0;
+    std::vector<std::int64_t> row_versions;
+  };
+
+  [[nodiscard]] std::span<std::byte> place(std::size_t chunk, std::uint16_t slot) const;
+
+  const Chunks& chunks_;
+  std::vector<Kept> kept_;
+  std::shared_ptr<net::Memory> values_;
+  std::array<std::shared_ptr<net::Memory>, kStateSlots> state_;
+  Matrix zeros_;
+  Matrix before_;
+};
+
+}  // namespace covey::server

@@ -1,0 +1,43 @@
+#include "server/spec.h"
+
+#include "base/bytes.h"
+
+namespace covey::server {
+
+std::string Spec::encode() const {
+  Writer writer;
+  writer.put(id).put(servers).put(seats).put(duty).put(op).put(privacy).put_text(terms);
+  writer.put(waiting.kind).put(waiting.staleness).put(waiting.warm_start).put(waiting.backups);
+  writer.put(waiting.fraction).put(waiting.round_seconds);
+  for (const Extent& tensor : tensors) writer.put(tensor.dtype).put(tensor.bytes).put(tensor.row_bytes);
+  return writer.bytes();
+}
+
+Spec Spec::decode(std::string_view bytes) {
+  Reader reader(bytes);
+  Spec spec{.id = reader.get<std::uint64_t>(),
+            .servers = reader.get<int>(),
+            .seats = reader.get<int>(),
+            .duty = reader.get<Duty>(),
+            .op = reader.get<Op>()};
+  spec.privacy = reader.get<Privacy>();
+  spec.terms = reader.get_text();
+  spec.waiting = {reader.get<Waiting::Kind>(), reader.get<std::int64_t>(), reader.get<std::int64_t>(),
+                  reader.get<std::int64_t>(),  reader.get<double>(),       reader.get<double>()};
+  const Waiting& waiting = spec.waiting;
+  if (spec.servers < 1 || spec.servers > kMaxServers || spec.seats < 1 || spec.seats > kMaxSeats ||
+      spec.duty > Duty::update || spec.op > Op::max || waiting.kind > Waiting::Kind::sampled ||
+      std::min({waiting.staleness, waiting.warm_start, waiting.backups}) < 0) {
+    fail("settings that cannot be");
+  }
+  for (std::size_t total = 0; !reader.rest().empty(); total += spec.tensors.back().bytes) {
+    const Extent tensor{reader.get<DType>(), reader.get<std::size_t>(), reader.get<std::size_t>()};
+    if (!is_float(tensor.dtype) || tensor.row_bytes > tensor.bytes) fail("a tensor that cannot be");
+    if (tensor.bytes > kMaxBytes - total || spec.tensors.size() == kMaxTensors)
+      fail("a model past the limits of ", kMaxTensors, " tensors and ", kMaxBytes, " bytes");
+    spec.tensors.push_back(tensor);
+  }
+  return spec;
+}
+
+}  // namespace covey::server

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <span>
+
+#include "covey/training.h"
+
+/// The strategies' names, and the settings that only some of them have.
+namespace covey {
+
+enum class Preset : std::uint8_t {
+  automatic,
+  allreduce,
+  hybrid,
+  reduction_server,
+  parameter_server,
+  downpour,
+  hogwild,
+  distributed_hogwild,
+  local_sgd,
+  federated
+};
+
+/// Refuses a name that is not a strategy.
+Preset parse_preset(std::string_view name);
+inline Preset preset_of(const TrainingOptions& options) { return parse_preset(options.strategy); }
+
+inline bool has_plan(const TrainingOptions& options) { return preset_of(options) <= Preset::hybrid; }
+/// Whether all workers step together, and get what one process would.
+bool is_synchronous(const TrainingOptions& options);
+bool may_use_servers_apart(const TrainingOptions& options);
+
+std::vector<std::string_view> setting_names();
+/// From text, as Python and job files give it.
+void set_setting(TrainingOptions& options, std::string_view name, std::string_view text);
+/// A line for each one that is set.
+std::string describe_settings(const TrainingOptions& options);
+
+/// Refuses what the strategy has no use for, and what cannot be on that many workers.
+void check_options(const TrainingOptions& options, int workers);
+
+}  // namespace covey
