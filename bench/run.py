@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import plans
+import strategies
 from timing import Row, in_turn, on_hosts, output_of, python_step, step_times
 
 MIB = 1 << 20
@@ -70,6 +71,13 @@ SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "unequal": plans.unequal_hosts,
     "delay": plans.delays,
     "plot": plans.plot,
+    "reducers": strategies.reducers,
+    "hogwild": strategies.hogwild,
+    "downpour": strategies.downpour,
+    "local-sgd": strategies.local_sgd,
+    "tuner": strategies.tuner,
+    "hogwild-loss": strategies.hogwild_loss,
+    "accuracy": strategies.accuracy,
     "memory": memory,
     "shared-memory": shared_memory,
     "ethernet": ethernet,
@@ -85,7 +93,7 @@ def main() -> None:
         parser.error(f"no suite named {', '.join(unknown)}")
     print("| | Covey (range) | peer | peer / Covey | target |\n|---|---|---|---|---|")
     for name in arguments.suites or SUITES:
-        if name not in ("cpp-step", "python", "memory", "shared-memory") and os.geteuid() != 0:
+        if name not in ("cpp-step", "python", "hogwild", "memory", "shared-memory") and os.geteuid() != 0:
             print(f"| {name}: not run, since test hosts need root | | | | |")
             continue
         for row in SUITES[name](arguments.runs):

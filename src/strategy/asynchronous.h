@@ -30,7 +30,9 @@ class Asynchronous : public Strategy {
   [[nodiscard]] bool gradient_is_in_arena(std::size_t parameter) const override {
     return inner_.gradient_is_in_arena(parameter);
   }
-  [[nodiscard]] bool gradient_has_factors(std::size_t /*parameter*/) const override { return false; }
+  [[nodiscard]] bool gradient_has_factors(std::size_t parameter) const override {
+    return inner_.gradient_has_factors(parameter);
+  }
   void hold_gradients(bool hold) override { inner_.hold_gradients(hold); }
   void set_samples(double samples) override;
   void set_batch(double rows, double total, Sampler* sampler) override;

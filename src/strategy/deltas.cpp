@@ -26,6 +26,11 @@ server::Message Deltas::change(std::size_t index, double scale) const {
 
 void Deltas::merge(std::size_t chunk) { set_weights(chunks_[chunk], mirror_.data, snapshots_->data(), 1); }
 
+void Deltas::rebase(std::size_t index) {
+  const server::Chunk& chunk = chunks_[index];
+  std::copy_n(mirror_.data + chunk.offset, chunk.bytes, snapshots_->data() + chunk.offset);
+}
+
 void Deltas::scale_gains(std::size_t chunk, bool since_snapshot, double factor) {
   const std::byte* const since = since_snapshot ? snapshots_->data() : mirror_.data;
   set_weights(chunks_[chunk], since, since, factor);

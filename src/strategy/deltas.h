@@ -17,6 +17,8 @@ class Deltas {
   /// From the snapshot back to the mirror, which is the way that a gradient points.
   [[nodiscard]] server::Message change(std::size_t chunk, double scale = 1) const;
   void merge(std::size_t chunk);
+  /// After a merge, lets a later answer be merged with no snapshot in between.
+  void rebase(std::size_t chunk);
   /// Multiplies what the weights have gained since the snapshot, or since the mirror's values.
   void scale_gains(std::size_t chunk, bool since_snapshot, double factor);
 

@@ -1,4 +1,7 @@
+#include <cmath>
+
 #include "strategy/asynchronous.h"
+#include "strategy/deltas.h"
 
 namespace covey {
 namespace {
@@ -7,6 +10,9 @@ using server::Signal;
 
 // A group adds up its gradients and pushes their sum every `n_push` steps, and asks for the weights every `n_fetch`.
 // Both travel during its next steps, and it waits only if the last ones are still on their way when the next are due.
+//
+// The weights that it fetches are two steps old by then, and all groups would correct the same errors again. So it
+// looks ahead: it keeps, on top of them, its own guess at what the servers have done since its last push.
 class Downpour final : public Asynchronous {
  public:
   Downpour(const Group& group, const ModelDescription& model, const TrainingOptions& options)
@@ -19,6 +25,9 @@ class Downpour final : public Asynchronous {
     connect({.waiting = {.warm_start = warm_start_}}, model);
     for (Sums& sums : sums_) sums = {net::Memory::make_private(arena_.bytes()), std::vector<bool>(arena_.size())};
     landed_.resize(chunks().size());
+    deltas_ = std::make_unique<Deltas>(arena_.data(Arena::weights), *mirror_, chunks());
+    if (std::ranges::any_of(chunks().all, is_half, &server::Chunk::dtype)) spread_ = 2;
+    squares_ = net::Memory::make_private(spread_ * arena_.bytes());
   }
   ~Downpour() override { disconnect(); }
 
@@ -28,20 +37,25 @@ class Downpour final : public Asynchronous {
     std::vector<bool> exists;
   };
 
-  // Where every step's weights are fetched, a local step would be overwritten at once.
-  [[nodiscard]] std::vector<Rule> local_rules() const override {
-    return n_fetch_ == 1 ? std::vector<Rule>(rules_.size()) : rules_;
-  }
+  [[nodiscard]] std::vector<Rule> local_rules() const override { return std::vector<Rule>(rules_.size()); }
+  [[nodiscard]] std::vector<Rule> server_rules() const override { return adagrad_rules(steps()); }
 
-  // Another optimizer's rate means nothing to Adagrad, but its schedule does, and so does a rate of 0.
-  [[nodiscard]] std::vector<Rule> server_rules() const override {
-    constexpr double kDefaultRate = 0.01;
+  // Adagrad's steps shrink as 1 / sqrt(updates), from a first one of the full rate. By default its rate rises as fast,
+  // for a while, so that they warm up to the size that the caller's optimizer would give them. That one's schedule
+  // holds throughout.
+  [[nodiscard]] std::vector<Rule> adagrad_rules(std::int64_t steps) const {
+    constexpr double kWarmUpUpdates = 1200;
+    constexpr double kRisingUpdates = 10'000;
+    constexpr double kSgdStep = 1e-3;
+    const double updates = static_cast<double>(steps * topology_.groups()) / static_cast<double>(n_push_);
+    const double rise = std::sqrt(std::min(updates, kRisingUpdates) * std::min(1.0, updates / kWarmUpUpdates));
     std::vector<Rule> rules = rules_;
     for (std::size_t index = 0; index < rules.size(); ++index) {
       const Rule own = rules[index];
       if (own.kind == Rule::Kind::none || (own.kind == Rule::Kind::adagrad && !options_.server_lr)) continue;
-      const double schedule = own.lr == 0 ? 0 : own.lr / std::max(own.lr, peak_rates_[index]);
-      rules[index] = Adagrad{.lr = options_.server_lr.value_or(kDefaultRate) * schedule,
+      const double peak = std::max(own.lr, peak_rates_[index]);
+      const double rate = options_.server_lr.value_or(rise * (own.kind == Rule::Kind::sgd ? kSgdStep : peak));
+      rules[index] = Adagrad{.lr = own.lr == 0 ? 0 : rate * own.lr / peak,
                              .weight_decay = own.kind == Rule::Kind::adamw ? 0 : own.weight_decay};
       rules[index].maximize = own.maximize;
     }
@@ -56,21 +70,44 @@ class Downpour final : public Asynchronous {
       result.late = std::exchange(result.applied, false);
       return conclude();
     }
-    if (result.applied) add_gradients(clip(result));
-    const bool fetches = ++taken_ % n_fetch_ == 0;
-    if (taken_ % n_push_ == 0) {
-      push(fetches);
-    } else if (fetches) {
-      remote_->wait_for_pulls();
-      for_trained_chunks(
-          [&](std::size_t chunk) { remote_->fetch(chunk, *mirror_, [this, chunk] { landed_[chunk] = 1; }); });
+    if (taken_++ == 0) for_trained_chunks([&](std::size_t chunk) { deltas_->snapshot(chunk); });
+    if (result.applied) {
+      const double scale = clip(result);
+      add_gradients(scale);
+      look_ahead(scale);
     }
+    const bool fetches = taken_ % n_fetch_ == 0;
+    const bool pushes = taken_ % n_push_ == 0;
+    if (pushes) remote_->wait_for_pushes();
+    if (fetches) remote_->wait_for_pulls();
     for_trained_chunks([&](std::size_t chunk) {
       const auto lock = remote_->client().lock();
-      if (std::exchange(landed_[chunk], 0) != 0) take(chunk);
+      if (std::exchange(landed_[chunk], 0) != 0) {
+        deltas_->merge(chunk);
+        if (!pushes) deltas_->rebase(chunk);
+      }
+      if (pushes) deltas_->snapshot(chunk);
+      if (fetches && !pushes) remote_->fetch(chunk, *mirror_, [this, chunk] { landed_[chunk] = 1; });
+      changed_[chunk] = 1;
     });
-    if (steps() <= warm_start_ && remote_->seat() == 0)
-      remote_->tell(Signal::done, steps() == warm_start_ ? warm_start_ : 0);
+    if (pushes) push(fetches);
+    if (steps() == warm_start_ && remote_->seat() == 0) remote_->tell(Signal::done, warm_start_);
+  }
+
+  // As if up to three other groups had the same gradient. This group's squares are a part of the servers' sum of
+  // squares.
+  void look_ahead(double scale) {
+    const double groups = topology_.groups();
+    std::vector<Rule> rules = adagrad_rules(++guesses_);
+    for (Rule& rule : rules) rule.lr *= std::min(groups, 4.0) / std::sqrt(groups);
+    for_trained_chunks([&](std::size_t index) {
+      const server::Chunk& chunk = chunks()[index];
+      if (!has_gradient(chunk.tensor)) return;
+      const std::array term = {kernels::Term{arena_.data(Arena::gradients) + chunk.offset, scale}};
+      kernels::update(
+          rules[chunk.tensor], {chunk.dtype, chunk.count(), Op::sum, term},
+          {.own = weights_of(index), .state = {squares_->data() + spread_ * chunk.offset}, .step = guesses_});
+    });
   }
 
   void flush() override {
@@ -122,6 +159,10 @@ class Downpour final : public Asynchronous {
   std::int64_t n_push_;
   std::int64_t warm_start_;
   std::int64_t taken_ = 0;
+  std::int64_t guesses_ = 0;
+  std::unique_ptr<Deltas> deltas_;
+  std::shared_ptr<net::Memory> squares_;
+  std::size_t spread_ = 1;  // Half-precision weights have squares twice their size.
   std::vector<double> peak_rates_;
   std::array<Sums, 2> sums_;          // One that fills, and one on its way.
   std::vector<std::uint8_t> landed_;  // By chunk, under the client's lock.

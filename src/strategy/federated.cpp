@@ -202,7 +202,7 @@ class Federated final : public Asynchronous {
     const double scale = is_private() ? clipping_scale() : 1;
     const Verdict verdict = remote_->ask(Signal::arrive, round_);
     if (verdict.members.empty())
-      return log("round ", round_ + 1, " ended without this client, which took more than round_seconds");
+      return log("round ", round_ + 1, " ended without this client, which was too slow or in a collective call");
     remote_->set_members(verdict.members);
     for (std::size_t index = 0; index < chunks().size(); ++index) {
       const auto fill = [this, scale, &chunk = chunks()[index]] {

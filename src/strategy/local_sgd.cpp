@@ -28,7 +28,7 @@ class LocalSgd final : public Asynchronous {
   ~LocalSgd() override { disconnect(); }
 
  private:
-  static constexpr std::int64_t kDefaultSteps = 32;
+  static constexpr std::int64_t kDefaultSteps = 16;
   static constexpr std::int64_t kDefaultFragments = 4;
 
   struct Flight {

@@ -99,6 +99,11 @@ Worker::Worker(const Group& workers, const ModelDescription& description, const 
   // Reducers return the sum to every worker, and each updates the whole.
   if (preset_of(options) == Preset::reduction_server && group.size() > 1)
     std::ranges::fill(first.placements, plan::Placement{plan::Choice::mirrored});
+  // Hogwild is bound by memory. From factors, a wide layer's gradient goes into the update without ever being written.
+  for (std::size_t parameter = 0; preset_of(options) == Preset::hogwild && parameter < model.size(); ++parameter) {
+    if (model[parameter].kind == Kind::linear && !model[parameter].tied && model[parameter].bytes() >= kMiB)
+      first.place(model, parameter, {plan::Choice::factors});
+  }
   if (first.splits_any() && options.shares.empty()) {
     double bytes = 0;
     for (std::size_t parameter = 0; parameter < model.size(); ++parameter) {

@@ -133,8 +133,9 @@ class Binding:
     def end_pass(self) -> None:
         """Code that clips must also find gradients that are kept as factors, and those that only other workers have."""
         self.in_pass = False
-        for entry in self.entries if self.steps_with_others else []:
-            if entry.parameter.grad is None and entry.parameter.requires_grad:
+        for entry in self.entries:
+            expected = self.steps_with_others or self.engine.has_gradient(entry.index)
+            if expected and entry.parameter.grad is None and entry.parameter.requires_grad:
                 if not self.has_new_gradients:  # Then nothing will replace it before it is read.
                     entry.slot.zero_()
                 entry.parameter.grad, entry.version, entry.is_placeholder = entry.guard, entry.slot._version, True
