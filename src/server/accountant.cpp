@@ -93,9 +93,8 @@ double Accountant::epsilon(std::int64_t more) const {
 void Accountant::spend_a_round() {
   const std::scoped_lock lock(mutex_);
   std::ranges::transform(spent_, cost_, spent_.begin(), std::plus<>());
-  for (const auto& folder : folders_) {
-    if (std::filesystem::exists(folder)) write(folder);  // The user may have cleared an old checkpoint away.
-  }
+  std::erase_if(folders_, [](const auto& folder) { return !std::filesystem::exists(folder); });
+  for (const auto& folder : folders_) write(folder);
 }
 
 void Accountant::write(const std::filesystem::path& folder) const {
@@ -107,9 +106,7 @@ void Accountant::keep_record_in(const std::filesystem::path& folder) {
   const auto absolute = std::filesystem::absolute(folder);
   std::filesystem::create_directories(absolute);
   write(absolute);
-  std::erase(folders_, absolute);
-  folders_.push_back(absolute);
-  if (folders_.size() > 2) folders_.pop_front();
+  folders_.insert(absolute);
 }
 
 void Accountant::resume_from(const std::filesystem::path& folder) {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <deque>
 #include <filesystem>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "server/spec.h"
@@ -25,7 +25,7 @@ class Accountant {
   void spend_a_round();
 
   /// Writes what has been spent to a checkpoint's folder, now and after every round: a crash must not give back the
-  /// rounds since the checkpoint. The last two folders are kept up to date.
+  /// rounds since the checkpoint.
   void keep_record_in(const std::filesystem::path& folder);
   /// Takes over what the folder's record has spent, if that is more.
   void resume_from(const std::filesystem::path& folder);
@@ -37,7 +37,7 @@ class Accountant {
   std::vector<double> cost_;  // Of one round, by order.
   mutable std::mutex mutex_;
   std::vector<double> spent_;
-  std::deque<std::filesystem::path> folders_;
+  std::set<std::filesystem::path> folders_;
 };
 
 }  // namespace covey::server

@@ -47,6 +47,8 @@ class Gate {
   virtual ~Gate() = default;
 
   void on(int seat, Signal signal, std::int64_t number, double now);
+  /// No client is sampled from now on.
+  void stop() { stopped_ = true; }
   std::vector<Verdict> decide(double now);
   /// The seats that keep another one waiting.
   [[nodiscard]] std::vector<int> awaited() const;
@@ -77,6 +79,7 @@ class Gate {
   Waiting waiting_;
   std::vector<Seat> seats_;
   std::int64_t round_ = 0;
+  bool stopped_ = false;
 
  private:
   std::vector<Verdict> verdicts_;

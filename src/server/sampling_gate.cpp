@@ -29,7 +29,8 @@ class SamplingGate final : public Gate {
 
   void judge(double now) override {
     for (const Seat& seat : seats_) {
-      if (seat.request == Signal::arrive && !(training_ && seat.member && has_arrived(seat)))
+      const bool missed = seat.request == Signal::arrive && !(training_ && seat.member && has_arrived(seat));
+      if (missed || (stopped_ && seat.request == Signal::ready))
         answer(seat, {.outcome = Verdict::Outcome::late, .epsilon = epsilon()});
     }
     if (training_) end_training(now);
@@ -44,7 +45,7 @@ class SamplingGate final : public Gate {
     const bool any_arrived = std::ranges::any_of(seats_, [&](const Seat& seat) { return has_arrived(seat); });
     if (std::ranges::any_of(seats_, trains) && !(is_overdue(now) && any_arrived)) return;
     // With no client left, the round never happened.
-    const bool counts = any_arrived || std::ranges::any_of(seats_, &Seat::active);
+    const bool counts = any_arrived || (!stopped_ && std::ranges::any_of(seats_, &Seat::active));
     if (accountant_ && counts) accountant_->spend_a_round();
     if (close_round(epsilon()) == 0 && accountant_ && counts) on_empty_round_();
     round_ += counts ? 1 : 0;

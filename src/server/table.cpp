@@ -56,7 +56,10 @@ void Table::handle(Guest& guest, Message request) {
   if (kind == Kind::store && spec_.survives_losses() && guest.seat != 0) fail("weights, which only the chief may");
   switch (kind) {
     case Kind::rules: rounds_.terms(guest.seat).rules = decode_rules(request.text(), spec_.tensors.size()); break;
-    case Kind::members: rounds_.terms(guest.seat).members = decode_seats(request.text()); break;
+    case Kind::members:
+      if (spec_.survives_losses()) fail("a round's members, which the chief chooses");
+      rounds_.terms(guest.seat).members = decode_seats(request.text());
+      break;
     case Kind::push: rounds_.push(guest.seat, std::move(request)); break;
     case Kind::apply:
     case Kind::pull:
@@ -67,6 +70,7 @@ void Table::handle(Guest& guest, Message request) {
       gate_->on(guest.seat, static_cast<Signal>(head.form), head.number, seconds_since(began_));
       break;
     case Kind::stop:
+      gate_->stop();
       if (!std::exchange(stopped_, true)) tell_all(make_message(Kind::stop));
       break;
     default: fail("a request of unknown kind");
@@ -85,7 +89,10 @@ void Table::dismiss(Guest& guest, const std::string& fault) {
 
 void Table::advance() {
   try {
-    for (const Verdict& verdict : gate_->decide(seconds_since(began_))) {
+    for (Verdict& verdict : gate_->decide(seconds_since(began_))) {
+      // Sampling protects a client only while the others do not learn who was drawn.
+      if (spec_.survives_losses() && !verdict.members.empty())
+        rounds_.terms(verdict.seat).members = std::exchange(verdict.members, {verdict.seat});
       if (const Guest* guest = seated_[verdict.seat]) answer(verdict.seat, guest->gate_request, verdict.encode());
     }
   } catch (const std::exception& error) {  // Such as a privacy record that cannot be written.

@@ -139,7 +139,8 @@ StepResult Asynchronous::finish_step(StepResult result) {
   samples_ += result.samples;
   server_state_->begin_use();
   if (topology_.leads()) {
-    if (result.stop && !stopped_) remote_->ask_all_to_stop();
+    if (result.stop && !stopped_ && !options_.chief)
+      remote_->ask_all_to_stop();  // A client that dialled in just leaves.
     exchange(result);
     result.stop = result.stop || remote_->client().was_told_to_stop();
   }

@@ -77,6 +77,9 @@ class Asynchronous : public Strategy {
   /// Whether the servers' rules have state that `optimizer_state()` does not hold.
   [[nodiscard]] virtual bool has_outer_state() const { return true; }
 
+  /// What else those rules depend on.
+  virtual std::vector<Tensor> outer_settings() { return {}; }
+
   /// These run on leaders: around the group's step, when it has no batches left, and when no group has.
   virtual void before_step() {}
   virtual void exchange(StepResult& result) = 0;

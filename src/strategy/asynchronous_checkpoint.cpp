@@ -53,6 +53,7 @@ void Asynchronous::save(const std::filesystem::path& folder, TrainingState state
   OuterState outer(*server_state_, has_outer_state() ? server_rules() : std::vector<Rule>());
   outer.fetch();
   state.of_servers = outer.tensors;
+  std::ranges::copy(outer_settings(), std::back_inserter(state.of_servers));
   const auto fetched = net::Memory::make_private(chunks().bytes);
   if (!resting_ && !traits_.saves_own_weights) {
     server::Mirror mirror(fetched->data(), chunks());
@@ -75,6 +76,7 @@ std::string Asynchronous::load(const std::filesystem::path& folder, TrainingStat
   state.rules = rules_;
   OuterState outer(*server_state_, has_outer_state() ? server_rules() : std::vector<Rule>());
   state.of_servers = outer.tensors;
+  std::ranges::copy(outer_settings(), std::back_inserter(state.of_servers));
   load_checkpoint(folder, topology_.group, state);
   outer.store();  // Zeros, if another strategy saved it.
   inner_.resume_from(state);

@@ -62,6 +62,14 @@ class Downpour final : public Asynchronous {
     return rules;
   }
 
+  std::vector<Tensor> outer_settings() override {
+    return {{"/servers/peak_rates",
+             DType::float64,
+             {std::ssize(peak_rates_)},
+             {},
+             reinterpret_cast<std::byte*>(peak_rates_.data())}};
+  }
+
   void exchange(StepResult& result) override {
     for (std::size_t index = 0; index < rules_.size(); ++index)
       peak_rates_[index] = std::max(peak_rates_[index], rules_[index].lr);
@@ -70,7 +78,8 @@ class Downpour final : public Asynchronous {
       result.late = std::exchange(result.applied, false);
       return conclude();
     }
-    if (taken_++ == 0) for_trained_chunks([&](std::size_t chunk) { deltas_->snapshot(chunk); });
+    for (std::size_t chunk = 0; taken_ == 0 && chunk < chunks().size(); ++chunk) deltas_->snapshot(chunk);
+    ++taken_;
     if (result.applied) {
       const double scale = clip(result);
       add_gradients(scale);

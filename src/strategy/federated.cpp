@@ -163,7 +163,7 @@ class Federated final : public Asynchronous {
     round_ = verdict.round;
     epsilon_ = verdict.epsilon;
     exhausted_ = verdict.outcome == Verdict::Outcome::exhausted;
-    sampled_ = !exhausted_;
+    sampled_ = verdict.outcome == Verdict::Outcome::go;
     if (exhausted_) remote_->tell(Signal::rest);
     if (exhausted_ && is_chief_)
       log("the privacy budget is spent at epsilon ", epsilon_, "; the weights change no more");
@@ -173,7 +173,7 @@ class Federated final : public Asynchronous {
   void exchange(StepResult& result) override {
     if (exhausted_) {
       result.applied = false;
-    } else if (!sampled_ && (wait_to_be_sampled() || exhausted_)) {  // This first step began from other weights.
+    } else if (!sampled_ && (wait_to_be_sampled() || !sampled_)) {  // This first step began from other weights.
       take_all();
       result.late = std::exchange(result.applied, false);
     } else if (samples_ += result.samples; ++taken_ == local_steps_) {
@@ -203,7 +203,6 @@ class Federated final : public Asynchronous {
     const Verdict verdict = remote_->ask(Signal::arrive, round_);
     if (verdict.members.empty())
       return log("round ", round_ + 1, " ended without this client, which was too slow or in a collective call");
-    remote_->set_members(verdict.members);
     for (std::size_t index = 0; index < chunks().size(); ++index) {
       const auto fill = [this, scale, &chunk = chunks()[index]] {
         return pack_difference(chunk, mirror_->data + chunk.offset, own_values(chunk), scale);
@@ -217,7 +216,10 @@ class Federated final : public Asynchronous {
   void come_to_rest() override {
     if (resting_) wake();
     hand_in();
-    if (retired_ && !is_chief_) return remote_->tell(Signal::rest);
+    if ((retired_ && !is_chief_) || (stopped_ && options_.chief)) {
+      resting_ = true;
+      return remote_->tell(Signal::rest);
+    }
     epsilon_ = remote_->ask(Signal::finish).epsilon;
     if (fetch() || !resting_) take_all();
     prints_.take_all();

@@ -142,6 +142,8 @@ std::optional<Share> Optimizer::next_share() {
   state_->binding.notice_changes();
   state_->strategy().set_batch(share ? static_cast<double>(share->indices.size()) : 0,
                                share ? static_cast<double>(share->total) : 0, &*sampler);
+  // A worker that had gone on to an evaluation's collective calls could not be brought back to stop with the others.
+  if (!share && !state_->synchronous && !state_->sigterm_folder.empty()) join();
   return share;
 }
 

@@ -64,7 +64,13 @@ class Run {
                       group_.size() == 1 ? " worker" : " workers"));
     while (epoch() < job_.epochs) {
       Ending ending = train_epoch();
-      if (!is_synchronous(job_.training) && learner_.join()) ending = Ending::stopped;
+      if (!is_synchronous(job_.training) && learner_.join()) {
+        std::array<std::uint8_t, 1> has_finished = {ending ==
+                                                    Ending::finished};  // The checkpoint has rank 0's position.
+        if (!is_federated(job_)) group_.broadcast(has_finished);
+        if (has_finished[0] != 0) end_epoch();
+        ending = Ending::stopped;
+      }
       if (ending == Ending::left_out) return 0;
       if (ending == Ending::stopped) {
         save(RunFolder::kLatest);
@@ -135,6 +141,8 @@ class Run {
       }
       learner_.load(latest);
       record_ = saved;
+    } else if (job_.training.dp_clip) {
+      save(RunFolder::kLatest);  // So that even the first rounds are on record after a crash.
     }
     if (folder_) folder_->keep_metrics_up_to(epoch());
   }

@@ -120,6 +120,7 @@ def test_an_outer_optimizers_state_is_in_the_checkpoint(options, folder):
         for index in range(2):
             loss(pair.model, *own(*batch(index))).backward()
             pair.step()
+            pair.optimizer.param_groups[0]["lr"] /= 2
             if options["strategy"] == "downpour":
                 pair.optimizer.join()
         pair.optimizer.join()

@@ -88,7 +88,12 @@ def test_ps_tasks_wait_for_a_late_worker_and_exit_with_0(start):
 @pytest.mark.parametrize(("number", "words"), [(signal.SIGKILL, "has died"), (signal.SIGSTOP, "is frozen")])
 def test_a_lost_server_is_named(start, number, words):
     port = free_port()
-    variables = {"COVEY_TIMEOUT": 3, "COVEY_START_TIMEOUT": 60, "COVEY_SERVERS": f"localhost:{port}"}
+    variables = {
+        "COVEY_KEY": "secret",
+        "COVEY_TIMEOUT": 3,
+        "COVEY_START_TIMEOUT": 60,
+        "COVEY_SERVERS": f"localhost:{port}",
+    }
     server = start("covey", "server", "--port", port, env=variables)
     workers = start("covey", "run", "-n", 2, "--", *script(FOREVER, strategy="downpour"), env=variables)
     workers.wait_for("training", 2)
@@ -120,6 +125,23 @@ def test_federated_clients_dial_out_and_may_drop_out(start, make_hosts):
     assert "weight 12.0" in client.finish()
     assert "weight 12.0" in chief.finish()
     assert "a client on host2 has died" in chief.output
+
+
+def test_a_loop_that_evaluates_saves_on_sigterm(start, tmp_path):
+    body = f"""
+        loader = covey.torch.Loader(range(8), 2)
+        covey.torch.save_on_sigterm("{tmp_path}", model, optimizer, loader)
+        for epoch in loader.epochs(100_000):
+            for _ in loader:
+                time.sleep(0.05 * rank)
+                step()
+            print("epoch", covey.init().all_reduce(epoch, "max"))
+    """
+    job = start("covey", "run", "-n", 2, "--", *script(body, strategy="downpour"))
+    job.wait_for("epoch 1")
+    job.terminate()
+    job.finish(143)
+    assert json.loads((tmp_path / "manifest.json").read_text())["step"] >= 8
 
 
 def test_min_lets_a_job_outlive_a_client():
@@ -213,4 +235,4 @@ def test_a_job_file_resumes_a_stored_privacy_record_and_stops_at_its_budget(job,
     command += [word for setting in settings for word in ("--set", f"train.{setting}")]
     assert "epsilon 1.8" in run(*command, "--set", "train.epochs=1").stdout
     (tmp_path / "run/latest/privacy.json").write_bytes((ROOT / "tests/fixtures/privacy-1.json").read_bytes())
-    assert "the privacy budget is spent at epsilon 4.9" in run(*command, "--set", "train.epochs=3").stderr
+    assert "the privacy budget is spent at epsilon 4.896" in run(*command, "--set", "train.epochs=9").stderr

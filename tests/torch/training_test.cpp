@@ -308,6 +308,42 @@ std::vector<std::int64_t> train_with_loader(const covey::Group& workers, Net& mo
   return uses;
 }
 
+TEST(Servers, SynchronousOnesMatchOneProcess) {
+  for (const std::string strategy : {"reduction-server", "parameter-server"}) {
+    const auto expected = make<Net>(0);
+    torch::optim::SGD theirs(expected->parameters(), torch::optim::SGDOptions(0.05).momentum(0.9));
+    const auto model = make<Net>(rank());
+    auto ours =
+        covey::torch::distribute(group(), *model, covey::SGD{.lr = 0.05, .momentum = 0.9}, {.strategy = strategy});
+    for (int index = 0; index < 4; ++index) {
+      const Batch all = batch(index, 7);
+      expected->loss(all.x, all.y).backward();
+      backward(*model, ours, all.own());
+      step(theirs);
+      step(ours);
+    }
+    expect_like(*model, *expected);
+  }
+}
+
+TEST(Servers, AsynchronousOnesLearnInTheSameLoopAndEndAlike) {
+  const Batch all = batch(0, 40);
+  for (const std::string strategy : {"downpour", "distributed-hogwild", "local-sgd", "federated"}) {
+    const auto model = make<Net>(rank());
+    auto optimizer = covey::torch::distribute(group(), *model, covey::Adam{.lr = 0.003}, {.strategy = strategy});
+    const auto before = model->loss(all.x, all.y).item<double>();
+    for (covey::torch::Loader loader(optimizer, all.x, all.y, {.batch_size = 20}); loader.epoch() < 20;) {
+      for (auto& [x, y] : loader) {
+        model->loss(x, y).backward();
+        step(optimizer);
+      }
+    }
+    optimizer.join();
+    EXPECT_LT(model->loss(all.x, all.y).item<double>(), 0.9 * before) << strategy;
+    expect_like(*model, *model);
+  }
+}
+
 TEST(Resume, MidEpochOnAnotherNumberOfWorkers) {
   std::array job = {getpid()};
   group().broadcast(job);

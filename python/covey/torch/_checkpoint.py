@@ -97,7 +97,8 @@ def save_on_sigterm(folder: Folder, model: nn.Module, optimizer: Optimizer, load
             sys.exit(_core.TERMINATED_STATUS)
 
     _require_distributed(optimizer)
-    loader._after_batch = stop_if_asked
+    # A worker that had gone on to an evaluation's collective calls could not be brought back to stop with the others.
+    loader._after_batch, loader._joins_each_epoch = stop_if_asked, True
     _core.watch_for_sigterm()
 
 

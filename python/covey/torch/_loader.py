@@ -64,6 +64,7 @@ class Loader:
         self._unfinished_from: int | None = None  # Where a loop began that has not reached its end.
         self._counted_epoch: int | None = None
         self._after_batch: Callable[[], None] = lambda: None
+        self._joins_each_epoch = False
         self._indices = _Indices()
         self._dealers: dict[tuple[float, ...], _core.Sampler] = {}
         self._generator = options.setdefault("generator", torch.Generator())
@@ -91,9 +92,7 @@ class Loader:
                 if self._is_exhausted():
                     break
                 self.set_epoch(max(self.epoch, epoch + 1))
-            if optimizer := self._asynchronous():
-                optimizer.join()
-                self._after_batch()
+            self._join()
         finally:
             self._counted_epoch = None
 
@@ -129,6 +128,13 @@ class Loader:
                 if self._is_exhausted() and not was_exhausted:
                     return
         self.set_epoch(epoch + 1)
+        if self._joins_each_epoch:
+            self._join()
+
+    def _join(self) -> None:
+        if optimizer := self._asynchronous():
+            optimizer.join()
+            self._after_batch()
 
     def _asynchronous(self) -> Any:
         return self._group._asynchronous and self._group._asynchronous()

@@ -158,6 +158,9 @@ class Optimizer(torch.optim.Optimizer):
             self._finish(self._binding.engine.step())
             return None
 
+        if not self._binding.options.is_synchronous:
+            raise _core.Error(f"{self._original.__name__} with a closure is for workers that all step together")
+
         def on_all_workers() -> Tensor:
             loss = Mean(self._binding.group)
             loss.add(closure(), self._binding.engine.pass_weight())
