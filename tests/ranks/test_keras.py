@@ -55,6 +55,15 @@ def test_fit_and_evaluate_give_one_process_s_weights_and_history(batch_norm, tmp
     assert_like(keras.saving.load_model(tmp_path / "model.keras"), expected)
 
 
+def test_reducers_give_one_process_s_weights():
+    expected, model = make(), covey.keras.distribute(make(RANK), "reduction-server")
+    for one in (expected, model):
+        one.fit(X, Y, batch_size=8, epochs=2, shuffle=False, verbose=0)
+    assert_like(model, expected)
+    with pytest.raises(covey.Error, match="downpour is for PyTorch"):
+        covey.keras.distribute(make(), "downpour")
+
+
 def test_a_model_that_is_built_by_its_first_batch_and_evaluated_in_mid_epoch():
     models = []
     for seed in (0, RANK):
