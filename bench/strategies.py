@@ -107,7 +107,8 @@ def accuracy(runs: int) -> Iterator[Row]:
         ours, theirs = ([100 - line["accuracy"] for line in lines[side]] for side in (name, "allreduce"))
         seconds = statistics.median(line["seconds"] for line in lines[name])
         error = statistics.median(theirs)
-        yield Row(f"{name} ({seconds:.1f} s), test error against allreduce", "%", ours, theirs, error / (error + 1))
+        target = None if name == "federated" else error / (error + 1)
+        yield Row(f"{name} ({seconds:.1f} s), test error against allreduce", "%", ours, theirs, target)
         curve = sorted(lines[name], key=lambda line: line["seconds"])[runs // 2]["curve"]
         axes.plot(*zip(*curve, strict=True), label=name, linestyle="--" if name in synchronous else "-")
     axes.set(xlabel="seconds", ylabel="training loss", ylim=(0.25, 0.8), title="Fashion-MNIST, 4 hosts at 1 Gbit/s")

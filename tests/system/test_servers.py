@@ -159,7 +159,8 @@ def sent():
     return sum(int(path.read_text()) for path in pathlib.Path("/sys/class/net").glob("e*/statistics/tx_bytes"))
 for options in ({}, {"staleness": 1}):
     model = torch.nn.Embedding(100_000, 32)
-    model, optimizer = covey.torch.distribute(model, torch.optim.Adagrad(model.parameters()), "parameter-server", **options)
+    optimizer = torch.optim.Adagrad(model.parameters())
+    covey.torch.distribute(model, optimizer, "parameter-server", **options)
     for step in range(6):
         before = sent() if step == 2 else step > 2 and before
         model(torch.randint(100_000, (50,))).square().mean().backward()
