@@ -15,6 +15,7 @@ dependencies:
   - libhwy
   - tomlplusplus
   - openssl
+  - libsqlite
   - zlib
   - gtest
   - openmpi

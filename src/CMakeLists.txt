@@ -1,7 +1,8 @@
 # One target for each folder. A folder links only those above it, so a wrong dependency fails to link.
 function(covey_library folder)
-  cmake_parse_arguments(ARG "" "" "PUBLIC;PRIVATE" ${ARGN})
+  cmake_parse_arguments(ARG "" "" "PUBLIC;PRIVATE;WITHOUT" ${ARGN})
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/${ARG_WITHOUT})
   add_library(covey_${folder} STATIC ${sources})
   target_compile_features(covey_${folder} PUBLIC cxx_std_20)
   target_include_directories(covey_${folder} PUBLIC
@@ -18,8 +19,14 @@ covey_library(base PUBLIC Threads::Threads PRIVATE OpenSSL::Crypto ZLIB::ZLIB)
 covey_library(kernels PUBLIC covey_base PRIVATE hwy::hwy)
 target_include_directories(covey_kernels PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})  # Highway includes each source again.
 target_compile_options(covey_kernels PRIVATE -ffp-contract=off)
-covey_library(net PUBLIC covey_kernels)
-covey_library(group PUBLIC covey_net PRIVATE ${json})
+if(COVEY_MPI)
+  covey_library(net PUBLIC covey_kernels PRIVATE OpenSSL::SSL MPI::MPI_C WITHOUT no_mpi.cpp)
+  target_compile_definitions(covey_net PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+else()
+  covey_library(net PUBLIC covey_kernels PRIVATE OpenSSL::SSL WITHOUT mpi.cpp)
+endif()
+covey_library(store PUBLIC covey_net PRIVATE $<IF:$<TARGET_EXISTS:SQLite3::SQLite3>,SQLite3::SQLite3,SQLite::SQLite3>)
+covey_library(group PUBLIC covey_store PRIVATE ${json})
 covey_library(state PUBLIC covey_group PRIVATE ${json})
 covey_library(plan PUBLIC covey_state)
 covey_library(server PUBLIC covey_plan PRIVATE ${json})
@@ -29,14 +36,16 @@ add_library(covey_covey INTERFACE)
 target_link_libraries(covey_covey INTERFACE covey_strategy)
 set_target_properties(covey_covey PROPERTIES EXPORT_NAME covey)
 add_library(Covey::covey ALIAS covey_covey)
-install(TARGETS covey_base covey_kernels covey_net covey_group covey_state covey_plan covey_server covey_strategy
+install(TARGETS covey_base covey_kernels covey_net covey_store covey_group covey_state covey_plan covey_server covey_strategy
         covey_covey EXPORT CoveyTargets)
 
-
-covey_library(cluster PUBLIC covey_group PRIVATE ${json})
+covey_library(cluster PUBLIC covey_state PRIVATE ${json})
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(covey ${cli_sources})
+# Optimising CLI11 anew for each verb takes minutes, and gains nothing.
+list(FILTER cli_sources EXCLUDE REGEX "bench.cpp$")
+set_source_files_properties(${cli_sources} PROPERTIES COMPILE_OPTIONS -O0)
 target_compile_definitions(covey PRIVATE COVEY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(covey PRIVATE covey_cluster covey_server CLI11::CLI11 ${json})
 install(TARGETS covey)

@@ -14,8 +14,8 @@ from scikit_build_core.build import build_sdist, get_requires_for_build_sdist, g
 
 __all__ = ["build_sdist", "build_wheel", "get_requires_for_build_sdist", "get_requires_for_build_wheel"]
 
-HEADERS = ("hwy/highway.h", "openssl/evp.h", "zlib.h", "nlohmann/json.hpp", "CLI/CLI.hpp")
-DEBIAN_PACKAGES = "g++ python3-dev libhwy-dev libssl-dev zlib1g-dev nlohmann-json3-dev libcli11-dev"
+HEADERS = ("hwy/highway.h", "openssl/evp.h", "sqlite3.h", "zlib.h", "nlohmann/json.hpp", "CLI/CLI.hpp")
+DEBIAN_PACKAGES = "g++ python3-dev libhwy-dev libsqlite3-dev libssl-dev zlib1g-dev nlohmann-json3-dev libcli11-dev"
 # conda-forge's start-up code is marked as needing x86-64-v2, for which wheels have no tag.
 REPAIR = ["--disable-isa-ext-check"]
 

@@ -73,3 +73,19 @@ install_test_tools() {
   [[ $EUID -ne 0 ]] || command -v ip nft ssh sshd | awk 'END { exit NR != 4 }' ||
     apt_install iproute2 nftables openssh-client openssh-server
 }
+
+copy_ignite() {
+  command -v java mvn | awk 'END { exit NR != 2 }' || apt_install default-jre-headless maven || return
+  rm -rf "$IGNITE_LIBS"
+  mvn --quiet --batch-mode --file "$root/tools/ignite/pom.xml" dependency:copy-dependencies -DoutputDirectory="$IGNITE_LIBS"
+}
+
+fetch_ignite() {
+  export IGNITE_LIBS=$prefix/share/ignite
+  once_for "$root/tools/ignite/pom.xml" copy_ignite
+}
+
+install_slurm() {
+  [[ $EUID -ne 0 ]] || command -v slurmctld slurmd srun | awk 'END { exit NR != 3 }' ||
+    apt_install slurmctld slurmd slurm-client
+}

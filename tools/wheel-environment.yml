@@ -7,5 +7,6 @@ dependencies:
   - cli11
   - nlohmann_json
   - libhwy
+  - libsqlite
   - openssl
   - zlib

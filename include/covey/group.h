@@ -21,7 +21,10 @@ class Operation;
 enum class Role : std::uint8_t { worker, evaluator, server };
 
 /// `automatic` uses shared memory between the ranks of one host and TCP between hosts.
-enum class Transport : std::uint8_t { automatic, tcp };
+enum class Transport : std::uint8_t { automatic, tcp, mpi };
+
+/// Where ranks first swap addresses: at rank 0's port, in the store that torchrun's agent holds there, or through MPI.
+enum class Meeting : std::uint8_t { rank_zero, torchrun, mpi };
 
 /// For all-reduce. `automatic` chooses by size and by how ranks lie on hosts.
 enum class Algorithm : std::uint8_t { automatic, ring, doubling, two_level };
@@ -44,6 +47,18 @@ struct GroupOptions {
   std::shared_ptr<Rendezvous> rendezvous;  ///< Stands in for `address`, `port` and `key`.
   std::function<void()> interrupt;         ///< Called ten times a second during waits; throws to end one.
   std::vector<std::string> servers;        ///< "HOST:PORT" of each server that runs apart from the workers.
+  Meeting meeting = Meeting::rank_zero;
+  bool tls = false;  ///< Encrypts every connection, with keys that come from `key`.
+
+  // Covey's launchers set the rest.
+  std::string store;        ///< The address of the store that holds the job's membership and copies of its checkpoints.
+  std::string store_key;    ///< By default `key`.
+  std::string job = "job";  ///< Its name in the store.
+  std::string task;         ///< The launcher's name for this process.
+  int min_workers = 0;      ///< Above 0, training goes on while so many are left.
+  bool joins = false;       ///< The job is running. This process is a group of one until its first batch.
+
+  [[nodiscard]] bool is_elastic() const { return !store.empty() && (min_workers > 0 || joins); }
 };
 
 /// A call that runs in the background. Its buffers must be left alone until it is done, so the destructor waits.
@@ -65,6 +80,10 @@ class Work {
 
 /// A handle on a set of ranks. Every rank makes the same collective calls in the same order, or all get an error.
 /// Copies refer to the same group, and the connections close with the last copy.
+///
+/// In an elastic job, rank() and size() change when a step is redone. If a worker is lost, barrier() returns,
+/// all_reduce() of floating-point values gives NaN, and other calls throw PeerError, until the next step has regrouped
+/// the workers.
 class Group {
  public:
   explicit Group(std::shared_ptr<Communicator> communicator);

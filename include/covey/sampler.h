@@ -15,6 +15,9 @@ struct SamplerOptions {
   bool drop_last = false;
   std::vector<double> shares;  ///< Each worker's part of a batch, in any unit; if empty, equal until reshare().
   bool own_data = false;       ///< Each worker has a data set of its own, and takes the whole of every batch.
+  /// If each worker has its own part of the data set, their sizes. It then gives its part's share of every batch, and
+  /// indices count within that part.
+  std::vector<std::int64_t> parts;
 };
 
 struct Position {

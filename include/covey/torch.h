@@ -70,6 +70,13 @@ class Optimizer {
   /// That sampler's next share; nothing at the end of an epoch.
   std::optional<Share> next_share();
 
+  /// In an elastic job, whatever `save` returns before a step's first batch is handed to `restore` if that step is
+  /// redone, and to that of a worker who joins. The rules and the sampler's position need no such call.
+  void track(std::function<std::string()> save, std::function<void(const std::string&)> restore);
+  /// In an elastic job: goes to where the job stands, after a step that was not committed or in a worker that joins.
+  /// Returns whether it did. next_share() does so too, but ends each epoch that it skips.
+  bool catch_up();
+
   /// Rank 0 writes the model, the optimizer's state, the sampler's position and the JSON `extra`; other ranks need not
   /// call it. A crash at any point leaves the folder's old checkpoint or the new one.
   void save(const std::filesystem::path& folder, const std::string& extra = "{}");

@@ -8,7 +8,6 @@ import socket
 import sys
 import threading
 import time
-from datetime import timedelta
 from typing import Any
 
 from covey import _core
@@ -39,18 +38,12 @@ def stand_in_at_exit(engine: _core.Engine) -> None:
 
 
 def _join() -> _core.Group:
-    # In both of these cases PyTorch holds MASTER_PORT already.
+    # PyTorch then holds MASTER_PORT already.
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         store = distributed.distributed_c10d._get_default_store()
         return join_through_store(store, "init", distributed.get_rank(), distributed.get_world_size())
-    options = _core.discover()
-    if options.size > 1 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        from torch.distributed import TCPStore
-
-        store = TCPStore(options.address, options.port, timeout=timedelta(seconds=options.start_timeout))
-        return join_through_store(store, "init", options.rank, options.size)
-    return _core.join(options)
+    return _core.join(_core.discover())
 
 
 def _address_towards_master() -> str:

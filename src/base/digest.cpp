@@ -16,7 +16,51 @@ constexpr std::size_t kDigestBytes = 32;
 unsigned char* raw(std::string& bytes) { return reinterpret_cast<unsigned char*>(bytes.data()); }
 const unsigned char* raw(std::string_view bytes) { return reinterpret_cast<const unsigned char*>(bytes.data()); }
 
+constexpr std::size_t kSaltBytes = 16;
+constexpr std::size_t kTagBytes = 16;
+
+// Each value has a cipher key of its own, so no nonce can repeat however many are sealed.
+std::optional<std::string> run_cipher(std::string_view key, std::string_view label, std::string_view salt,
+                                      std::string_view input, std::string& tag, bool seals) {
+  const std::string own_key = hmac_sha256(key, cat("seal", salt, label));
+  const std::string nonce(12, '\0');
+  const std::unique_ptr<EVP_CIPHER_CTX, void (*)(EVP_CIPHER_CTX*)> cipher(EVP_CIPHER_CTX_new(), EVP_CIPHER_CTX_free);
+  if (EVP_CipherInit_ex(cipher.get(), EVP_aes_256_gcm(), nullptr, raw(own_key), raw(nonce), seals ? 1 : 0) != 1)
+    fail("OpenSSL offers no AES-256-GCM");
+  std::string output(input.size(), '\0');
+  int length = 0;
+  if (!input.empty()) EVP_CipherUpdate(cipher.get(), raw(output), &length, raw(input), static_cast<int>(input.size()));
+  if (!seals) EVP_CIPHER_CTX_ctrl(cipher.get(), EVP_CTRL_GCM_SET_TAG, kTagBytes, tag.data());
+  if (EVP_CipherFinal_ex(cipher.get(), raw(output), &length) != 1) return std::nullopt;
+  if (seals) EVP_CIPHER_CTX_ctrl(cipher.get(), EVP_CTRL_GCM_GET_TAG, kTagBytes, tag.data());
+  return output;
+}
+
 }  // namespace
+
+std::string seal(std::string_view key, std::string_view label, std::string_view plain) {
+  const std::string salt = random_bytes(kSaltBytes);
+  std::string tag(kTagBytes, '\0');
+  const auto body = run_cipher(key, label, salt, plain, tag, true);
+  if (!body) fail("OpenSSL could not encrypt");
+  return salt + tag + *body;
+}
+
+std::optional<std::string> unseal(std::string_view key, std::string_view label, std::string_view sealed) {
+  if (sealed.size() < kSaltBytes + kTagBytes) return std::nullopt;
+  std::string tag(sealed.substr(kSaltBytes, kTagBytes));
+  return run_cipher(key, label, sealed.substr(0, kSaltBytes), sealed.substr(kSaltBytes + kTagBytes), tag, false);
+}
+
+std::optional<std::string> from_hex(std::string_view text) {
+  if (text.size() % 2 != 0) return std::nullopt;
+  std::string bytes(text.size() / 2, '\0');
+  for (std::size_t index = 0; index < bytes.size(); ++index) {
+    const char* const pair = text.data() + 2 * index;
+    if (std::from_chars(pair, pair + 2, raw(bytes)[index], 16).ptr != pair + 2) return std::nullopt;
+  }
+  return bytes;
+}
 
 std::string random_bytes(std::size_t count) {
   std::string bytes(count, '\0');

@@ -34,8 +34,24 @@ void OutputFile::write(std::string_view bytes) {
   }
 }
 
+void OutputFile::flush() {
+  if (std::fflush(file_.get()) != 0) fail_errno("cannot write " + path_.string());
+}
+
 void OutputFile::sync() {
-  if (std::fflush(file_.get()) != 0 || fsync(fileno(file_.get())) != 0) fail_errno("cannot write " + path_.string());
+  flush();
+  if (fsync(fileno(file_.get())) != 0) fail_errno("cannot write " + path_.string());
+}
+
+TemporaryFolder::TemporaryFolder() : pid_(getpid()) {
+  std::string name = std::filesystem::temp_directory_path() / "covey-XXXXXX";
+  if (mkdtemp(name.data()) == nullptr) fail_errno("cannot create " + name);
+  path_ = name;
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::error_code ignored;
+  if (getpid() == pid_) std::filesystem::remove_all(path_, ignored);
 }
 
 void replace_file(const std::filesystem::path& path, std::string_view bytes) {

@@ -16,12 +16,28 @@ class OutputFile {
  public:
   explicit OutputFile(std::filesystem::path path);
   void write(std::string_view bytes);
+  void flush();
   /// Returns when the bytes are on the disk.
   void sync();
 
  private:
   std::filesystem::path path_;
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;
+};
+
+/// A new folder that only this user can enter, and that goes with this object.
+class TemporaryFolder {
+ public:
+  TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder();
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+  int pid_;
 };
 
 /// After a crash, `path` holds either its old content or all of `bytes`.

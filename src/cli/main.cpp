@@ -2,7 +2,7 @@
 #include <map>
 
 #include "base/log.h"
-#include "cli/verbs.h"
+#include "cli/cluster_verbs.h"
 #include "cluster/shepherd.h"
 
 namespace {
@@ -12,8 +12,8 @@ int run(int argc, char** argv) {
   constexpr int kUsageStatus = 2;
   // A program's own words never pass through the parser, which would give a meaning to some, such as "[a,b]".
   char** const end = argv + argc;
-  char** const dashes =
-      argc > 1 && argv[1] == std::string_view("run") ? std::find(argv, end, std::string_view("--")) : end;
+  const bool takes_program = argc > 1 && (argv[1] == std::string_view("run") || argv[1] == std::string_view("submit"));
+  char** const dashes = takes_program ? std::find(argv, end, std::string_view("--")) : end;
   const std::vector<std::string> command(std::min(dashes + 1, end), end);
   CLI::App app("Covey trains a model faster on every machine you add.", "covey");
   app.set_version_flag("--version", COVEY_VERSION);
@@ -28,6 +28,16 @@ int run(int argc, char** argv) {
   add("plan", "Show how a job would be divided, and whether more machines would help", cli::define_plan);
   add("predict", "Apply a trained model to a data file", cli::define_predict);
   add("run", "Start a program on several workers", [&](CLI::App& verb) { return cli::define_run(verb, command); });
+  add("agent", "Offer this host to a cluster, or begin one", cli::define_agent);
+  add("submit", "Ship a folder to a cluster and run a job in it",
+      [&](CLI::App& verb) { return cli::define_submit(verb, command); });
+  add("ps", "List a cluster's jobs", cli::define_ps);
+  add("attach", "Show a job's output, past and live", cli::define_attach);
+  add("stop", "End a job", cli::define_stop);
+  add("fetch", "Copy a job's results here", cli::define_fetch);
+  add("rm", "Remove a job that has ended, with its output and results", cli::define_rm);
+  add("nodes", "List a cluster's hosts", cli::define_nodes);
+  add("load", "Put a data file into a cache of Ignite", cli::define_load);
   add("server", "Be a reduction or parameter server for a job's workers", cli::define_server);
   add("bench", "Time Covey's collectives on these machines", cli::define_bench);
   add("shepherd", "Started by the launcher", [](CLI::App&) { return cluster::run_shepherd; })->group("");

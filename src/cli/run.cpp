@@ -7,6 +7,22 @@
 
 namespace covey::cli {
 
+void add_variables_option(CLI::App& verb, std::map<std::string, std::string>& variables) {
+  verb.add_option_function<std::vector<std::string>>(
+          "--env",
+          [&variables](const std::vector<std::string>& settings) {
+            for (const std::string& setting : settings) {
+              const auto equals = setting.find('=');
+              const std::string name = setting.substr(0, equals);
+              variables[name] =
+                  equals == std::string::npos ? get_variable(name).value_or("") : setting.substr(equals + 1);
+            }
+          },
+          "Set a variable for every worker; NAME alone passes this shell's value on")
+      ->type_name("NAME[=VALUE]")
+      ->allow_extra_args(false);
+}
+
 void add_launch_options(CLI::App& verb, cluster::Launch& job) {
   constexpr int kMaxPort = 65535;
   constexpr double kMaxGrace = 86400;
@@ -21,25 +37,20 @@ void add_launch_options(CLI::App& verb, cluster::Launch& job) {
           "--server-hosts", [&job](const std::string& list) { job.server_hosts = split(list, ','); },
           "Hosts for the servers; by default the workers' hosts")
       ->type_name("A,B");
-  verb.add_option("--min", job.min_workers,
-                  "A failed worker ends the job only if fewer are left, or it is rank 0; for federated")
+  verb.add_option("--min", job.min_workers, "Train on while so many workers are left, and replace the others")
       ->check(CLI::Range(1, kMaxRanks));
+  verb.add_option("--restarts", job.restarts, "With --min, how often each worker or server is replaced")
+      ->check(CLI::NonNegativeNumber)
+      ->capture_default_str();
   verb.add_option("--sync", job.sync, "Copy this folder to every host and run in it")->check(CLI::ExistingDirectory);
   verb.add_option("--port", job.port, "Where rank 0 waits for the others; by default any free port")
       ->check(CLI::Range(1, kMaxPort));
-  verb.add_option_function<std::vector<std::string>>(
-          "--env",
-          [&job](const std::vector<std::string>& settings) {
-            for (const std::string& setting : settings) {
-              const auto equals = setting.find('=');
-              const std::string name = setting.substr(0, equals);
-              job.variables[name] =
-                  equals == std::string::npos ? get_variable(name).value_or("") : setting.substr(equals + 1);
-            }
-          },
-          "Set a variable for every worker; NAME alone passes this shell's value on")
-      ->type_name("NAME[=VALUE]")
-      ->allow_extra_args(false);
+  add_variables_option(verb, job.variables);
+  verb.add_option_function<std::string>(
+          "--transport", [](const std::string& name) { setenv("COVEY_TRANSPORT", name.c_str(), 1); },
+          "auto, tcp or mpi; sets COVEY_TRANSPORT")
+      ->check(CLI::IsMember({"auto", "tcp", "mpi"}, CLI::ignore_case));
+  verb.add_flag_callback("--tls", [] { setenv("COVEY_TLS", "1", 1); }, "Encrypt every connection; sets COVEY_TLS");
   verb.add_flag_callback("--no-pin", [&job] { job.pin = false; }, "Let every worker use every core");
   verb.add_option("--grace", job.grace, "Seconds that workers get to save and exit after SIGTERM")
       ->check(CLI::Range(0.0, kMaxGrace))

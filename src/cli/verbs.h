@@ -18,6 +18,9 @@ Action define_predict(CLI::App& verb);
 Action define_bench(CLI::App& verb);
 Action define_server(CLI::App& verb);
 
+/// --env.
+void add_variables_option(CLI::App& verb, std::map<std::string, std::string>& variables);
+
 /// -n, --hosts and the like, for every verb that starts workers.
 void add_launch_options(CLI::App& verb, cluster::Launch& job);
 

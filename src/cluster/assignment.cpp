@@ -5,8 +5,8 @@
 
 namespace covey::cluster {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Assignment, command, folder, variables, local_rank, local_size, pin, choose_port,
-                                   remote, timeout)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Assignment, command, folder, variables, local_rank, local_size, pin,
+                                                choose_port, remote, timeout, store_port)
 
 std::string Assignment::to_line() const {
   try {
@@ -20,6 +20,12 @@ Assignment Assignment::from_line(const std::string& line) {
   const auto fields = nlohmann::json::parse(line);
   if (fields.at("version") != kShepherdVersion) fail("this host has another Covey release than the launcher");
   return fields.at("assignment");
+}
+
+std::pair<News, std::string_view> read_news(std::string_view line) {
+  const auto mark = line.find(kMark);
+  if (mark == std::string_view::npos || mark + 2 > line.size()) return {News::output, line};
+  return {static_cast<News>(line[mark + 1]), line.substr(mark + 2)};
 }
 
 }  // namespace covey::cluster

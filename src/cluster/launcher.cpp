@@ -11,7 +11,10 @@
 #include "base/termination.h"
 #include "cluster/console.h"
 #include "cluster/hosts.h"
+#include "cluster/local_store.h"
+#include "cluster/mpirun.h"
 #include "cluster/process.h"
+#include "cluster/restarts.h"
 #include "cluster/shepherd.h"
 #include "group/discovery.h"
 #include "net/mesh.h"
@@ -39,15 +42,29 @@ struct Worker {
   Clock::time_point heard;
   std::deque<std::string> last_errors;
   std::optional<int> status;
-  bool victim = false;
+  int failures = 0;
+  Clock::time_point started;
+  std::optional<Deadline> restart_at;
 
   [[nodiscard]] bool running() const { return news.fd() >= 0; }
+  [[nodiscard]] bool is_to_come() const { return running() || restart_at.has_value(); }
+};
+
+struct Failure {
+  int rank = 0;
+  int status = 0;
+  bool victim = false;
+  std::deque<std::string> last_errors;
 };
 
 class Launcher {
  public:
   explicit Launcher(const Launch& job) : job_(job), console_(job.prefixed) {
-    const GroupOptions settings = discover_settings(get_variable);
+    const GroupOptions settings = discover_settings([&](const std::string& name) {
+      return job.variables.contains(name) && !job.variables.at(name).empty() ? job.variables.at(name)
+                                                                             : get_variable(name);
+    });
+    start_timeout_ = settings.start_timeout;
     timeout_ = settings.timeout;
     key_ = settings.key.empty() ? to_hex(random_bytes(32)) : settings.key;
     const std::vector<Placement> placements = place_workers(job.hosts, job.workers);
@@ -57,6 +74,11 @@ class Launcher {
     for (const Placement& placement : place_servers(job.server_hosts, job.servers, placements))
       workers_.push_back({placement, cat("server ", workers_.size() - size_)});
     address_ = address_of(workers_[0]);
+    if (job.min_workers > 0) {
+      // Only one who knows the key can add workers by hand.
+      store_.emplace(settings, key_, settings.key.empty() && address_of({}) == net::kLoopback);
+      may_invite_ = !settings.key.empty();
+    }
     folders_[""] = std::filesystem::absolute(job.sync.empty() ? "." : job.sync);
     for (const Worker& worker : ranks()) {
       const std::string& host = worker.placement.host;
@@ -69,7 +91,7 @@ class Launcher {
     const Signals signals{SIGINT, SIGTERM, SIGHUP, SIGPIPE};
     for (int server = size_; server < std::ssize(workers_); ++server) start(server);
     if (servers().empty()) start_ranks();
-    while (std::ranges::any_of(workers_, &Worker::running)) {
+    while (std::ranges::any_of(workers_, &Worker::is_to_come)) {
       std::vector entries = {pollfd{.fd = signals.fd(), .events = POLLIN}};
       for (const Worker& worker : workers_) {
         entries.push_back({.fd = worker.news.fd(), .events = POLLIN});
@@ -78,6 +100,7 @@ class Launcher {
       net::poll_for(entries, 0.05);
       while (const auto number = signals.next()) on_signal(*number);
       for (int rank = 0; rank < std::ssize(workers_); ++rank) listen_to(rank);
+      if (store_ && !ending_) keep_elastic_job_going();
       give_orders();
     }
     console_.clear_progress();
@@ -101,6 +124,7 @@ class Launcher {
 
   [[nodiscard]] Assignment assignment_for(int rank) const {
     const bool serves = rank >= size_;
+    const bool joins = workers_[rank].pid != 0;
     const Placement& placement = workers_[rank].placement;
     Assignment assignment{.command = serves ? std::vector<std::string>() : job_.command,
                           .folder = serves ? "." : folders_.at(placement.host),
@@ -108,17 +132,21 @@ class Launcher {
                           .local_rank = placement.local_rank,
                           .local_size = placement.local_size,
                           .pin = job_.pin && !serves,
-                          .choose_port = serves || (rank == 0 && job_.port == 0),
+                          .choose_port = serves || (rank == 0 && job_.port == 0 && !joins),
                           .remote = !placement.host.empty(),
-                          .timeout = timeout_};
+                          .timeout = timeout_,
+                          .store_port = store_ && !serves ? store_->port() : 0};
     auto& variables = assignment.variables;
-    for (const char* name : {"COVEY_TIMEOUT", "COVEY_START_TIMEOUT", "COVEY_TRANSPORT", "COVEY_ALGORITHM",
-                             "COVEY_PORTS", "COVEY_SERVERS"}) {
+    for (const char* name : kSharedSettings) {
       if (const auto value = get_variable(name)) variables.emplace(name, *value);
     }
     variables.emplace("PYTHONUNBUFFERED", "1");
     variables["COVEY_KEY"] = key_;
     variables["COVEY_RANK"] = variables["COVEY_SIZE"] = variables["COVEY_ADDRESS"] = "";
+    for (const char* name : {"COVEY_ROLE", "COVEY_STORE", "COVEY_STORE_KEY", "COVEY_JOB"}) variables[name] = "";
+    variables["COVEY_MIN"] = cat(job_.min_workers);
+    variables["COVEY_JOINS"] = joins && !serves ? "1" : "0";
+    variables["COVEY_TASK"] = cat(rank);
     if (serves) return assignment;
     if (!servers_.empty()) variables["COVEY_SERVERS"] = join(servers_, ",");
     variables["RANK"] = std::to_string(rank);
@@ -133,6 +161,7 @@ class Launcher {
 
   void start(int rank) {
     Worker& worker = workers_[rank];
+    const std::string assignment = assignment_for(rank).to_line();
     const std::string covey = own_executable();
     const std::string script = cat("if [ -x ", shell_quote(covey), " ]; then exec ", shell_quote(covey),
                                    " shepherd; else exec covey shepherd; fi");
@@ -147,20 +176,24 @@ class Launcher {
          .errors = complaints.write.get(),
          .detached = true});
     orders.read.close();
-    write_all(orders.write.get(), assignment_for(rank).to_line());
+    write_all(orders.write.get(), assignment);
     fcntl(orders.write.get(), F_SETFL, O_NONBLOCK);
     worker.orders = std::move(orders.write);
     worker.news = LineReader(std::move(news.read));
     worker.complaints = LineReader(std::move(complaints.read));
-    worker.heard = Clock::now();
+    worker.heard = worker.started = Clock::now();
+    worker.status.reset();
+  }
+
+  void list_servers() {
+    servers_.clear();
+    for (const Worker& server : servers())
+      servers_.push_back(net::Endpoint{address_of(server), parse_number<int>(server.port).value_or(0)}.text());
+    if (store_ && !servers_.empty()) store_->offer_servers(servers_);
   }
 
   void start_ranks() {
-    for (const Worker& server : servers()) {
-      const std::string address = address_of(server);
-      servers_.push_back(
-          cat(address.find(':') == std::string::npos ? address : cat("[", address, "]"), ":", server.port));
-    }
+    list_servers();
     start(0);
     if (job_.port != 0) start_the_rest(std::to_string(job_.port));
   }
@@ -172,8 +205,9 @@ class Launcher {
 
   void on_port(int rank, const std::string& port) {
     if (rank == 0 && workers_[size_ - 1].pid == 0) start_the_rest(port);
-    if (rank < size_ || workers_[0].pid != 0) return;
+    if (rank < size_) return;
     workers_[rank].port = port;
+    if (workers_[0].pid != 0) return list_servers();
     if (!ending_ && std::ranges::count(servers(), "", &Worker::port) == 0) start_ranks();
   }
 
@@ -195,13 +229,9 @@ class Launcher {
     if (!worker.status) on_exit(rank, status == 0 ? kLost : status, false);
   }
 
-  void on_line(int rank, std::string_view line) {
+  void on_line(int rank, std::string_view marked) {
     workers_[rank].heard = Clock::now();
-    const auto mark = line.find(kMark);
-    if (mark == std::string_view::npos || mark + 2 > line.size())
-      return console_.show(STDOUT_FILENO, workers_[rank].label, line);
-    const auto news = static_cast<News>(line[mark + 1]);
-    line.remove_prefix(mark + 2);
+    const auto [news, line] = read_news(marked);
     if (news == News::output) console_.show(STDOUT_FILENO, workers_[rank].label, line);
     if (news == News::errors) on_errors(rank, line);
     if (news == News::port) on_port(rank, std::string(trim(line)));
@@ -219,15 +249,56 @@ class Launcher {
 
   void on_exit(int rank, int status, bool victim) {
     workers_[rank].status = status;
-    workers_[rank].victim = victim;
     if (status == 0 || ending_) return;
-    if (!failed_ || (workers_[*failed_].victim && !victim)) failed_ = rank;
+    const Failure failure{rank, status, victim, workers_[rank].last_errors};
+    if (const auto roster = store_ ? store_->roster() : std::nullopt) return on_elastic_failure(failure, *roster);
+    if (!failed_ || (failed_->victim && !victim)) failed_ = failure;
     const auto left = std::ranges::count_if(ranks(), [](const Worker& other) { return other.status.value_or(0) == 0; });
     if (rank > 0 && rank < size_ && job_.min_workers > 0 && left >= job_.min_workers && !victim) {
       return log(name_of(rank), " failed with status ", status, "; ", left, " workers are left");
     }
     const double wait = victim ? kAfterVictim : kAfterFailure;
     terminate_at_ = terminate_at_ ? terminate_at_->within(wait) : Deadline(wait);
+  }
+
+  static bool is_member(int rank, const Roster& roster) {
+    return std::ranges::count(roster.members, cat(rank), &Member::task) > 0;
+  }
+
+  void on_elastic_failure(const Failure& failure, const Roster& roster) {
+    const int rank = failure.rank;
+    Worker& worker = workers_[rank];
+    if (roster.over && !is_member(rank, roster)) return;
+    if (!failed_ || roster.over || !failure.victim) failed_ = failure;
+    if (roster.over) terminate_at_ = Deadline(job_.grace);
+    worker.failures = seconds_since(worker.started) > kSteadySeconds ? 1 : worker.failures + 1;
+    if (!roster.over && worker.failures <= job_.restarts) worker.restart_at = Deadline(back_off(worker.failures));
+    log(name_of(rank), " failed with status ", worker.status.value_or(kLost),
+        worker.restart_at ? "; it starts again" : "");
+  }
+
+  void keep_elastic_job_going() {
+    const std::optional<Roster> roster = store_ ? store_->roster() : std::nullopt;
+    if (!roster || !store_) return;
+    if (std::exchange(may_invite_, false))
+      log("more workers can join with COVEY_JOINS=1 COVEY_STORE=", net::host_name(), ":", store_->port());
+    for (int rank = 0; rank < std::ssize(workers_); ++rank) {
+      Worker& worker = workers_[rank];
+      if (roster->over) worker.restart_at.reset();
+      if (roster->over && rank < size_ && worker.running() && !is_member(rank, *roster))
+        write_all(worker.orders.get(), cat(static_cast<char>(Order::kill), "\n"));
+      if (worker.restart_at && worker.restart_at->passed() && !worker.running()) {
+        worker.restart_at.reset();
+        worker.last_errors.clear();
+        start(rank);
+      }
+    }
+    const auto coming = std::ranges::count_if(ranks(), &Worker::is_to_come);
+    if (roster->over || coming >= job_.min_workers ||
+        std::cmp_greater_equal(store_->living_workers(), job_.min_workers))
+      too_few_until_ = Deadline(start_timeout_);
+    const bool has_finished = roster->over || std::ranges::count(ranks(), 0, &Worker::status) > 0;
+    if ((too_few_until_.passed() || (coming == 0 && !has_finished)) && !terminate_at_) terminate_at_ = Deadline(0);
   }
 
   void on_signal(int number) {
@@ -241,12 +312,13 @@ class Launcher {
 
   void end(Order order, double grace) {
     ending_ = true;
+    for (Worker& worker : workers_) worker.restart_at.reset();
     tell_all(order);
     kill_at_ = kill_at_ ? kill_at_->within(grace) : Deadline(grace);
   }
 
   void give_orders() {
-    const bool ranks_have_ended = workers_[0].pid != 0 && std::ranges::none_of(ranks(), &Worker::running);
+    const bool ranks_have_ended = workers_[0].pid != 0 && std::ranges::none_of(ranks(), &Worker::is_to_come);
     if (!ending_ && ranks_have_ended) end(Order::kill, 0);  // Servers keep nothing that is wanted now.
     if (!ending_ && terminate_at_ && terminate_at_->passed()) end(Order::terminate, std::min(job_.grace, kAfterSignal));
     if (kill_at_ && kill_at_->passed() && !killed_at_) {
@@ -267,19 +339,22 @@ class Launcher {
 
   int conclude() {
     if (!failed_ || !terminate_at_) return signal_ == 0 ? 0 : kSignalled + signal_;
-    const Worker& worker = workers_[*failed_];
-    const int status = worker.status.value_or(kLost);
+    const auto& [rank, status, victim, last_errors] = *failed_;
     const bool signalled = status > kSignalled && status < kSignalled + NSIG && status != kTerminatedStatus;
-    log(name_of(*failed_), " failed first, with status ", status,
+    log(name_of(rank), " failed first, with status ", status,
         signalled ? cat(" (", strsignal(status - kSignalled), ")") : "",
-        worker.last_errors.empty() ? "" : "; its last words:");
-    for (const std::string& line : worker.last_errors) console_.show(STDERR_FILENO, worker.label, line);
+        last_errors.empty() ? "" : "; its last words:");
+    for (const std::string& line : last_errors) console_.show(STDERR_FILENO, workers_[rank].label, line);
     return status;
   }
 
   const Launch& job_;
   Console console_;
   double timeout_ = 0;
+  double start_timeout_ = 0;
+  std::optional<LocalStore> store_;
+  bool may_invite_ = false;
+  Deadline too_few_until_{0};
   std::string key_;
   std::string address_;
   std::string port_ = std::to_string(job_.port);
@@ -287,7 +362,7 @@ class Launcher {
   std::vector<Worker> workers_;                 // The ranks, and then the servers.
   int size_ = 0;
   std::vector<std::string> servers_;
-  std::optional<int> failed_;
+  std::optional<Failure> failed_;
   int signal_ = 0;
   bool ending_ = false;
   std::optional<Deadline> terminate_at_;
@@ -298,6 +373,11 @@ class Launcher {
 
 }  // namespace
 
-int launch(const Launch& job) { return Launcher(job).run(); }
+int launch(const Launch& job) {
+  const auto transport =
+      job.variables.contains("COVEY_TRANSPORT") ? job.variables.at("COVEY_TRANSPORT") : get_variable("COVEY_TRANSPORT");
+  if (lower(transport.value_or("")) == "mpi") become(under_mpirun(job));
+  return Launcher(job).run();
+}
 
 }  // namespace covey::cluster

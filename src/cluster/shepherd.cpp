@@ -77,6 +77,11 @@ class Shepherd {
     victim_file_ = net::Fd(memfd_create("covey-victim", MFD_CLOEXEC));
     command.variables[kVictimFileVariable] = cat("/proc/", getpid(), "/fd/", victim_file_.get());
     if (assignment_.choose_port) choose_port(command);
+    if (assignment_.store_port != 0) {
+      const auto caller = assignment_.remote ? get_variable("SSH_CONNECTION") : std::nullopt;
+      const net::Endpoint store{split(caller.value_or(net::kLoopback), ' ').front(), assignment_.store_port};
+      command.variables["COVEY_STORE"] = store.text();
+    }
     if (command.arguments.empty())
       command.arguments = {own_executable(), "server", "--stay", "--port", command.variables["MASTER_PORT"]};
     divide_cores(command);

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "net/socket.h"
+
 /// A shepherd stands between the launcher and one rank, on the rank's host. It ends the rank and all that it started
 /// when the rank exits or the launcher goes away, however that happens.
 ///
@@ -36,10 +38,14 @@ struct Assignment {
   bool choose_port = false;  ///< Find a free port for the rendezvous, hold it and report it.
   bool remote = false;
   double timeout = 30;
+  int store_port = 0;  ///< Of the launcher's store, on the host that the shepherd was called from.
 
   [[nodiscard]] std::string to_line() const;
   static Assignment from_line(const std::string& line);
 };
+
+/// A line with no mark counts as output.
+std::pair<News, std::string_view> read_news(std::string_view line);
 
 /// Serves one assignment from standard input.
 int run_shepherd();

@@ -194,6 +194,33 @@ std::shared_ptr<Communicator> Communicator::subgroup(const std::vector<int>& ran
                                         algorithm_);
 }
 
+void Communicator::run_forgiving(const Prepared& operation, const Buffer& values) const {
+  try {
+    run(operation);
+  } catch (const PeerError&) {
+    if (!is_elastic() || (values.count > 0 && !is_float(values.dtype))) throw;
+    std::fill_n(values.begin_bytes(), values.bytes(), std::byte{0xff});  // NaN, in every floating-point type.
+  }
+}
+
+void Communicator::follow(const Communicator& other) {
+  const std::scoped_lock lock(mutex_);
+  engine_ = other.engine_;
+  members_ = other.members_;
+  context_ = mix(other.context_, 1);
+  topology_ = other.topology_;
+  islands_ = other.islands_;
+  sequence_ = 0;
+  schedules_.clear();
+  uses_.clear();
+}
+
+void Communicator::close() const {
+  if (engine_->is_forked_copy()) return;
+  engine_->close();
+  if (leave_) leave_();
+}
+
 int Communicator::next_optimizer() {
   const std::scoped_lock lock(mutex_);
   return optimizers_++;

@@ -34,6 +34,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Prepared roll_call(std::size_t parameter, bool backward, const Buffer& input, const Buffer& output);
 
   void run(const Prepared& operation) const { engine_->run(operation); }
+  /// For a caller's own barrier, or all-reduce of `values`, which in an elastic job outlast the loss of a worker.
+  void run_forgiving(const Prepared& operation, const Buffer& values = {}) const;
   Work start(Prepared operation) {
     engine_->start(operation);
     return {shared_from_this(), std::move(operation)};
@@ -42,6 +44,13 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::shared_ptr<Communicator> subgroup(const std::vector<int>& ranks);
   /// Numbers the optimizers of this group, alike on all members.
   int next_optimizer();
+
+  /// For the group that init() made. `leave` is called when it is closed.
+  void become_elastic(std::function<void()> leave) { leave_ = std::move(leave); }
+  [[nodiscard]] bool is_elastic() const { return static_cast<bool>(leave_); }
+  /// Takes the place of `other`, which must not be used again.
+  void follow(const Communicator& other);
+  void close() const;
 
   [[nodiscard]] net::Engine& engine() const { return *engine_; }
   [[nodiscard]] std::uint64_t context() const { return context_; }
@@ -55,6 +64,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   [[nodiscard]] bool shares_memory_with(int rank) const {
     return topology_.islands[rank] == topology_.islands[topology_.rank];
   }
+
+  std::optional<GroupOptions> job;  ///< Only of the group that init() made.
 
  private:
   enum class Method : std::uint8_t {
@@ -86,6 +97,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Algorithm algorithm_;
   schedules::Topology topology_;
   int islands_ = 1;
+  std::function<void()> leave_;
 
   std::mutex mutex_;
   std::uint64_t sequence_ = 0;

@@ -4,6 +4,7 @@
 
 #include "base/files.h"
 #include "base/text.h"
+#include "net/mpi.h"
 
 namespace covey {
 namespace {
@@ -44,16 +45,55 @@ std::string without_brackets(std::string_view host) {
   return std::string(host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host);
 }
 
+bool is_on(const Environment& environment, const std::string& name) {
+  constexpr std::array kWords = {"0", "false", "no", "off", "1", "true", "yes", "on"};
+  return parse_choice<std::size_t>(name, trim(environment(name).value_or("0")), kWords) >= kWords.size() / 2;
+}
+
+// Of "n[007-015,020],h2", it is "n007".
+std::string first_slurm_host(std::string_view list) {
+  std::string host;
+  for (std::size_t at = 0; at < list.size() && list[at] != ','; ++at) {
+    if (list[at] != '[') {
+      host += list[at];
+      continue;
+    }
+    host += list.substr(at + 1, list.find_first_of("-,]", at) - at - 1);
+    at = std::min(list.find(']', at), list.size());
+  }
+  return host;
+}
+
+// Slurm sets no port aside, so it is one above the ephemeral range, which steps that run at once are unlikely to share.
+void meet_at_first_slurm_host(const Environment& environment, GroupOptions& options) {
+  constexpr int kFirstPort = 61440;
+  constexpr int kPorts = 4096;
+  const auto number = [&](const char* name) {
+    return parse_number<std::uint64_t>(environment(name).value_or("")).value_or(0);
+  };
+  options.address = options.one_host ? net::kLoopback
+                                     : first_slurm_host(required(environment, "SLURM_STEP_NODELIST", "SLURM_PROCID"));
+  options.port = kFirstPort + static_cast<int>((number("SLURM_JOB_ID") * 17 + number("SLURM_STEP_ID")) % kPorts);
+  if (const auto port = environment("MASTER_PORT")) options.port = in_range("MASTER_PORT", *port, 1, kMaxPort);
+}
+
 bool read_launcher(const Environment& environment, const Launcher& launcher, GroupOptions& options) {
-  if (!environment(launcher.size) && (!environment(launcher.rank) || &launcher == &kOuterLaunchers.back()))
-    return false;
+  const bool is_outer = &launcher != &kCovey && &launcher != &kRankFamily;
+  const bool is_slurm = &launcher == &kOuterLaunchers.back();
+  if (!environment(launcher.size) && (!environment(launcher.rank) || is_slurm)) return false;
   options.size = in_range(launcher.size, required(environment, launcher.size, launcher.rank), 1, kMaxRanks);
   options.rank = in_range(launcher.rank, required(environment, launcher.rank, launcher.size), 0, options.size - 1);
   options.one_host = environment(launcher.local_size) == std::to_string(options.size);
   if (options.size == 1) return true;
   if (const auto endpoint = environment("COVEY_ADDRESS")) {
     set_endpoint(*endpoint, "COVEY_ADDRESS", options);
+  } else if (!environment("MASTER_ADDR") && is_slurm && options.transport != Transport::mpi) {
+    meet_at_first_slurm_host(environment, options);
+  } else if (!environment("MASTER_ADDR") && is_outer && net::has_mpi()) {
+    options.meeting = Meeting::mpi;
   } else {
+    if (&launcher == &kRankFamily && environment("TORCHELASTIC_USE_AGENT_STORE") == "True")
+      options.meeting = Meeting::torchrun;
     options.address = without_brackets(trim(required(environment, "MASTER_ADDR", launcher.size)));
     options.port = in_range("MASTER_PORT", required(environment, "MASTER_PORT", launcher.size), 1, kMaxPort);
   }
@@ -61,6 +101,12 @@ bool read_launcher(const Environment& environment, const Launcher& launcher, Gro
 }
 
 void find_job(const Environment& environment, GroupOptions& options) {
+  // The RANK family alone would make a worker of any task.
+  options.role = parse_choice<Role>("COVEY_ROLE", environment("COVEY_ROLE").value_or("worker"),
+                                    std::array{"worker", "evaluator", "server"});
+  if (options.role == Role::server)
+    options.port = in_range("MASTER_PORT", required(environment, "MASTER_PORT", "COVEY_ROLE"), 1, kMaxPort);
+  if (options.role != Role::worker || options.joins) return;
   if (read_launcher(environment, kCovey, options) || read_launcher(environment, kRankFamily, options)) return;
   for (const std::string variable : {"TF_CONFIG", "CLUSTER_SPEC"}) {
     const auto json = environment(variable);
@@ -74,14 +120,9 @@ void find_job(const Environment& environment, GroupOptions& options) {
 }  // namespace
 
 void set_endpoint(std::string_view endpoint, const std::string& source, GroupOptions& options) {
-  endpoint = trim(endpoint);
-  const auto colon = endpoint.rfind(':');
-  const std::string_view host = endpoint.substr(0, colon);
-  if (colon == std::string_view::npos || host.empty() || (host.find(':') < host.size() && !host.starts_with('['))) {
-    fail(source, " is '", endpoint, "'; it must be HOST:PORT, or [ADDRESS]:PORT for IPv6");
-  }
-  options.address = without_brackets(host);
-  options.port = in_range("the port of " + source, endpoint.substr(colon + 1), 1, kMaxPort);
+  net::Endpoint parsed = net::parse_endpoint(endpoint, source);
+  options.address = std::move(parsed.host);
+  options.port = parsed.port;
 }
 
 std::string key_from(const Environment& environment) {
@@ -117,7 +158,7 @@ GroupOptions discover_settings(const Environment& environment) {
     options.start_timeout = in_range("COVEY_START_TIMEOUT", *text, kMinSeconds, kMaxSeconds);
   }
   if (const auto text = environment("COVEY_TRANSPORT")) {
-    options.transport = parse_choice<Transport>("COVEY_TRANSPORT", *text, std::array{"auto", "tcp"});
+    options.transport = parse_choice<Transport>("COVEY_TRANSPORT", *text, std::array{"auto", "tcp", "mpi"});
   }
   if (const auto text = environment("COVEY_ALGORITHM")) {
     options.algorithm =
@@ -127,6 +168,13 @@ GroupOptions discover_settings(const Environment& environment) {
   for (GroupOptions parsed; const std::string& server : options.servers)
     set_endpoint(server, "a server of COVEY_SERVERS", parsed);
   options.host = environment("COVEY_HOST").value_or("");
+  options.tls = is_on(environment, "COVEY_TLS");
+  options.store = environment("COVEY_STORE").value_or("");
+  options.store_key = environment("COVEY_STORE_KEY").value_or("");
+  options.job = environment("COVEY_JOB").value_or(options.job);
+  options.task = environment("COVEY_TASK").value_or("");
+  options.min_workers = in_range("COVEY_MIN", environment("COVEY_MIN").value_or("0"), 0, kMaxRanks);
+  options.joins = is_on(environment, "COVEY_JOINS");
   return options;
 }
 

@@ -40,7 +40,9 @@ int Group::rank() const { return communicator_->rank(); }
 int Group::size() const { return communicator_->size(); }
 Role Group::role() const { return communicator_->role(); }
 
-void Group::all_reduce(Buffer values, Op op) const { communicator_->run(communicator_->all_reduce(values, op)); }
+void Group::all_reduce(Buffer values, Op op) const {
+  communicator_->run_forgiving(communicator_->all_reduce(values, op), values);
+}
 void Group::reduce_scatter(Buffer input, Buffer output, Op op) const {
   communicator_->run(communicator_->reduce_scatter(input, output, op));
 }
@@ -51,7 +53,7 @@ void Group::broadcast(Buffer values, int root) const { communicator_->run(commun
 void Group::all_to_all(Buffer input, Buffer output) const {
   communicator_->run(communicator_->all_to_all(input, output));
 }
-void Group::barrier() const { communicator_->run(communicator_->barrier()); }
+void Group::barrier() const { communicator_->run_forgiving(communicator_->barrier()); }
 void Group::send(Buffer values, int to, int tag) const { communicator_->run(communicator_->send(values, to, tag)); }
 void Group::receive(Buffer values, int from, int tag) const {
   communicator_->run(communicator_->receive(values, from, tag));
@@ -95,8 +97,6 @@ Group Group::split(int color) const {
 
 void Group::abort(const std::string& reason) const { communicator_->engine().abort(reason); }
 
-void Group::close() const {
-  if (!communicator_->engine().is_forked_copy()) communicator_->engine().close();
-}
+void Group::close() const { communicator_->close(); }
 
 }  // namespace covey

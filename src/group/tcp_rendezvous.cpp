@@ -47,7 +47,7 @@ class TcpRendezvous final : public Rendezvous {
     // If the port's holder is this job's other rank 0, its answer names the doubled rank to everyone.
     Socket holder;
     try {
-      holder = net::dial(net::resolve(net::kLoopback, options_.port).front(), options_.key, {}, Deadline(0.5));
+      holder = net::dial(net::resolve(net::kLoopback, options_.port).front(), secret(), {}, Deadline(0.5));
     } catch (const Error&) {
       fail("port ", options_.port, " on ", options_.host, " is taken by another program or job; choose another port");
     }
@@ -55,6 +55,8 @@ class TcpRendezvous final : public Rendezvous {
   }
 
  private:
+  [[nodiscard]] net::Secret secret() const { return {options_.key, options_.tls}; }
+
   // With no key, only the loopback interface is safe.
   [[nodiscard]] std::vector<Address> addresses_of_rank_zero() const {
     auto addresses = net::resolve(options_.address, options_.port);
@@ -80,7 +82,7 @@ class TcpRendezvous final : public Rendezvous {
       bool refused = false;
       for (const Address& address : try_resolving(tried)) {
         try {
-          return net::dial(address, options_.key, {}, Deadline(std::min(kMessageSeconds, options_.timeout)));
+          return net::dial(address, secret(), {}, Deadline(std::min(kMessageSeconds, options_.timeout)));
         } catch (const Error& error) {
           refused = refused || dynamic_cast<const net::RefusedError*>(&error) != nullptr;
           tried.push_back(cat(address.text(), " (", error.what(), ")"));
@@ -161,7 +163,7 @@ class TcpRendezvous final : public Rendezvous {
   int wait_for_all(Socket listener) {
     std::vector<Socket> listeners;
     listeners.push_back(std::move(listener));
-    net::Acceptor acceptor(std::move(listeners), options_.key, {});
+    net::Acceptor acceptor(std::move(listeners), secret(), {});
     Deadline deadline(options_.start_timeout);
     for (double log_after = kFirstLogSeconds; std::ssize(arrivals_) < options_.size && !deadline.passed();) {
       if (auto caller = acceptor.next(deadline.within(log_after), options_.interrupt)) {

@@ -27,6 +27,19 @@ Address from_raw(const sockaddr* raw) {
 constexpr std::size_t kPortOffset = offsetof(sockaddr_in, sin_port);
 static_assert(kPortOffset == offsetof(sockaddr_in6, sin6_port));
 
+std::vector<std::pair<std::string, Address>> interfaces() {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) fail_errno("cannot list the network interfaces");
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, &freeifaddrs);
+  std::vector<std::pair<std::string, Address>> found;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_UP) == 0) continue;
+    if (entry->ifa_addr->sa_family == AF_INET || entry->ifa_addr->sa_family == AF_INET6)
+      found.emplace_back(entry->ifa_name, from_raw(entry->ifa_addr));
+  }
+  return found;
+}
+
 }  // namespace
 
 Address Address::abstract(std::string_view name) {
@@ -73,11 +86,7 @@ bool Address::is_loopback() const {
   return numeric.starts_with("127.") || numeric == "::1";
 }
 
-std::string Address::text() const {
-  std::string numeric = host();
-  if (family() == AF_UNIX) return numeric;
-  return numeric.find(':') == std::string::npos ? cat(numeric, ":", port()) : cat("[", numeric, "]:", port());
-}
+std::string Address::text() const { return family() == AF_UNIX ? host() : Endpoint{host(), port()}.text(); }
 
 std::vector<Address> resolve(const std::string& host, int port) {
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
@@ -94,19 +103,38 @@ std::vector<Address> resolve(const std::string& host, int port) {
 }
 
 std::vector<std::string> interface_addresses() {
-  ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) fail_errno("cannot list the network interfaces");
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, &freeifaddrs);
   std::vector<std::string> addresses;
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_UP) == 0) continue;
-    if (entry->ifa_addr->sa_family != AF_INET && entry->ifa_addr->sa_family != AF_INET6) continue;
-    const Address address = from_raw(entry->ifa_addr);
-    const std::string numeric = address.host();
+  for (const auto& [name, address] : interfaces()) {
     // A link-local address needs the caller's own interface name, which only the caller knows.
-    if (!address.is_loopback() && !numeric.starts_with("fe80:")) addresses.push_back(numeric);
+    if (!address.is_loopback() && !address.host().starts_with("fe80:")) addresses.push_back(address.host());
   }
   return addresses;
+}
+
+std::string interface_with(const std::string& address) {
+  for (const auto& [name, own] : interfaces()) {
+    if (own.host() == address) return name;
+  }
+  return "";
+}
+
+std::string Endpoint::text() const {
+  return host.find(':') == std::string::npos ? cat(host, ":", port) : cat("[", host, "]:", port);
+}
+
+Endpoint parse_endpoint(std::string_view text, const std::string& source, int default_port) {
+  constexpr int kMaxPort = 65535;
+  text = trim(text);
+  const auto colon = text.ends_with(']') ? std::string_view::npos : text.rfind(':');
+  const bool has_port = colon != std::string_view::npos;
+  std::string_view host = text.substr(0, colon);
+  if ((!has_port && default_port == 0) || host.empty() || (host.find(':') < host.size() && !host.starts_with('[')))
+    fail(source, " is '", text, "'; it must be HOST:PORT, or [ADDRESS]:PORT for IPv6");
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  const int port = has_port ? parse_number<int>(text.substr(colon + 1)).value_or(0) : default_port;
+  if (port < 1 || port > kMaxPort)
+    fail("the port of ", source, " is '", text.substr(colon + 1), "'; it must be a number from 1 to ", kMaxPort);
+  return {std::string(host), port};
 }
 
 std::string host_name() {

@@ -36,6 +36,20 @@ std::vector<Address> resolve(const std::string& host, int port);
 /// This host's addresses that another host might reach, as numbers.
 std::vector<std::string> interface_addresses();
 
+/// The name of the interface that has this address; empty if none has.
+std::string interface_with(const std::string& address);
+
 std::string host_name();
+
+struct Endpoint {
+  std::string host;
+  int port = 0;
+
+  /// "HOST:PORT", or "[ADDRESS]:PORT" for IPv6.
+  [[nodiscard]] std::string text() const;
+};
+
+/// `source` names the text in errors. With a `default_port`, the port may be left out.
+Endpoint parse_endpoint(std::string_view text, const std::string& source, int default_port = 0);
 
 }  // namespace covey::net

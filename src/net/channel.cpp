@@ -70,13 +70,14 @@ void Channel::attend(std::span<Channel* const> channels, const Waker& waker, dou
                        .events = static_cast<short>(POLLIN | (channel->outgoing_.empty() ? 0 : POLLOUT))});
   }
   const auto before = Clock::now();
-  poll_for(entries, std::min(kTickSeconds, interval));
+  const auto has_buffered = [](const Channel* channel) { return channel->socket_.has_buffered(); };
+  poll_for(entries, std::ranges::any_of(channels, has_buffered) ? 0 : std::min(kTickSeconds, interval));
   if (entries[0].revents != 0) waker.reset();
   // After Ctrl-Z or a suspend, the silence was this process's own.
   const bool was_stopped = seconds_since(before) > timeout / 2;
   for (std::size_t index = 0; Channel* channel : channels) {
     const short events = entries[++index].revents;
-    channel->readable_ = (events & ~POLLOUT) != 0;
+    channel->readable_ = (events & ~POLLOUT) != 0 || has_buffered(channel);
     if ((events & POLLOUT) != 0) channel->flush();
     if (was_stopped) channel->heard_ = Clock::now();
   }

@@ -90,6 +90,7 @@ void Control::run() {
       Peer& peer = peers_[rank];
       if (was_stopped) peer.heard = Clock::now();
       if (entries[rank].revents != 0) read(rank);
+      while (peer.watched && peer.socket.has_buffered()) read(rank);
       if (peer.watched && seconds_since(peer.heard) > timeout_ - interval) {
         listener_.on_silent(rank);
         peer.watched = false;

@@ -76,6 +76,9 @@ void Engine::start(const std::shared_ptr<Operation>& operation) {
 
 void Engine::wait(const Operation& operation) {
   Lock lock(mutex_);
+  if (!operation.done && !failure_ &&
+      std::ranges::count(router_.operations(), &operation, &std::shared_ptr<Operation>::get) == 0)
+    throw PeerError(cat(describe(operation.call), " was begun before the workers regrouped"));
   wait_locked(lock, operation);
 }
 

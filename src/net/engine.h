@@ -29,6 +29,7 @@ class Engine {
     double start_timeout = 300;
     bool shared_memory = true;
     std::vector<std::string> servers;
+    bool tls = false;
   };
 
   /// Something of a higher layer that ends with this rank's part in the job.

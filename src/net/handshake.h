@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -11,10 +12,16 @@ namespace covey::net {
 
 constexpr std::uint32_t kWireVersion = 1;
 
-enum class Purpose : std::uint32_t { rendezvous, control, data, server };
+enum class Purpose : std::uint32_t { rendezvous, control, data, server, store };
 
 constexpr std::string_view kKeyAdvice =
     "set COVEY_KEY to the same secret on every host (make one: openssl rand -hex 16)";
+
+/// What both ends must have alike.
+struct Secret {
+  std::string key;
+  bool tls = false;  ///< Encrypts what follows the handshake, with keys that come from `key`.
+};
 
 /// What a caller says about itself. The key's proof covers it.
 struct Hello {
@@ -31,7 +38,7 @@ class RefusedError : public Error {
   using Error::Error;
 };
 
-Socket dial(const Address& address, const std::string& key, const Hello& hello, Deadline deadline);
+Socket dial(const Address& address, const Secret& secret, const Hello& hello, Deadline deadline);
 
 /// Runs the handshake with many callers at once, so that one who stays silent holds up nobody.
 class Acceptor {
@@ -42,10 +49,12 @@ class Acceptor {
   };
 
   /// Admits callers whose Hello has the `to`, `generation` and `job` of `self`.
-  Acceptor(std::vector<Socket> listeners, std::string key, const Hello& self);
+  Acceptor(std::vector<Socket> listeners, Secret secret, const Hello& self);
 
   /// Nothing if the deadline came first.
   std::optional<Caller> next(Deadline deadline, const Interrupt& interrupt);
+  /// From any thread: makes next() return nothing, now and from now on.
+  void hang_up();
   [[nodiscard]] int refused() const { return refused_; }
 
  private:
@@ -53,17 +62,20 @@ class Acceptor {
     Socket socket;
     std::string challenge;
     std::string answer;
+    Hello hello;
     bool over = false;
   };
 
   void greet(const Socket& listener);
+  bool hear_claim(Pending& pending);
   std::optional<Caller> listen_to(Pending& pending);
 
   std::vector<Socket> listeners_;
-  std::string key_;
+  Secret secret_;
   Hello self_;
   std::deque<Pending> pending_;
   int refused_ = 0;
+  std::atomic<bool> hung_up_ = false;
 };
 
 }  // namespace covey::net

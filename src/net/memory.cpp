@@ -94,6 +94,13 @@ std::shared_ptr<Memory> Memory::mirror(std::size_t offset, std::size_t bytes) co
   return both;
 }
 
+void Memory::become(const Memory& other) {
+  Fd descriptor(fcntl(other.descriptor(), F_DUPFD_CLOEXEC, 0));
+  map(data_, size_, MAP_SHARED | MAP_FIXED, descriptor.get(), 0);
+  madvise(data_, mapped(size_), MADV_HUGEPAGE);
+  descriptor_ = std::move(descriptor);
+}
+
 double available_memory(int sharers) {
   double least = std::numeric_limits<double>::max();
   std::ifstream host("/proc/meminfo");

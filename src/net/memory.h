@@ -25,6 +25,9 @@ class Memory {
   /// Maps a range of shared memory twice in a row, so that whatever wraps around its end reads as contiguous.
   [[nodiscard]] std::shared_ptr<Memory> mirror(std::size_t offset, std::size_t bytes) const;
 
+  /// From now on this is `other`'s shared memory, at the address that it has. Those who attached it keep the old.
+  void become(const Memory& other);
+
   /// Most hosts never give shared memory huge pages unasked, and a matrix product over small ones is slower.
   void gather_into_huge_pages(std::size_t offset, std::size_t bytes) const;
   /// Gives the whole pages within a range of shared memory back. They read as zeros afterwards.

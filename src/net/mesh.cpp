@@ -44,7 +44,7 @@ Contact decode(const Card& card) {
 class Builder {
  public:
   explicit Builder(const MeshSettings& settings)
-      : settings_(settings), key_(settings.rendezvous->key()), data_(settings.size) {
+      : settings_(settings), secret_{settings.rendezvous->key(), settings.tls}, data_(settings.size) {
     mesh_.rank = settings.rank;
     mesh_.generation = settings.generation;
     mesh_.controls.resize(settings.size);
@@ -58,7 +58,7 @@ class Builder {
     if (std::ssize(contacts_) != settings_.size) fail("the rendezvous returned ", contacts_.size(), " ranks");
     for (const Contact& contact : contacts_) mesh_.hosts.push_back(contact.host);
     deadline_ = Deadline(settings_.timeout);
-    Acceptor acceptor(std::move(listeners), key_, hello(Purpose::control, settings_.rank));
+    Acceptor acceptor(std::move(listeners), secret_, hello(Purpose::control, settings_.rank));
     for (int peer = 0; peer < settings_.rank; ++peer) call(peer);
     answer_all(acceptor);
     for_each_peer([&](int peer) { make_link(peer); });
@@ -68,7 +68,7 @@ class Builder {
 
  private:
   Contact listen(std::vector<Socket>& listeners) const {
-    const bool open = !key_.empty();
+    const bool open = !secret_.key.empty();
     Socket tcp = Socket::listen(open ? Address::any() : resolve(kLoopback, 0).front(), settings_.ports);
     if (!tcp) fail("every port of COVEY_PORTS=", settings_.ports.first, "-", settings_.ports.last, " is taken");
     Contact own{.host = settings_.host,
@@ -109,8 +109,8 @@ class Builder {
       for (const Address& address : candidates(peer)) {
         if (settings_.interrupt) settings_.interrupt();
         try {
-          Socket control = dial(address, key_, hello(Purpose::control, peer), deadline_.within(patience));
-          data_[peer] = dial(address, key_, hello(Purpose::data, peer), deadline_);
+          Socket control = dial(address, secret_, hello(Purpose::control, peer), deadline_.within(patience));
+          data_[peer] = dial(address, secret_, hello(Purpose::data, peer), deadline_);
           mesh_.controls[peer] = std::move(control);
           return;
         } catch (const Error& error) {
@@ -142,6 +142,10 @@ class Builder {
 
   void make_link(int peer) {
     Socket& socket = data_[peer];
+    if (settings_.make_link) {
+      mesh_.links[peer] = settings_.make_link(peer);
+      return;
+    }
     mesh_.links[peer] = socket.local_address().family() == AF_UNIX
                             ? make_shared_memory_link(std::move(socket), settings_.rank < peer, deadline_)
                             : make_tcp_link(std::move(socket));
@@ -173,7 +177,7 @@ class Builder {
   [[nodiscard]] std::string name(int rank) const { return rank_name(rank, contacts_[rank].host); }
 
   const MeshSettings& settings_;
-  std::string key_;
+  Secret secret_;
   Mesh mesh_;
   std::vector<Socket> data_;
   std::vector<Contact> contacts_;

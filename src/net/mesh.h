@@ -30,6 +30,8 @@ struct MeshSettings {
   double timeout = 30;
   Interrupt interrupt;
   std::shared_ptr<Rendezvous> rendezvous;
+  bool tls = false;
+  std::function<std::unique_ptr<Link>(int peer)> make_link;  ///< In place of TCP and shared memory.
 };
 
 Mesh connect_mesh(const MeshSettings& settings);

@@ -48,15 +48,16 @@ struct DescriptorSpace {
   }
 };
 
-Socket bind_in_range(const Address& address, PortRange ports, bool listening) {
+Socket bind_in_range(const Address& address, PortRange ports, bool listening, bool shares) {
   for (int port = ports.first; port <= ports.last; ++port) {
     if (port == ports.except) continue;
     Fd fd = open_socket(address.family());
     if (!fd) fail_errno("cannot open a socket");
     const Address local = address.family() == AF_UNIX ? address : address.with_port(port);
-    set_option(fd.get(), SOL_SOCKET, SO_REUSEADDR, 1);
+    set_option(fd.get(), SOL_SOCKET, SO_REUSEADDR, shares ? 1 : 0);
     if (address.family() == AF_INET6) set_option(fd.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
     if (bind(fd.get(), local.raw(), local.length) == 0 && (!listening || ::listen(fd.get(), SOMAXCONN) == 0)) {
+      set_option(fd.get(), SOL_SOCKET, SO_REUSEADDR, 1);
       return Socket(std::move(fd));
     }
     if (errno != EADDRINUSE) fail_errno("cannot listen on " + local.text());
@@ -66,8 +67,13 @@ Socket bind_in_range(const Address& address, PortRange ports, bool listening) {
 
 }  // namespace
 
-Socket Socket::reserve(const Address& address, PortRange ports) { return bind_in_range(address, ports, false); }
-Socket Socket::listen(const Address& address, PortRange ports) { return bind_in_range(address, ports, true); }
+// A port that is bound already may be another task's, or only have connections that are winding down.
+Socket Socket::reserve(const Address& address, PortRange ports) {
+  Socket alone = bind_in_range(address, ports, false, false);
+  return alone ? std::move(alone) : bind_in_range(address, ports, false, true);
+}
+
+Socket Socket::listen(const Address& address, PortRange ports) { return bind_in_range(address, ports, true, true); }
 
 Socket Socket::connect(const Address& address, Deadline deadline) {
   Fd fd = open_socket(address.family());
@@ -93,7 +99,15 @@ Socket Socket::accept() const {
   return Socket(std::move(accepted));
 }
 
+void Socket::secure(std::unique_ptr<Tls> tls, Deadline deadline) {
+  begin_tls(std::move(tls));
+  while (!tls_->shake_hands()) {
+    if (!wait_for(fd(), POLLIN, deadline)) fail_connection(ETIMEDOUT);
+  }
+}
+
 std::optional<std::size_t> Socket::send_some(std::string_view first, std::string_view second, int descriptor) const {
+  if (tls_) return tls_->send_some(first, second);
   std::array parts = {iovec{const_cast<char*>(first.data()), first.size()},
                       iovec{const_cast<char*>(second.data()), second.size()}};
   msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
@@ -110,6 +124,7 @@ std::optional<std::size_t> Socket::send_some(std::string_view first, std::string
 }
 
 std::optional<std::size_t> Socket::receive_some(void* into, std::size_t size, std::deque<Fd>* descriptors) const {
+  if (tls_) return tls_->receive_some(into, size);
   if (descriptors == nullptr) return outcome(recv(fd(), into, size, 0));
   iovec part{into, size};
   msghdr message{.msg_iov = &part, .msg_iovlen = 1};
@@ -157,7 +172,7 @@ std::string Socket::receive_message(std::size_t limit, Deadline deadline) const 
 }
 
 bool Socket::wait_readable(Deadline deadline, const Interrupt& interrupt) const {
-  return wait_for(fd(), POLLIN, deadline, interrupt);
+  return has_buffered() || wait_for(fd(), POLLIN, deadline, interrupt);
 }
 
 bool Socket::has_unacknowledged() const {

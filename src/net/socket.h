@@ -13,6 +13,7 @@
 #include "covey/error.h"
 #include "net/address.h"
 #include "net/fd.h"
+#include "net/tls.h"
 
 namespace covey::net {
 
@@ -45,6 +46,13 @@ class Socket {
   /// Empty if nobody is calling.
   [[nodiscard]] Socket accept() const;
 
+  /// All further bytes go through `tls`, once its handshake is complete. The second waits for that.
+  void begin_tls(std::unique_ptr<Tls> tls) { tls_ = std::move(tls); }
+  void secure(std::unique_ptr<Tls> tls, Deadline deadline);
+  [[nodiscard]] Tls* tls() const { return tls_.get(); }
+  /// Whether a receive would get bytes that poll() cannot see.
+  [[nodiscard]] bool has_buffered() const { return tls_ && tls_->has_buffered(); }
+
   /// These return the bytes moved, 0 when the call would block, and nothing once the connection has ended.
   /// Unix sockets can carry a descriptor along.
   [[nodiscard]] std::optional<std::size_t> send_some(std::string_view first, std::string_view second = {},
@@ -73,6 +81,7 @@ class Socket {
 
  private:
   Fd fd_;
+  std::unique_ptr<Tls> tls_;
 };
 
 /// Sleeps until a descriptor is ready, a signal comes or `seconds` pass. True if one is ready.

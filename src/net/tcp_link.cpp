@@ -40,6 +40,7 @@ class TcpLink final : public Link {
   void pop() override { header_filled_ = payload_filled_ = 0; }
 
   std::optional<pollfd> arm(bool to_read, bool to_write) override {
+    if (to_read && socket_.has_buffered()) return std::nullopt;
     return pollfd{.fd = socket_.fd(), .events = static_cast<short>((to_read ? POLLIN : 0) | (to_write ? POLLOUT : 0))};
   }
 

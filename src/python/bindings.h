@@ -8,6 +8,10 @@ namespace covey::python {
 namespace nb = nanobind;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
+/// For waits outside Python: throws if a signal handler has raised something.
+void check_signals();
+
+void bind_cluster(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_layers(nb::module_& module);
 void bind_start(nb::module_& module);

@@ -60,7 +60,10 @@ class Call {
   Call(const Group& group, const Communicator::Prepared& operation, bool wait, std::vector<View> views)
       : views_(std::move(views)) {
     const nb::gil_scoped_release released;
-    if (wait) {
+    const net::Call::Kind kind = operation->call.kind;
+    if (wait && (kind == net::Call::Kind::all_reduce || kind == net::Call::Kind::barrier)) {
+      group.communicator()->run_forgiving(operation, views_.empty() ? Buffer() : views_[0].buffer);
+    } else if (wait) {
       group.communicator()->run(operation);
     } else {
       work_ = group.communicator()->start(operation);

@@ -14,6 +14,7 @@ NB_MODULE(_core, module) {
   module.attr("version") = COVEY_VERSION;
   bind_group(module);
   bind_layers(module);
+  bind_cluster(module);
   bind_training(module);
   bind_start(module);
 }

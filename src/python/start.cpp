@@ -37,13 +37,6 @@ class StoreRendezvous final : public Rendezvous {
   Swap swap_;
 };
 
-// Python runs signal handlers only on its main thread, and only when asked.
-void check_signals() {
-  if (gettid() != getpid() || Py_IsInitialized() == 0) return;
-  const nb::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
-
 Group join(GroupOptions options) {
   options.interrupt = check_signals;
   const nb::gil_scoped_release released;
@@ -69,13 +62,18 @@ void leave(int status, void* argument) {
 
 }  // namespace
 
+// Python runs signal handlers only on its main thread, and only when asked.
+void check_signals() {
+  if (gettid() != getpid() || Py_IsInitialized() == 0) return;
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 void bind_start(nb::module_& module) {
   nb::class_<GroupOptions>(module, "Options")
       .def_rw("rank", &GroupOptions::rank)
       .def_rw("size", &GroupOptions::size)
       .def_rw("key", &GroupOptions::key)
-      .def_ro("address", &GroupOptions::address)
-      .def_ro("port", &GroupOptions::port)
       .def_ro("start_timeout", &GroupOptions::start_timeout);
   module.def("discover", [] { return discover(); });
   module.def("discover_settings", [] { return discover_settings(get_variable); });

@@ -106,11 +106,12 @@ void bind_sampler(nb::module_& module) {
                    [](const Sampler& sampler) { return Pair(sampler.position().epoch, sampler.position().offset); })
       .def_prop_ro("seed", [](const Sampler& sampler) { return sampler.options().seed; })
       .def_prop_ro("batches_per_epoch", &Sampler::batches_per_epoch);
-  module.def("sampler", [](const Group& group, std::int64_t samples, std::int64_t batch_size, bool shuffle,
-                           std::uint64_t seed, bool drop_last, std::vector<double> shares, bool own_data) {
-    return Sampler(group.rank(), group.size(), samples,
-                   {batch_size, shuffle, seed, drop_last, std::move(shares), own_data});
-  });
+  module.def("sampler",
+             [](const Group& group, std::int64_t samples, std::int64_t batch_size, bool shuffle, std::uint64_t seed,
+                bool drop_last, std::vector<double> shares, bool own_data, std::vector<std::int64_t> parts) {
+               return Sampler(group.rank(), group.size(), samples,
+                              {batch_size, shuffle, seed, drop_last, std::move(shares), own_data, std::move(parts)});
+             });
 }
 
 void bind_engine(nb::module_& module) {
@@ -130,6 +131,11 @@ void bind_engine(nb::module_& module) {
       .def("split_layers",
            [](const Engine& engine) {
              return std::shared_ptr<SplitLayers>(engine.strategy, &engine.strategy->split_layers());
+           })
+      .def("recovery",
+           [](const Engine& engine) -> std::optional<std::shared_ptr<Recovery>> {
+             if (engine.strategy->recovery() == nullptr) return std::nullopt;
+             return std::shared_ptr<Recovery>(engine.strategy, engine.strategy->recovery());
            })
       .def("hold_gradients", forward(&Strategy::hold_gradients))
       .def("set_samples", forward(&Strategy::set_samples), WithoutGil())
@@ -198,10 +204,20 @@ void bind_engine(nb::module_& module) {
       "engine",
       [](const Group& group, Tensors parameters, Tensors buffers, const TrainingOptions& options,
          bool has_local_batch_norm, bool overlap_forward, std::vector<LayerDescription> layers, std::size_t threads,
-         std::uint64_t seed, bool has_own_optimizer) {
+         std::uint64_t seed, bool has_own_optimizer, bool can_redo_steps) {
         return Engine{make_strategy(group,
-                                    {std::move(parameters), std::move(buffers), has_local_batch_norm, overlap_forward,
-                                     std::move(layers), threads, seed, has_own_optimizer},
+                                    {std::move(parameters),
+                                     std::move(buffers),
+                                     has_local_batch_norm,
+                                     overlap_forward,
+                                     std::move(layers),
+                                     threads,
+                                     seed,
+                                     has_own_optimizer,
+                                     {},
+                                     {},
+                                     false,
+                                     can_redo_steps},
                                     options)};
       },
       WithoutGil());

@@ -29,7 +29,7 @@ net::Socket dial(net::Engine& engine, const Endpoint& server, bool shares_fate) 
     std::string problem;
     try {
       for (const net::Address& address : addresses_of(server, settings.key)) try {
-          return net::dial(address, settings.key, {.purpose = net::Purpose::server},
+          return net::dial(address, {settings.key, settings.tls}, {.purpose = net::Purpose::server},
                            Deadline(std::min(5.0, settings.timeout)));
         } catch (const net::ConnectionError& error) {
           if (address.family() != AF_UNIX)

@@ -32,7 +32,10 @@ std::vector<Endpoint> Presence::servers_apart() {
 
 Server::Settings Presence::settings_for(int port) const {
   const net::Engine::Settings& job = engine_.settings();
-  return {.key = job.key, .ports = port == 0 ? job.ports : net::PortRange{port, port}, .timeout = job.timeout};
+  return {.key = job.key,
+          .ports = port == 0 ? job.ports : net::PortRange{port, port},
+          .timeout = job.timeout,
+          .tls = job.tls};
 }
 
 Endpoint Presence::endpoint_in(const Group& group, int rank, int port, const std::string& role) {

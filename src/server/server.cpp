@@ -35,7 +35,7 @@ Server::~Server() {
 net::Address Server::local_address(int port) { return net::Address::abstract(cat("covey-server-", port)); }
 
 void Server::accept(std::vector<net::Socket> listeners) {
-  net::Acceptor acceptor(std::move(listeners), settings_.key, {});
+  net::Acceptor acceptor(std::move(listeners), {settings_.key, settings_.tls}, {});
   while (!stopping_) {
     try {
       auto caller = acceptor.next(Deadline(0.1), {});
@@ -139,7 +139,8 @@ void covey::serve(const GroupOptions& options, bool stay) {
   if (options.port == 0) fail("a server needs a port: give --port, or a TF_CONFIG whose cluster.ps lists this task");
   // SIGTERM must not end a server while its workers save their state.
   watch_for_sigterm();
-  server::Server server({.key = options.key, .ports = {options.port, options.port}, .timeout = options.timeout});
+  server::Server server(
+      {.key = options.key, .ports = {options.port, options.port}, .timeout = options.timeout, .tls = options.tls});
   for (Deadline next_log(options.start_timeout);; std::this_thread::sleep_for(Seconds(0.02))) {
     const auto [present, any_came, fault] = server.attendance();
     if (options.interrupt) options.interrupt();

@@ -17,6 +17,7 @@ class Server {
     net::PortRange ports;
     double timeout = 30;
     std::shared_ptr<Table> only_table;  ///< Otherwise workers make tables as they like.
+    bool tls = false;
   };
 
   explicit Server(Settings settings);

@@ -7,7 +7,8 @@
 
 namespace covey {
 
-Arena::Arena(std::vector<Tensor> parameters, const std::shared_ptr<net::Memory>& shared_weights)
+Arena::Arena(std::vector<Tensor> parameters, const std::shared_ptr<net::Memory>& shared_weights,
+             const std::shared_ptr<net::Memory>& shared_gradients)
     : parameters_(std::move(parameters)), offsets_{0} {
   for (const Tensor& parameter : parameters_) {
     if (!is_float(parameter.dtype)) {
@@ -16,7 +17,7 @@ Arena::Arena(std::vector<Tensor> parameters, const std::shared_ptr<net::Memory>&
     offsets_.push_back(offsets_.back() + round_up(parameter.bytes(), kCacheLine));
   }
   weights_ = shared_weights ? shared_weights : net::Memory::make_shared(bytes());
-  gradients_ = net::Memory::make_shared(bytes());
+  gradients_ = shared_gradients ? shared_gradients : net::Memory::make_shared(bytes());
   for (std::size_t index = 0; index < size(); ++index) {
     std::byte* place = data(weights) + offsets_[index];
     if (parameters_[index].data != nullptr && !shared_weights) std::ranges::copy(parameters_[index].span(), place);

@@ -16,7 +16,8 @@ class Arena {
 
   /// Copies the parameters in, but for those with no `data`. The framework then points its tensors at the arena.
   /// `shared_weights` is another arena's, whose values then count.
-  explicit Arena(std::vector<Tensor> parameters, const std::shared_ptr<net::Memory>& shared_weights = {});
+  explicit Arena(std::vector<Tensor> parameters, const std::shared_ptr<net::Memory>& shared_weights = {},
+                 const std::shared_ptr<net::Memory>& shared_gradients = {});
 
   static std::size_t bytes_for(std::span<const Tensor> parameters);
   [[nodiscard]] std::size_t size() const { return parameters_.size(); }

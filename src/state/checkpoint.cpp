@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "group/on_rank.h"
 #include "state/checkpoint_folder.h"
+#include "state/checkpoint_mirror.h"
 
 namespace covey {
 namespace {
@@ -131,9 +132,11 @@ void save_checkpoint(const std::filesystem::path& folder, const TrainingState& s
         copy_to_row_major(whole, bytes.data());
       });
   files.commit(manifest);
+  checkpoint_mirror::keep(folder);
 }
 
-void load_checkpoint(const std::filesystem::path& folder, const Group& group, TrainingState& state) {
+void load_checkpoint(const std::filesystem::path& named, const Group& group, TrainingState& state) {
+  const std::filesystem::path folder = on_rank(group, 0, [&] { return checkpoint_mirror::locate(named).string(); });
   group.barrier();  // Another rank may still be reading this one's state.
   const Manifest manifest = Manifest::from_json(
       on_rank(group, 0, [&] { return CheckpointFolder(folder).read_manifest().to_json(); }), folder.string());
@@ -180,11 +183,13 @@ void load_checkpoint(const std::filesystem::path& folder, const Group& group, Tr
 }
 
 std::string read_extra(const std::filesystem::path& folder, const Group& group) {
-  return on_rank(group, 0, [&] { return CheckpointFolder(folder).read_manifest().extra; });
+  return on_rank(group, 0, [&] { return CheckpointFolder(checkpoint_mirror::locate(folder)).read_manifest().extra; });
 }
 
 bool has_checkpoint(const std::filesystem::path& folder, const Group& group) {
-  return !on_rank(group, 0, [&] { return CheckpointFolder(folder).holds_checkpoint() ? "yes" : ""; }).empty();
+  return !on_rank(group, 0, [&] {
+            return CheckpointFolder(checkpoint_mirror::locate(folder)).holds_checkpoint() ? "yes" : "";
+          }).empty();
 }
 
 }  // namespace covey

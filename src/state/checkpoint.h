@@ -27,7 +27,7 @@ void save_checkpoint(const std::filesystem::path& folder, const TrainingState& s
 
 /// Collective. Rank 0 reads the files and the others get them from it. A checkpoint that does not fit is refused
 /// before anything changes.
-void load_checkpoint(const std::filesystem::path& folder, const Group& group, TrainingState& state);
+void load_checkpoint(const std::filesystem::path& named, const Group& group, TrainingState& state);
 
 /// Collective: the `extra` of the checkpoint that rank 0 sees there.
 std::string read_extra(const std::filesystem::path& folder, const Group& group);

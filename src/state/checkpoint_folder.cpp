@@ -12,7 +12,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kManifest = "manifest.json";
 constexpr std::size_t kMaxManifestBytes = 256 * kMiB;
 
 }  // namespace
@@ -31,6 +30,31 @@ Manifest CheckpointFolder::read_manifest() const {
 
 fs::path CheckpointFolder::verified(const Manifest& manifest, const std::string& name) const {
   fs::path path = committed(name);
+  verify(manifest, name, path);
+  return path;
+}
+
+std::int64_t CheckpointFolder::step() const {
+  try {
+    return read_manifest().step;
+  } catch (const Error&) {
+    return -1;
+  }
+}
+
+Manifest CheckpointFolder::copy_to(const fs::path& other) const {
+  Manifest manifest = read_manifest();
+  const CheckpointFolder target(other);
+  target.begin_save();
+  for (const char* name : {kModel, kOptimizer}) {
+    fs::copy_file(committed(name), target.draft(name), fs::copy_options::overwrite_existing);
+    verify(manifest, name, target.draft(name));
+  }
+  target.commit(manifest);
+  return manifest;
+}
+
+void CheckpointFolder::verify(const Manifest& manifest, const std::string& name, const fs::path& path) const {
   if (!manifest.files.contains(name)) fail("the checkpoint in ", folder_.string(), " has no ", name);
   std::ifstream file(path, std::ios::binary);
   if (!file) fail_errno("cannot open " + path.string());
@@ -40,9 +64,8 @@ fs::path CheckpointFolder::verified(const Manifest& manifest, const std::string&
     hash.add(std::string_view(block).substr(0, file.gcount()));
   }
   if (hash.hex() != manifest.files.at(name).sha256) {
-    fail(path.string(), " is damaged: its checksum is not the one in ", kManifest);
+    fail(committed(name).string(), " is damaged: its checksum is not the one in ", kManifest);
   }
-  return path;
 }
 
 void CheckpointFolder::begin_save() const {
@@ -58,7 +81,7 @@ void CheckpointFolder::commit(const Manifest& manifest) const {
 }
 
 void CheckpointFolder::settle() const {
-  for (const char* name : {kModel, kOptimizer, kManifest}) {
+  for (const char* name : kFiles) {
     if (!fs::exists(draft(name))) continue;
     fs::rename(draft(name), folder_ / name);
     sync_folder(folder_);

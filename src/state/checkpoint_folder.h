@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <filesystem>
 
 #include "state/manifest.h"
@@ -15,11 +16,17 @@ class CheckpointFolder {
  public:
   static constexpr const char* kModel = "model.safetensors";
   static constexpr const char* kOptimizer = "optimizer.safetensors";
+  static constexpr const char* kManifest = "manifest.json";
+  static constexpr std::array kFiles = {kModel, kOptimizer, kManifest};
 
   explicit CheckpointFolder(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
   [[nodiscard]] bool holds_checkpoint() const;
   [[nodiscard]] Manifest read_manifest() const;
+  /// Negative if it holds none that can be read.
+  [[nodiscard]] std::int64_t step() const;
+  /// Replaces the checkpoint in `other`, and returns the manifest. Refuses what is damaged, or changes meanwhile.
+  Manifest copy_to(const std::filesystem::path& other) const;
   /// The path of a committed file, once it has been checked against the manifest.
   [[nodiscard]] std::filesystem::path verified(const Manifest& manifest, const std::string& name) const;
 
@@ -30,6 +37,7 @@ class CheckpointFolder {
 
  private:
   [[nodiscard]] std::filesystem::path committed(const std::string& name) const;
+  void verify(const Manifest& manifest, const std::string& name, const std::filesystem::path& path) const;
   void settle() const;
 
   std::filesystem::path folder_;

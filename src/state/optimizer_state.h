@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/elements.h"
 #include "kernels/update.h"
 #include "state/arena.h"
 
@@ -23,6 +24,8 @@ class OptimizerState {
   virtual void set_updates(std::size_t parameter, std::int64_t count) = 0;
 
  protected:
+  /// Slots that lay a multiple of 4 KiB apart would compete for the same cache sets.
+  static std::size_t slot_stride(std::size_t bytes) { return round_up(bytes, 4 * kKiB) + 17 * kCacheLine; }
   void check_fits(std::size_t parameter, std::size_t slot, std::size_t bytes) const;
 
   const Arena& arena_;

@@ -6,12 +6,6 @@
 #include "kernels/update.h"
 
 namespace covey {
-namespace {
-
-// Slots that lay a multiple of 4 KiB apart would compete for the same cache sets.
-std::size_t slot_stride(std::size_t bytes) { return round_up(bytes, 4 * kKiB) + 17 * kCacheLine; }
-
-}  // namespace
 
 OwnedState::OwnedState(std::shared_ptr<Communicator> communicator, std::uint64_t id, const Arena& arena,
                        const Pieces& pieces)

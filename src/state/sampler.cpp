@@ -17,6 +17,16 @@ std::vector<std::int64_t> permutation(std::int64_t samples, std::uint64_t seed, 
   return order;
 }
 
+// How many of the first `count` samples of an epoch are that worker's. It never falls as `count` rises.
+std::int64_t taken_from(std::span<const std::int64_t> parts, int rank, std::int64_t count) {
+  std::int64_t left = std::accumulate(parts.begin(), parts.end(), std::int64_t{0});
+  for (int other = 0;; left -= parts[other++]) {
+    const auto taken = left == 0 ? 0 : static_cast<std::int64_t>(static_cast<__int128>(count) * parts[other] / left);
+    if (other == rank) return taken;
+    count -= taken;
+  }
+}
+
 }  // namespace
 
 Sampler::Sampler(int rank, int size, std::int64_t samples, SamplerOptions options)
@@ -24,6 +34,14 @@ Sampler::Sampler(int rank, int size, std::int64_t samples, SamplerOptions option
   if (options_.batch_size < 1) fail("batch_size is ", options_.batch_size, "; it must be 1 or more");
   if (samples < 0 || rank < 0 || rank >= size)
     fail("no sampler for rank ", rank, " of ", size, " on ", samples, " samples");
+  if (const auto& parts = options_.parts; !parts.empty()) {
+    if (std::ssize(parts) != size || std::ranges::min(parts) < 0 ||
+        std::accumulate(parts.begin(), parts.end(), std::int64_t{0}) != samples)
+      fail("parts of [", join(parts), "] samples are not those of ", size, " workers in a data set of ", samples);
+    options_.shares.assign(parts.begin(), parts.end());
+    if (samples == 0) options_.shares.clear();
+    fixed_ = true;
+  }
   if (options_.own_data) {
     options_.shares.assign(size, 0);
     options_.shares[rank] = 1;
@@ -45,15 +63,15 @@ std::optional<Share> Sampler::at(Position position) {
   const std::int64_t total = std::min(options_.batch_size, samples_ - position.offset);
   if (total <= 0 || (options_.drop_last && total < options_.batch_size)) return std::nullopt;
   if (options_.shuffle && order_epoch_ != position.epoch) {
-    order_ = permutation(samples_, options_.seed, position.epoch);
+    order_ = permutation(options_.parts.empty() ? samples_ : options_.parts[rank_], options_.seed, position.epoch);
     order_epoch_ = position.epoch;
   }
   Share share{.total = total};
   dealt_ = std::max(dealt_, {position.epoch, position.offset + 1});
-  const auto [first, last] = share_range(std::prev(shares_.upper_bound(std::max(position, {})))->second, rank_, total);
-  for (std::int64_t i = position.offset + first; i < position.offset + last; ++i) {
-    share.indices.push_back(options_.shuffle ? order_.at(i) : i);
-  }
+  auto [first, last] = share_range(std::prev(shares_.upper_bound(std::max(position, {})))->second, rank_, total);
+  first = options_.parts.empty() ? position.offset + first : taken_from(options_.parts, rank_, position.offset);
+  last = options_.parts.empty() ? position.offset + last : taken_from(options_.parts, rank_, position.offset + total);
+  for (std::int64_t i = first; i < last; ++i) share.indices.push_back(options_.shuffle ? order_.at(i) : i);
   return share;
 }
 

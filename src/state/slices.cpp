@@ -29,7 +29,7 @@ SliceMap deal_slices(std::size_t bytes, std::span<const double> shares) {
     std::ranges::transform(due, shares, due.begin(), std::plus<>());
     const auto neediest = std::ranges::max_element(due);
     *neediest -= 1;
-    map.slices.push_back({.owner = static_cast<int>(neediest - due.begin())});
+    map.owners.push_back(static_cast<int>(neediest - due.begin()));
   }
   return map;
 }
@@ -53,7 +53,7 @@ Pieces::Pieces(const Arena& arena, std::vector<Holding> by_parameter, std::span<
     if (holding.kind == Holding::Kind::sliced && holding.factors == Holding::Factors::none) {
       for (std::size_t offset = begin, end = arena.offsets()[index + 1]; offset < end;) {
         const std::size_t slice = offset / map.slice_bytes;
-        offset += add(map.slices[slice].owner, offset, std::min(end, (slice + 1) * map.slice_bytes) - offset);
+        offset += add(map.owners[slice], offset, std::min(end, (slice + 1) * map.slice_bytes) - offset);
       }
       continue;
     }

@@ -11,15 +11,10 @@ namespace covey {
 
 constexpr std::size_t kMaxSliceBytes = 256 * kKiB;
 
-struct Holders {
-  int owner = 0;
-  std::optional<int> second;  ///< Keeps a copy of the owner's state, where the owner's loss must be survived.
-};
-
-/// Who holds each slice of `slice_bytes`; the last slice may be short.
+/// Who owns each slice of `slice_bytes`; the last slice may be short.
 struct SliceMap {
   std::size_t slice_bytes = 0;
-  std::vector<Holders> slices;
+  std::vector<int> owners;
 };
 
 /// Deals slices in stripes, so that every link has work throughout a backward pass, and in proportion to `shares`.

@@ -21,7 +21,8 @@ bool is_active(const Report& report) { return report.intent != Intent::finish; }
 
 }  // namespace
 
-AllReduce::AllReduce(const Group& group, const ModelDescription& model, TrainingOptions options)
+AllReduce::AllReduce(const Group& group, const ModelDescription& model, TrainingOptions options,
+                     Replication* replication)
     : group_(group),
       communicator_(group.communicator()),
       options_(std::move(options)),
@@ -42,6 +43,7 @@ AllReduce::AllReduce(const Group& group, const ModelDescription& model, Training
       loss_(kNaN),
       reports_(group.size()),
       per_rank_(group.size()) {
+  if (replication != nullptr) owners_ = replicate(std::move(owners_), worker_, gradients_, *replication);
   const std::size_t length = sizeof(Report) + arena_.size() + buffers_.size();
   messages_.resize(length * group.size());
   for (int rank = 0; rank < group.size(); ++rank) {
@@ -211,10 +213,12 @@ StepResult AllReduce::apply(bool reduced) {
   agree_on_rules();
   weigh(reports_, reduced ? Combine::mean : options_.combine, weights_);
   const bool finite = log_exceptions(reduced);
-  StepResult result{.applied = finite && std::ranges::any_of(reports_, &Report::contributes),
-                    .stop = std::ranges::any_of(reports_, &Report::stop),
-                    .loss = mean_loss(reports_),
-                    .gradient_norm = kNaN};
+  StepResult& result = outcome_;
+  result = {.applied = finite && std::ranges::any_of(reports_, &Report::contributes),
+            .stop = std::ranges::any_of(reports_, &Report::stop),
+            .loss = mean_loss(reports_),
+            .gradient_norm = kNaN};
+  for (const Report& report : reports_) result.samples += report.contributes() ? report.samples_seen : 0;
   if (result.applied) {
     if (!reduced) commit_compression_errors();
     const Contributions from = reduced ? reduced_contributions() : contributions(false);
@@ -225,7 +229,6 @@ StepResult AllReduce::apply(bool reduced) {
     }
     owners_->update(from, rules_, scale);
   }
-  for (const Report& report : reports_) result.samples += report.contributes() ? report.samples_seen : 0;
   return result;
 }
 

@@ -3,7 +3,7 @@
 #include "strategy/balancer.h"
 #include "strategy/buffers.h"
 #include "strategy/local_gradients.h"
-#include "strategy/owners.h"
+#include "strategy/replication.h"
 #include "strategy/strategy.h"
 #include "strategy/tuner.h"
 
@@ -16,7 +16,9 @@ namespace covey {
 /// wait for the others' pieces. The swap of reports is the commit point: no weight or state changes before it.
 class AllReduce final : public Strategy {
  public:
-  AllReduce(const Group& group, const ModelDescription& model, TrainingOptions options);
+  /// With a `replication`, the owners only sum, and the commit point is its vote.
+  AllReduce(const Group& group, const ModelDescription& model, TrainingOptions options,
+            Replication* replication = nullptr);
 
   [[nodiscard]] const Arena& arena() const override { return arena_; }
   WholeLayers& whole_layers() override { return whole_layers_; }
@@ -58,6 +60,8 @@ class AllReduce final : public Strategy {
   /// For a strategy that saves and loads on this one's behalf.
   void prepare(TrainingState& state);
   void resume_from(const TrainingState& loaded);
+  /// Of the last step that came as far as its update.
+  [[nodiscard]] const StepResult& outcome() const { return outcome_; }
 
  private:
   std::optional<StepResult> negotiate(Intent intent, double next_samples = 0);
@@ -90,6 +94,7 @@ class AllReduce final : public Strategy {
   std::uint32_t rules_hash_ = 0;
   std::uint32_t edits_hash_ = 0;
   std::int64_t steps_ = 0;
+  StepResult outcome_;
   double loss_;
   bool stop_ = false;
   bool looked_ = false;

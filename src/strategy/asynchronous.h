@@ -56,6 +56,12 @@ class Asynchronous : public Strategy {
   void save(const std::filesystem::path& folder, TrainingState state) override;
   std::string load(const std::filesystem::path& folder, TrainingState state) override;
 
+  /// For an elastic job: the state of this worker's optimizer and of the servers' own, and what else that depends on.
+  std::string copy_state_out(OptimizerState& own, OptimizerState& outer);
+  /// Collective.
+  void copy_state_in(const OptimizerState& own, const OptimizerState& outer, std::string_view settings,
+                     std::int64_t steps);
+
  protected:
   struct Traits {
     bool pushes_gradients = false;  ///< Otherwise changes of weights, or nothing.
@@ -144,6 +150,8 @@ class Asynchronous : public Strategy {
   bool away_ = false;
 };
 
+std::unique_ptr<Strategy> make_asynchronous(const Group& group, const ModelDescription& model,
+                                            const TrainingOptions& options);
 std::unique_ptr<Strategy> make_parameter_server(const Group& group, const ModelDescription& model,
                                                 const TrainingOptions& options);
 std::unique_ptr<Strategy> make_downpour(const Group& group, const ModelDescription& model,

@@ -1,3 +1,5 @@
+#include "base/bytes.h"
+#include "state/whole_state.h"
 #include "strategy/asynchronous.h"
 
 namespace covey {
@@ -83,6 +85,25 @@ std::string Asynchronous::load(const std::filesystem::path& folder, TrainingStat
   buffers_.remember();
   adopt_weights();
   return std::move(state.extra);
+}
+
+std::string Asynchronous::copy_state_out(OptimizerState& own, OptimizerState& outer) {
+  copy_state(optimizer_state(), own, rules_);
+  if (has_outer_state()) copy_state(*server_state_, outer, server_rules());
+  std::string settings;
+  for (const Tensor& tensor : outer_settings()) settings += as_text(tensor.span());
+  return settings;
+}
+
+void Asynchronous::copy_state_in(const OptimizerState& own, const OptimizerState& outer, std::string_view settings,
+                                 std::int64_t steps) {
+  inner_.resume_from({.step = steps});
+  Reader reader(settings);
+  for (const Tensor& tensor : settings.empty() ? std::vector<Tensor>() : outer_settings())
+    std::memcpy(tensor.data, reader.get_raw(tensor.bytes()).data(), tensor.bytes());
+  copy_state(own, optimizer_state(), rules_);
+  if (has_outer_state()) copy_state(outer, *server_state_, server_rules());
+  topology_.group.barrier();
 }
 
 }  // namespace covey

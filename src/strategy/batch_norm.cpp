@@ -1,6 +1,7 @@
 #include "strategy/batch_norm.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/text.h"
 
@@ -16,6 +17,7 @@ double merge_moments(const Group& group, double count, std::span<double> mean, s
   sums.back() = count;
   group.all_reduce(sums);
   const double total = sums.back();
+  if (std::isnan(total)) return std::max(count, 2.0);  // A worker was lost, and the step will be redone.
   if (total < 2) fail("batch norm needs more than 1 value per channel in the global batch, and got ", total);
   for (std::size_t channel = 0; channel < channels; ++channel) {
     mean[channel] = sums[channel] / total;

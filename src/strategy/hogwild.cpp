@@ -37,11 +37,14 @@ std::unique_ptr<Strategy> make_hogwild(const Group& group, const ModelDescriptio
   net::Regions& regions = communicator.engine().regions();
   ModelDescription shared = model;
   if (group.rank() == 0) {
-    shared.shared_weights = Arena(model.parameters).memory(Arena::weights);
+    if (!shared.shared_weights) shared.shared_weights = Arena(model.parameters).memory(Arena::weights);
     for (int rank = 1; rank < group.size(); ++rank)
       regions.offer(communicator.job_rank(rank), id, *shared.shared_weights);
   } else {
-    shared.shared_weights = regions.attach(communicator.job_rank(0), id, Arena::bytes_for(model.parameters));
+    const auto attached = regions.attach(communicator.job_rank(0), id, Arena::bytes_for(model.parameters));
+    // In an elastic job the framework's tensors point into an arena already.
+    if (shared.shared_weights) shared.shared_weights->become(*attached);
+    if (!shared.shared_weights) shared.shared_weights = attached;
   }
   auto strategy = std::make_unique<Hogwild>(group, shared, options);
   strategy->connect();

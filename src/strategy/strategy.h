@@ -7,6 +7,7 @@
 #include "covey/plan.h"
 #include "covey/training.h"
 #include "state/checkpoint.h"
+#include "strategy/recovery.h"
 #include "strategy/settings.h"
 #include "strategy/split_layers.h"
 #include "strategy/whole_layers.h"
@@ -76,6 +77,9 @@ class Strategy {
   virtual void save(const std::filesystem::path& folder, TrainingState state) = 0;
   /// Collective. Returns the extra state.
   virtual std::string load(const std::filesystem::path& folder, TrainingState state) = 0;
+
+  /// Null unless the job is elastic. What whole_layers() and split_layers() return then lasts for one generation.
+  virtual Recovery* recovery() { return nullptr; }
 };
 
 /// Collective. Every worker starts from rank 0's weights and buffers. A `ps` task serves them instead, and then exits.

@@ -91,7 +91,7 @@ Worker::Worker(const Group& workers, const ModelDescription& description, const 
       number(communicator->next_optimizer()),
       threads(std::max<std::size_t>(1, description.threads)),
       model(as_matrices(description)),
-      arena(description.parameters, description.shared_weights),
+      arena(description.parameters, description.shared_weights, description.shared_gradients),
       replicas(communicator, mix(mix(communicator->context(), number), 0), arena),
       observer(communicator->engine(), arena.size()),
       compression_(options.compression) {
@@ -116,7 +116,7 @@ Worker::Worker(const Group& workers, const ModelDescription& description, const 
   arrangement_ = arrange(std::move(first));
   for_whole_stretches([&](std::size_t offset, std::size_t bytes) { replicas.use_huge_pages(offset, bytes); });
   fuses = survey::all_round_alike(group);  // Also the point after which every worker's windows are open.
-  start_from_rank_zero(description.seed);
+  if (!description.has_same_weights) start_from_rank_zero(description.seed);
 }
 
 std::unique_ptr<Arrangement> Worker::arrange(plan::Plan plan) {

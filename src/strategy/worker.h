@@ -28,6 +28,9 @@ struct ModelDescription {
   std::uint64_t seed = 0;
   bool has_own_optimizer = false;  ///< The adapter gives no rules, and updates the weights after each step.
   std::shared_ptr<net::Memory> shared_weights;  ///< Another worker's, to use in place of this one's own.
+  std::shared_ptr<net::Memory> shared_gradients;
+  bool has_same_weights = false;  ///< On all workers, so none need be sent.
+  bool can_redo_steps = false;    ///< The adapter does what `Recovery` asks of it.
 };
 
 /// One worker's model, and where its plan puts it. The parts of a synchronous strategy share this.

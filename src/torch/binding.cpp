@@ -135,7 +135,8 @@ Binding::Binding(const Group& group, nn::Module& model, const TrainingOptions& o
   const Named parameters = distinct(model.named_parameters().pairs());
   const Named buffers = distinct(model.named_buffers().pairs());
   const Named markers = batch_norm_markers(model);
-  const bool synchronise = options.sync_batch_norm && group.size() > 1;
+  const auto& job = group.communicator()->job;
+  const bool synchronise = options.sync_batch_norm && (group.size() > 1 || (job && job->is_elastic()));
   for (const auto& [name, marker] : markers) {
     if (synchronise && !marker.defined()) fail(name, " cannot be synchronised: it has no weight and no running mean");
   }
@@ -149,7 +150,8 @@ Binding::Binding(const Group& group, nn::Module& model, const TrainingOptions& o
        .has_local_batch_norm = !markers.empty() && !synchronise,
        .layers = find_layers(model, parameters),
        .threads = static_cast<std::size_t>(at::get_num_threads()),
-       .seed = draws ? static_cast<std::uint64_t>(at::randint(1LL << 62, {}, at::kLong).item<std::int64_t>()) : 0},
+       .seed = draws ? static_cast<std::uint64_t>(at::randint(1LL << 62, {}, at::kLong).item<std::int64_t>()) : 0,
+       .can_redo_steps = true},
       options);
 
   const Arena& arena = strategy_->arena();

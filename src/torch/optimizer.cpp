@@ -4,6 +4,7 @@
 #include "base/termination.h"
 #include "covey/torch.h"
 #include "group/on_rank.h"
+#include "strategy/snapshots.h"
 #include "torch/binding.h"
 
 namespace covey::torch {
@@ -15,7 +16,8 @@ struct Optimizer::State {
         shares(options.shares),
         synchronous(is_synchronous(options)),
         federated(preset_of(options) == Preset::federated),
-        group_of(binding.size()) {}
+        group_of(binding.size()),
+        snapshots(strategy().recovery(), group, rules, sampler) {}
 
   [[nodiscard]] Strategy& strategy() const { return binding.strategy(); }
   [[nodiscard]] double factor() const { return schedule ? schedule(strategy().steps()) : 1; }
@@ -31,13 +33,23 @@ struct Optimizer::State {
     strategy().set_rules(std::move(by_parameter));
   }
 
+  void recover_if_due() {
+    if (!snapshots.must_recover()) return;
+    bring_up_to_date();
+    snapshots.recover();
+    binding.clear_gradients();
+  }
+
   TrainingState for_checkpoint(const std::string& extra) {
+    snapshots.roll_back();
     bring_up_to_date();
     return {.model = binding.state(), .sampler = sampler ? &*sampler : nullptr, .extra = extra};
   }
 
   void after_step(const StepResult& result) {
     binding.mark_updated();
+    recover_if_due();
+    snapshots.end_step();
     if (result.stop) exit_if_saving();
   }
 
@@ -61,6 +73,7 @@ struct Optimizer::State {
   std::vector<std::optional<std::size_t>> group_of;
   std::function<double(std::int64_t)> schedule;
   std::optional<Sampler> sampler;
+  Snapshots snapshots;
   std::filesystem::path sigterm_folder;
 };
 
@@ -70,13 +83,15 @@ Optimizer::~Optimizer() {
   if (!state_ || std::uncaught_exceptions() > 0) return;
   try {
     net::Engine& engine = state_->group.communicator()->engine();
-    if (!engine.is_forked_copy() && (engine.usable() || state_->federated)) join();
+    if (!engine.is_forked_copy() && (engine.usable() || state_->federated || state_->strategy().recovery() != nullptr))
+      join();
   } catch (const std::exception& error) {
     log(error.what());
   }
 }
 
 StepResult Optimizer::step(std::optional<double> loss) {
+  state_->snapshots.before_step();
   state_->bring_up_to_date();
   if (loss) state_->strategy().set_loss(*loss);
   const StepResult result = state_->strategy().step();
@@ -115,6 +130,7 @@ Optimizer::NoSync Optimizer::no_sync() {
 void Optimizer::join() {
   state_->bring_up_to_date();
   while (const auto result = state_->strategy().stand_in()) state_->after_step(*result);
+  state_->snapshots.follow_group();
   if (state_->synchronous) return;
   state_->binding.mark_updated();
   if (was_asked_to_stop()) state_->exit_if_saving();
@@ -131,6 +147,9 @@ std::int64_t Optimizer::steps() const { return state_->strategy().steps(); }
 
 Sampler& Optimizer::use_sampler(std::int64_t samples, SamplerOptions options) {
   if (state_->sampler) fail("this optimizer has a sampler already; for evaluation, make a covey::Sampler of your own");
+  if (state_->strategy().recovery() != nullptr &&
+      (!options.shares.empty() || options.own_data || !options.parts.empty()))
+    fail("with --min any worker may get any sample, so the sampler cannot have shares, own_data or parts");
   if (options.shares.empty()) options.shares = state_->shares;
   return state_->sampler.emplace(state_->group.rank(), state_->group.size(), samples, std::move(options));
 }
@@ -138,7 +157,10 @@ Sampler& Optimizer::use_sampler(std::int64_t samples, SamplerOptions options) {
 std::optional<Share> Optimizer::next_share() {
   std::optional<Sampler>& sampler = state_->sampler;
   if (!sampler) fail("next_share() needs use_sampler() first");
+  state_->recover_if_due();
+  if (!state_->snapshots.before_batch()) return std::nullopt;
   auto share = sampler->next();
+  if (!share) state_->snapshots.end_epoch();
   state_->binding.notice_changes();
   state_->strategy().set_batch(share ? static_cast<double>(share->indices.size()) : 0,
                                share ? static_cast<double>(share->total) : 0, &*sampler);
@@ -147,7 +169,17 @@ std::optional<Share> Optimizer::next_share() {
   return share;
 }
 
+void Optimizer::track(std::function<std::string()> save, std::function<void(const std::string&)> restore) {
+  state_->snapshots.track(std::move(save), std::move(restore));
+}
+
+bool Optimizer::catch_up() {
+  state_->recover_if_due();
+  return state_->snapshots.resume();
+}
+
 void Optimizer::save(const std::filesystem::path& folder, const std::string& extra) {
+  if (const Recovery* recovery = state_->strategy().recovery(); recovery != nullptr && !recovery->is_current()) return;
   state_->strategy().save(folder, state_->for_checkpoint(extra));
 }
 

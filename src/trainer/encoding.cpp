@@ -7,6 +7,7 @@
 
 #include "base/bytes.h"
 #include "base/digest.h"
+#include "group/on_rank.h"
 #include "trainer/csv.h"
 
 namespace covey::trainer {
@@ -14,10 +15,12 @@ namespace {
 
 // `read(index, sample)` supplies each of `indices`.
 template <class Read>
-Scaling measure(std::span<const std::int64_t> indices, std::size_t width, std::size_t parts, Read read) {
+Scaling measure(const Group& holders, std::span<const std::int64_t> indices, std::size_t width, std::size_t parts,
+                Read read) {
   std::vector<float> sample(width);
   std::vector<float> origin(width);  // Sums about the first sample lose no digits to a large mean.
   read(indices[0], origin.data());
+  holders.broadcast(origin);
   std::vector<double> sums(parts);
   std::vector<double> squares(parts);
   const std::size_t run = width / parts;
@@ -31,7 +34,9 @@ Scaling measure(std::span<const std::int64_t> indices, std::size_t width, std::s
     }
   }
   Scaling scaling{{}, {}};
-  const auto count = static_cast<double>(indices.size() * run);
+  auto count = static_cast<double>(indices.size() * run);
+  for (const std::span<double> totals : {std::span(&count, 1), std::span(sums), std::span(squares)})
+    holders.all_reduce(totals);
   for (std::size_t part = 0; part < parts; ++part) {
     const double mean = sums[part] / count;
     const auto deviation = static_cast<float>(std::sqrt(std::max(0.0, squares[part] / count - mean * mean)));
@@ -42,11 +47,19 @@ Scaling measure(std::span<const std::int64_t> indices, std::size_t width, std::s
 }
 
 // Labels that are output numbers stay so. Any others take the outputs in sorted order, whatever their letter case.
-std::vector<std::string> find_classes(const Dataset& data, const Layer& last, std::int64_t outputs) {
+std::vector<std::string> find_classes(const Group& holders, const Dataset& data, const Layer& last,
+                                      std::int64_t outputs) {
   std::map<std::pair<double, std::string>, std::string> found;
   bool are_outputs = true;
+  Writer own;
   for (const Split* split : {&data.train, &data.test}) {
-    for (const std::string& label : std::set(split->samples->labels.begin(), split->samples->labels.end())) {
+    for (const std::string& label : std::set(split->samples->labels.begin(), split->samples->labels.end()))
+      own.put_text(label);
+  }
+  for (int rank = 0; rank < holders.size(); ++rank) {
+    const std::string labels = on_rank(holders, rank, [&] { return own.bytes(); });
+    for (Reader reader(labels); !reader.rest().empty();) {
+      const std::string label = reader.get_text();
       const auto number = parse_number<std::int64_t>(label).value_or(-1);
       are_outputs = are_outputs && number >= 0 && number < outputs;
       const double value = parse_decimal(label).value_or(0);
@@ -65,8 +78,8 @@ std::vector<std::string> find_classes(const Dataset& data, const Layer& last, st
   return classes;
 }
 
-void encode_classes(Dataset& data, const Layer& last, std::int64_t outputs) {
-  data.encoding.classes = find_classes(data, last, outputs);
+void encode_classes(const Group& holders, Dataset& data, const Layer& last, std::int64_t outputs) {
+  data.encoding.classes = find_classes(holders, data, last, outputs);
   std::map<std::string, float> numbers;
   for (const std::string& name : data.encoding.classes)
     numbers.emplace(lower(name), static_cast<float>(numbers.size()));
@@ -75,7 +88,7 @@ void encode_classes(Dataset& data, const Layer& last, std::int64_t outputs) {
   }
 }
 
-void encode_values(Dataset& data, const Layer& last, std::int64_t outputs, bool standardize) {
+void encode_values(const Group& holders, Dataset& data, const Layer& last, std::int64_t outputs, bool standardize) {
   for (Split* split : {&data.train, &data.test}) {
     split->targets = split->samples->values;
     if (const auto width = std::ssize(split->targets) / split->samples->inputs.samples; width != outputs) {
@@ -84,7 +97,7 @@ void encode_values(Dataset& data, const Layer& last, std::int64_t outputs, bool 
     }
   }
   if (!standardize) return;
-  data.encoding.targets = measure(data.train.indices, outputs, outputs, [&](std::int64_t index, float* to) {
+  data.encoding.targets = measure(holders, data.train.indices, outputs, outputs, [&](std::int64_t index, float* to) {
     std::copy_n(&data.train.targets[index * outputs], outputs, to);
   });
   for (Split* split : {&data.train, &data.test}) {
@@ -102,6 +115,16 @@ Split whole(Samples samples) {
 
 // The same samples whatever the job's seed, so that runs can be compared.
 Split hold_out(Split& train, double fraction) {
+  if (const auto& keys = train.samples->keys; !keys.empty()) {  // And wherever they lie.
+    Split test{.samples = train.samples};
+    const auto is_held = [&](std::int64_t index) {
+      return static_cast<double>(mix(1, keys[index]) % 10000) < 10000 * fraction;
+    };
+    std::ranges::copy_if(train.indices, std::back_inserter(test.indices), is_held);
+    std::erase_if(train.indices, is_held);
+    if (train.indices.empty()) fail(train.samples->file, " has no rows left for training on this worker's node");
+    return test;
+  }
   const std::int64_t count = std::ssize(train.indices);
   auto order = Sampler(0, 1, count, {.batch_size = count, .shuffle = true}).next().value_or(Share{}).indices;
   const auto held = std::min<std::int64_t>(count - 1, std::llround(fraction * static_cast<double>(count)));
@@ -152,13 +175,27 @@ void Encoding::gather_inputs(const Samples& samples, std::span<const std::int64_
   }
 }
 
-Dataset load_dataset(Job& job) {
+std::vector<std::int64_t> Split::parts(const Group& group) const {
+  if (!samples->is_partitioned) return {};
+  std::vector<std::int64_t> sizes(group.size());
+  std::array own = {std::int64_t{std::ssize(indices)}};
+  group.all_gather(own, sizes);
+  return sizes;
+}
+
+std::int64_t Split::size(const Group& group) const {
+  const std::vector<std::int64_t> sizes = parts(group);
+  return sizes.empty() ? std::ssize(indices) : std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0});
+}
+
+Dataset load_dataset(Job& job, const Group& group) {
   const DataPlan& plan = job.data;
   Dataset data;
   Encoding& encoding = data.encoding;
   data.train = whole(read_labelled(plan.train, plan, job.model.task, encoding.columns));
   data.test = plan.test.inputs.empty() ? hold_out(data.train, plan.holdout)
                                        : whole(read_labelled(plan.test, plan, job.model.task, encoding.columns));
+  const Group holders = data.train.samples->is_partitioned ? group : init({});
   const Array& inputs = data.train.samples->inputs;
   encoding.shape = plan.shape.empty() ? inputs.shape : plan.shape;
   for (const Split* split : {&data.train, &data.test}) encoding.check(*split->samples, job.model);
@@ -167,19 +204,21 @@ Dataset load_dataset(Job& job) {
   const Layer& last = job.model.layers.back();
   if (output.size() != 1)
     fail(last.place, ": the last layer gives shape [", join(output), "], but it must give a flat one");
-  job.model.task == Task::classification ? encode_classes(data, last, output[0])
-                                         : encode_values(data, last, output[0], plan.standardize);
+  job.model.task == Task::classification ? encode_classes(holders, data, last, output[0])
+                                         : encode_values(holders, data, last, output[0], plan.standardize);
 
   if (job.model.layers.front().kind == Layer::Kind::embedding) {
     if (plan.divide_by != 1) fail(plan.place, ": divide_by cannot apply to an embedding's token numbers");
   } else if (plan.standardize) {
     // By column for a table, by channel for an image.
-    encoding.inputs = measure(data.train.indices, inputs.width(), encoding.shape.size() == 2 ? 1 : encoding.shape[0],
-                              [&](std::int64_t index, float* to) { inputs.read(index, to); });
+    encoding.inputs =
+        measure(holders, data.train.indices, inputs.width(), encoding.shape.size() == 2 ? 1 : encoding.shape[0],
+                [&](std::int64_t index, float* to) { inputs.read(index, to); });
   } else {
     encoding.inputs.scale = {static_cast<float>(plan.divide_by)};
   }
   for (const Split* split : {&data.train, &data.test}) {
+    if (split->samples->is_partitioned) continue;
     data.checksum = data.checksum * 3 + checksum(split->samples->inputs.bytes) +
                     checksum(as_text(std::as_bytes(std::span(split->targets))));
   }

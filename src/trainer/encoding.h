@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "covey/group.h"
 #include "trainer/samples.h"
 
 namespace covey::trainer {
@@ -33,6 +34,10 @@ struct Split {
   std::shared_ptr<const Samples> samples;
   std::vector<std::int64_t> indices;
   std::vector<float> targets;  ///< By position in the file: a class's number, or scaled values.
+
+  /// Collective: how many samples each worker has, if they have different ones; and how many there are in all.
+  [[nodiscard]] std::vector<std::int64_t> parts(const Group& group) const;
+  [[nodiscard]] std::int64_t size(const Group& group) const;
 };
 
 struct Dataset {
@@ -42,7 +47,7 @@ struct Dataset {
   std::uint32_t checksum = 0;  ///< Tells whether all workers have the same files.
 };
 
-/// Reads the job's data and fits the model's shapes to it.
-Dataset load_dataset(Job& job);
+/// Reads the job's data and fits the model's shapes to it. Collective if each worker has a part of it.
+Dataset load_dataset(Job& job, const Group& group);
 
 }  // namespace covey::trainer

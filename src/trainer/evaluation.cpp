@@ -3,6 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+#include "trainer/progress.h"
 
 namespace covey::trainer {
 
@@ -18,9 +22,11 @@ Evaluation evaluate(const Group& group, Learner& learner, const Dataset& data, c
   const bool classifies = job.model.task == Task::classification;
   std::array<double, 3> sums{};
   auto& [loss, metric, count] = sums;
-  Sampler sampler(group.rank(), group.size(), std::ssize(test.indices),
+  const std::vector<std::int64_t> parts = test.parts(group);
+  Sampler sampler(group.rank(), group.size(), test.size(group),
                   {.batch_size = job.sampling.batch_size,
-                   .shares = group.size() > 1 ? job.training.shares : std::vector<double>()});
+                   .shares = group.size() > 1 ? job.training.shares : std::vector<double>(),
+                   .parts = parts});
   while (auto share = sampler.next()) {
     for (std::int64_t& index : share->indices) index = test.indices[index];
     const std::vector<float> outputs = learner.infer(*test.samples, share->indices);
@@ -45,7 +51,18 @@ Evaluation evaluate(const Group& group, Learner& learner, const Dataset& data, c
   group.all_reduce(sums);
   return {.loss = loss / count,
           .metric = classifies ? metric / count : std::sqrt(metric / count),
-          .samples = std::llround(count)};
+          .samples = std::isnan(count) ? 0 : std::llround(count)};
+}
+
+double score_of(const Evaluation& test, Task task) { return task == Task::classification ? test.metric : -test.loss; }
+
+std::string describe(const Evaluation& test, Task task, nlohmann::ordered_json& line) {
+  const bool classifies = task == Task::classification;
+  line.update({{"test_loss", test.loss},
+               {classifies ? "test_accuracy" : "test_rmse", test.metric},
+               {"test_samples", test.samples}});
+  return cat("  test loss ", fixed(test.loss, 4),
+             classifies ? cat("  accuracy ", fixed(100 * test.metric, 2), "%") : cat("  rmse ", test.metric));
 }
 
 }  // namespace covey::trainer

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <nlohmann/json_fwd.hpp>
+
 #include "trainer/learner.h"
 
 namespace covey::trainer {
@@ -15,5 +17,10 @@ Evaluation evaluate(const Group& group, Learner& learner, const Dataset& data, c
 
 /// The logarithm of the sum of the exponentials, which turns scores into log probabilities.
 double log_sum_exp(std::span<const float> scores);
+
+/// Higher is better.
+double score_of(const Evaluation& test, Task task);
+/// Adds it to a `line` of metrics, and returns it in words.
+std::string describe(const Evaluation& test, Task task, nlohmann::ordered_json& line);
 
 }  // namespace covey::trainer

@@ -5,6 +5,7 @@
 #include "base/elements.h"
 #include "base/files.h"
 #include "kernels/rule.h"
+#include "store/cache.h"
 #include "strategy/settings.h"
 #include "trainer/section.h"
 
@@ -19,6 +20,8 @@ DataPlan read_data(const Section& data, const std::filesystem::path& job_folder)
   data.require("train");
   const auto folder = data.text("folder").empty() ? job_folder : data.path("folder", job_folder);
   const auto file = [&](std::string_view key) {
+    if (!key.ends_with("labels") && store::ignite::names_cache(data.text(key)))
+      return std::filesystem::path(data.text(key));
     auto path = data.path(key, folder);
     if (data.find(key) != nullptr && !std::filesystem::is_regular_file(path))
       data.refuse(key, "there is no file ", path);

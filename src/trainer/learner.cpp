@@ -53,7 +53,13 @@ class Stack : public nn::Module {
         return [layer](const Tensor& x) { return at::avg_pool2d(x, layer.kernel, layer.stride, layer.padding); };
       case Kind::global_avg_pool: return [](const Tensor& x) { return x.dim() == 4 ? x.mean({2, 3}) : x.mean(1); };
       case Kind::batch_norm:
-        return layer.input.size() == 1 ? add(name, nn::BatchNorm1d(channels)) : add(name, nn::BatchNorm2d(channels));
+        if (layer.input.size() > 1) return add(name, nn::BatchNorm2d(channels));
+        // Its own forward() refuses a share of one row, even where the statistics are over all workers.
+        return [own = register_module(name, nn::BatchNorm1d(channels))](const Tensor& x) {
+          if (own->is_training()) own->num_batches_tracked += 1;
+          return at::batch_norm(x, own->weight, own->bias, own->running_mean, own->running_var, own->is_training(),
+                                own->options.momentum().value_or(0), own->options.eps(), false);
+        };
       case Kind::layer_norm: {
         const Shape over = layer.input.size() == 2 ? Shape{layer.input[1]} : layer.input;
         return add(name, nn::LayerNorm(nn::LayerNormOptions(over)));
@@ -145,6 +151,12 @@ StepResult Learner::step(double loss) {
   parts_->optimizer->zero_grad();
   return result;
 }
+
+void Learner::track(std::function<std::string()> save, std::function<void(const std::string&)> restore) {
+  parts_->optimizer->track(std::move(save), std::move(restore));
+}
+
+bool Learner::catch_up() { return parts_->optimizer->catch_up(); }
 
 bool Learner::join() {
   parts_->optimizer->join();

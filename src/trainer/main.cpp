@@ -12,8 +12,12 @@ int main(int argc, char** argv) {
       covey::trainer::print_plan(words[1], std::span(words).subspan(6), cluster, words[5] == "json");
       return 0;
     }
+    if (words.size() == 6 && words[0] == "load") {
+      covey::trainer::load_cache(words[1], words[2], words[3], words[4] == "values", words[5] == "replace");
+      return 0;
+    }
     if (words.size() != 4 || words[0] != "predict")
-      covey::fail("use covey train, plan or predict, which start this program");
+      covey::fail("use covey train, plan, load or predict, which start this program");
     covey::trainer::predict(words[1], words[2], words[3] == "json");
     return 0;
   } catch (const std::exception& error) {

@@ -43,7 +43,7 @@ void print_plan(const std::filesystem::path& job_file, std::span<const std::stri
   options.mesh.clear();
   options.layout.clear();
   options.shares.clear();
-  const Dataset data = load_dataset(job);
+  const Dataset data = load_dataset(job, init({}));
   Learner learner(job.model, data.encoding, job.sampling.seed);
   // The same full batch every time, since a short one would be no measure.
   const Share batch = Sampler(0, 1, std::ssize(data.train.indices), job.sampling).next().value_or(Share{});

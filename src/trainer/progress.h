@@ -11,6 +11,7 @@ class Progress {
  public:
   explicit Progress(bool speaks) : speaks_(speaks) {}
 
+  void set_speaks(bool speaks) { speaks_ = speaks; }
   void say(const std::string& line);
   /// `done` and `total` count the steps of the whole run.
   void step(const std::string& epoch, std::int64_t done, std::int64_t total, double loss, double samples);

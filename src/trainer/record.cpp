@@ -5,6 +5,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "base/bytes.h"
 #include "base/files.h"
 #include "base/text.h"
 #include "state/checkpoint_folder.h"
@@ -52,25 +53,37 @@ Record Record::read(const std::filesystem::path& folder) {
   return from_json(CheckpointFolder(folder).read_manifest().extra, folder.string());
 }
 
-RunFolder::RunFolder(const std::filesystem::path& folder) : metrics_(folder / "metrics.jsonl") {
+std::string Record::progress() const {
+  return Writer().put(std::array{best_score.value_or(std::nan("")), epoch_loss, epoch_samples}).bytes();
+}
+
+void Record::set_progress(const std::string& bytes) {
+  const auto numbers = Reader(bytes).get<std::array<double, 3>>();
+  best_score = std::isnan(numbers[0]) ? std::nullopt : std::optional(numbers[0]);
+  epoch_loss = numbers[1];
+  epoch_samples = numbers[2];
+}
+
+RunFolder::RunFolder(const std::filesystem::path& folder, bool alone) : metrics_(folder / "metrics.jsonl") {
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   if (error) fail("cannot create ", folder.string(), ": ", error.message());
   std::FILE* lock = std::fopen((folder / ".lock").c_str(), "ae");
   if (lock == nullptr) fail_errno("cannot write in " + folder.string());
   lock_.reset(lock, &std::fclose);
-  if (flock(fileno(lock), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+  if (flock(fileno(lock), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK && alone) {
     fail("another run is using ", folder.string(), "; choose another --out");
   }
 }
 
-void RunFolder::keep_metrics_up_to(std::int64_t epoch) const {
+void RunFolder::keep_metrics_up_to(std::int64_t epoch, std::map<std::int64_t, std::string> known) const {
   std::ifstream file(metrics_);
   std::string kept;
   for (std::string line; std::getline(file, line);) {
     const json entry = json::parse(line, nullptr, false);
-    if (entry.contains("epoch") && entry["epoch"] <= epoch) kept += line + "\n";
+    if (entry.contains("epoch") && entry["epoch"].is_number()) known[entry["epoch"]] = line;
   }
+  for (const auto& [number, line] : known) kept += number <= epoch ? line + "\n" : "";
   replace_file(metrics_, kept);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <nlohmann/json_fwd.hpp>
 
 #include "trainer/encoding.h"
@@ -17,6 +18,10 @@ struct Record {
   double epoch_samples = 0;
   double seconds = 0;
 
+  /// What changes from step to step, as bytes.
+  [[nodiscard]] std::string progress() const;
+  void set_progress(const std::string& bytes);
+
   [[nodiscard]] std::string to_json() const;
   /// Of the checkpoint in `folder`.
   static Record read(const std::filesystem::path& folder);
@@ -28,11 +33,13 @@ class RunFolder {
  public:
   static constexpr const char* kLatest = "latest";
   static constexpr const char* kBest = "best";
+  static constexpr const char* kExport = "export";  ///< An evaluator's choice.
 
-  explicit RunFolder(const std::filesystem::path& folder);
+  /// Without `alone`, it does not mind the lock of an earlier chief of the same job, who may be frozen.
+  RunFolder(const std::filesystem::path& folder, bool alone);
 
-  /// Drops the lines of later epochs, which a resumed run is about to write again.
-  void keep_metrics_up_to(std::int64_t epoch) const;
+  /// Drops the lines of later epochs, which a resumed run is about to write again. Adds those of `known` that it lacks.
+  void keep_metrics_up_to(std::int64_t epoch, std::map<std::int64_t, std::string> known) const;
   void append_metrics(const nlohmann::ordered_json& line) const;
 
  private:

@@ -6,15 +6,14 @@
 
 #include "base/text.h"
 #include "kernels/reduce.h"
+#include "store/cache.h"
+#include "trainer/cache.h"
 #include "trainer/csv.h"
 
 namespace covey::trainer {
 namespace {
 
 using Places = std::vector<std::size_t>;
-
-// So that 1, 1.0 and 01 are one class.
-std::string label_for(double number) { return cat(std::setprecision(15), number + 0.0); }
 
 std::size_t locate(const Csv& table, const std::string& name, const std::string& file, std::string_view role) {
   constexpr std::size_t kListed = 30;
@@ -134,11 +133,14 @@ void read_label_file(const std::filesystem::path& path, const DataPlan& plan, Ta
 
 }  // namespace
 
+std::string label_for(double number) { return cat(std::setprecision(15), number + 0.0); }
+
 std::string Samples::place(std::int64_t sample) const {
   return lines.empty() ? cat(file, ": sample ", sample) : cat(file, ":", lines[sample]);
 }
 
 Samples read_labelled(const DataFiles& files, const DataPlan& plan, Task task, Columns& columns) {
+  if (store::ignite::names_cache(files.inputs.string())) return read_cache(files.inputs.string(), plan, task, columns);
   Samples samples{.file = files.inputs.string()};
   const bool one_file = files.labels.empty();
   std::string content = read_data_file(files.inputs);

@@ -20,11 +20,16 @@ struct Samples {
   Array inputs;
   std::vector<std::string> labels;  ///< For classification.
   std::vector<float> values;        ///< For regression.
+  bool is_partitioned = false;      ///< Other workers have other samples of the same data set.
+  std::vector<std::uint32_t> keys;  ///< Their checksums, if a job's tasks do not all see the same samples.
   std::vector<int> lines;           ///< Empty unless the inputs are a table.
 
   /// "train.csv:12", or "images.npy: sample 11".
   [[nodiscard]] std::string place(std::int64_t sample) const;
 };
+
+/// So that 1, 1.0 and 01 are one class.
+std::string label_for(double number);
 
 /// Fills `columns` in if it is empty, and otherwise follows it.
 Samples read_labelled(const DataFiles& files, const DataPlan& plan, Task task, Columns& columns);

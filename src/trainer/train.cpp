@@ -6,6 +6,8 @@
 #include "base/log.h"
 #include "base/termination.h"
 #include "covey/serve.h"
+#include "group/communicator.h"
+#include "group/discovery.h"
 #include "group/on_rank.h"
 #include "state/checkpoint.h"
 #include "state/shares.h"
@@ -30,19 +32,23 @@ bool is_federated(const Job& job) { return preset_of(job.training) == Preset::fe
 
 class Run {
  public:
-  Run(Group group, Job job, Dataset data, fs::path out)
+  Run(Group group, Job job, Dataset data, fs::path out, bool joins, std::string terms)
       : group_(std::move(group)),
         job_(std::move(job)),
         data_(std::move(data)),
         out_(std::move(out)),
         record_{.model = job_.model.source, .encoding = data_.encoding},
         learner_(job_.model, data_.encoding, job_.sampling.seed),
-        progress_(group_.rank() == 0) {
-    const std::int64_t samples = std::ssize(data_.train.indices);
+        joins_(joins),
+        terms_(std::move(terms)),
+        progress_(group_.rank() == 0 && !joins),
+        samples_(data_.train.size(group_)) {
+    const std::int64_t samples = samples_;
     // Batch norm has no variance to divide by in a batch of one.
     job_.sampling.drop_last =
         has_batch_norm(job_.model.layers) && samples % job_.sampling.batch_size == 1 && samples > 1;
     batches_ = Sampler(0, 1, samples, job_.sampling).batches_per_epoch();
+    job_.sampling.parts = data_.train.parts(group_);
     const std::int64_t steps_per_epoch = (batches_ + job_.accumulate - 1) / job_.accumulate;
     total_steps_ = job_.epochs * steps_per_epoch;
     job_.schedule.total_steps = std::max(total_steps_, job_.schedule.warmup_steps + 1);
@@ -54,17 +60,18 @@ class Run {
   int run() {
     resume();
     watch_for_sigterm();
+    catch_up();
     if (epoch() >= job_.epochs) {
       progress_.say(
           cat(out_.string(), " has had its ", epoch(), " epochs; raise train.epochs, or choose another --out"));
       return 0;
     }
     progress_.say(cat(learner_.steps() > 0 ? cat("resuming after step ", learner_.steps(), ": ") : "",
-                      learner_.parameters(), " weights, ", data_.train.indices.size(), " samples, ", group_.size(),
+                      learner_.parameters(), " weights, ", samples_, " samples, ", group_.size(),
                       group_.size() == 1 ? " worker" : " workers"));
     while (epoch() < job_.epochs) {
       Ending ending = train_epoch();
-      if (!is_synchronous(job_.training) && learner_.join()) {
+      if (!is_synchronous(job_.training) && join()) {
         std::array<std::uint8_t, 1> has_finished = {ending ==
                                                     Ending::finished};  // The checkpoint has rank 0's position.
         if (!is_federated(job_)) group_.broadcast(has_finished);
@@ -76,7 +83,8 @@ class Run {
         save(RunFolder::kLatest);
         progress_.say(cat("stopped after step ", learner_.steps(), "; the same command resumes from ", out_.string()));
         if (!is_federated(job_)) group_.barrier();
-        return kTerminatedStatus;
+        group_.close();
+        std::exit(kTerminatedStatus);  // An optimizer that ends in good order says that the job is over.
       }
       if (record_.epoch_samples > 0 || ending != Ending::exhausted) end_epoch();
       if (ending == Ending::exhausted) break;
@@ -90,7 +98,13 @@ class Run {
 
   void distribute() {
     try {
-      sampler_ = &learner_.distribute(group_, job_, std::ssize(data_.train.indices));
+      sampler_ = &learner_.distribute(group_, job_, samples_);
+      learner_.track([this] { return terms_ + record_.progress(); },
+                     [this](const std::string& saved) {
+                       if (!saved.starts_with(terms_))
+                         fail("this worker has another job file or other data than the job that it joins");
+                       record_.set_progress(saved.substr(terms_.size()));
+                     });
     } catch (const PeerError&) {
       throw;
     } catch (const Error& error) {
@@ -100,6 +114,7 @@ class Run {
 
   // Goes on without the hosts that the planner found to slow the job down. False on those.
   bool leave_out_slowing_hosts() {
+    if (group_.communicator()->is_elastic() || !job_.sampling.parts.empty()) return true;
     std::vector<std::uint8_t> slows(group_.size());
     for (const int rank : group_.rank() == 0 ? learner_.plan({}).slowing : std::vector<int>()) slows[rank] = 1;
     group_.broadcast(slows);
@@ -124,12 +139,31 @@ class Run {
     return true;
   }
 
+  // In an elastic job, whoever is rank 0 now keeps the run's folder and speaks.
+  void catch_up() {
+    if (learner_.catch_up()) follow_rank();
+  }
+
+  bool join() {
+    const bool stops = learner_.join();
+    if (group_.communicator()->is_elastic()) follow_rank();
+    return stops;
+  }
+
+  void follow_rank() {
+    progress_.set_speaks(group_.rank() == 0);
+    if (group_.rank() != 0) folder_.reset();
+    if (group_.rank() != 0 || folder_) return;
+    folder_ = std::make_unique<RunFolder>(out_, false);
+    folder_->keep_metrics_up_to(epoch(), metrics_);
+  }
+
   [[nodiscard]] std::int64_t epoch() const { return sampler_->position().epoch; }
 
   void resume() {
     const fs::path latest = out_ / RunFolder::kLatest;
     on_rank(group_, 0, [&] {
-      folder_ = std::make_unique<RunFolder>(out_);
+      if (!joins_) folder_ = std::make_unique<RunFolder>(out_, true);
       return record_.to_json();  // A record that cannot be saved is refused now, not after an epoch.
     });
     if (has_checkpoint(latest, group_)) {
@@ -144,7 +178,7 @@ class Run {
     } else if (job_.training.dp_clip) {
       save(RunFolder::kLatest);  // So that even the first rounds are on record after a crash.
     }
-    if (folder_) folder_->keep_metrics_up_to(epoch());
+    if (folder_) folder_->keep_metrics_up_to(epoch(), metrics_);
   }
 
   Ending train_epoch() {
@@ -166,6 +200,10 @@ class Run {
         taken += share.total;
       }
       const StepResult result = learner_.step(rows > 0 ? loss / rows : 0);
+      if (!result.committed) {
+        catch_up();
+        continue;
+      }
       count(result);
       if (result.stop) return Ending::stopped;
       if (result.exhausted) return Ending::exhausted;
@@ -205,24 +243,20 @@ class Run {
         {"epoch", epoch()}, {"step", learner_.steps()}, {"lr", learner_.learning_rate()}, {"train_loss", loss}};
     std::string words = cat("epoch ", epoch(), "/", job_.epochs, "  loss ", fixed(loss, 4));
     double score = -loss;
-    if (!data_.test.indices.empty()) {
-      const bool classifies = job_.model.task == Task::classification;
+    if (data_.test.size(judges) > 0) {
       const Evaluation test = evaluate(judges, learner_, data_, job_);
-      line.update({{"test_loss", test.loss},
-                   {classifies ? "test_accuracy" : "test_rmse", test.metric},
-                   {"test_samples", test.samples}});
-      words += cat("  test loss ", fixed(test.loss, 4),
-                   classifies ? cat("  accuracy ", fixed(100 * test.metric, 2), "%") : cat("  rmse ", test.metric));
-      score = classifies ? test.metric : -test.loss;
+      words += describe(test, job_.model.task, line);
+      score = score_of(test, job_.model.task);
     }
     if (const double epsilon = learner_.epsilon(); !std::isnan(epsilon)) {
       line["epsilon"] = epsilon;
       words += cat("  epsilon ", fixed(epsilon, 3));
     }
     line.update({{"workers", group_.size()}, {"seconds", record_.seconds + seconds_since(saved_)}});
+    metrics_[epoch()] = line.dump();
     if (folder_) folder_->append_metrics(line);
     progress_.say(cat(words, "  ", fixed(line["seconds"], 1), " s"));
-    if (!record_.best_score || score > *record_.best_score) {
+    if (!std::isnan(score) && (!record_.best_score || score > *record_.best_score)) {
       record_.best_score = score;
       save(RunFolder::kBest);
     }
@@ -242,7 +276,11 @@ class Run {
   fs::path out_;
   Record record_;
   Learner learner_;
+  bool joins_;
+  std::string terms_;  // Of the job file and the data, which all workers must have alike.
   Progress progress_;
+  std::int64_t samples_;
+  std::map<std::int64_t, std::string> metrics_;  // By epoch, in case this worker becomes the chief.
   std::unique_ptr<RunFolder> folder_;
   const Sampler* sampler_ = nullptr;
   std::int64_t batches_ = 0;
@@ -259,24 +297,28 @@ int train(const fs::path& job_file, const fs::path& out, std::span<const std::st
     serve(options);
     return 0;
   }
-  if (options.role != Role::worker) {
-    log("this task is no chief or worker, so it has nothing to do; the workers evaluate after each epoch");
+  if (options.role == Role::server) {
+    log("this task is a server, and the strategy has no use for one");
     return 0;
   }
   Job job = read_job(job_file, settings);
+  if (options.role == Role::evaluator) {
+    follow_run(std::move(job), out, options);
+    return 0;
+  }
   try {
     normalise_shares(job.training.shares, options.size);
   } catch (const Error& error) {
     fail(job.train_place, ".shares: ", error.what());
   }
   try {
-    check_options(job.training, options.size);
+    check_options(job.training, options.joins ? kMaxRanks : options.size);
   } catch (const Error& error) {
     fail(job.train_place, ": ", error.what());
   }
   const Group group = init(options);
-  Dataset data = load_dataset(job);
-  if (is_federated(job)) {
+  Dataset data = load_dataset(job, group);
+  if (is_federated(job) && !data.train.samples->is_partitioned) {
     job.sampling.own_data = !is_alike_on_all(group, cat(data.checksum));
     job.training.agreement =
         cat(job.training.agreement.value_or(""), " (columns, classes and data.standardize's scaling of checksum ",
@@ -288,7 +330,7 @@ int train(const fs::path& job_file, const fs::path& out, std::span<const std::st
   if (on_rank(group, 0, [&] { return own; }) != own) {
     fail("rank ", group.rank(), " has another job file or other data than rank 0; --sync copies them to every host");
   }
-  return Run(group, std::move(job), std::move(data), out).run();
+  return Run(group, std::move(job), std::move(data), out, options.joins, cat(checksum(own), " ")).run();
 }
 
 }  // namespace covey::trainer

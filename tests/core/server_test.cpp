@@ -115,7 +115,7 @@ TEST(Window, FillsALinkWithoutAQueueAndFollowsItsRate) {
 class RawWorker {
  public:
   RawWorker(const Server& server, const Spec& spec, int seat)
-      : channel_(net::dial(Server::local_address(server.port()), "", {.purpose = net::Purpose::server}, Deadline(30))) {
+      : channel_(net::dial(Server::local_address(server.port()), {}, {.purpose = net::Purpose::server}, Deadline(30))) {
     send(make_message(Kind::open, {.id = 1, .number = seat})
              .with_text(Writer().put_text("raw").bytes() + spec.encode()));
   }

@@ -132,7 +132,7 @@ class Trainer:
                 raise _core.Error("a distributed model trains through fit(), not train_on_batch()")
             rows: Sequence[int] = range(total)
             if current and self.reads_one_stream(current, arrays):
-                share = _core.sampler(self.group._core, total, max(total, 1), False, 0, False, [], False).at(0, 0)
+                share = _core.sampler(self.group._core, total, max(total, 1), False, 0, False, [], False, []).at(0, 0)
                 rows = share.indices if share else []
             if current:
                 current.rows = len(rows)

@@ -59,11 +59,13 @@ class Binding:
             torch.get_num_threads(),
             seed,
             not fused,
+            True,
         )
-        self.whole_layers, self.split_layers = self.engine.whole_layers(), self.engine.split_layers()
+        self.recovery = self.engine.recovery()
+        steps_with_others |= self.recovery is not None and options.is_synchronous
         self.entries: list[Entry] = []
         self.batch = _batches.current()
-        self.in_pass = self.has_new_gradients = False
+        self.in_pass = self.has_new_gradients = self.has_had_pass = False
         self.steps_with_others = steps_with_others
         self.warns_of_assignment = group.rank == 0 and steps_with_others
         for index, (name, parameter) in enumerate(named):
@@ -74,6 +76,15 @@ class Binding:
                 self.engine.gradient_changed(index)
         self.by_index = list(self.entries)
         self.follow_plan()
+
+    # These two are not kept, since each generation of an elastic job has its own.
+    @property
+    def whole_layers(self) -> _core.WholeLayers:
+        return self.engine.whole_layers()
+
+    @property
+    def split_layers(self) -> _core.SplitLayers:
+        return self.engine.split_layers()
 
     def follow_plan(self) -> None:
         for entry in self.entries:
@@ -110,7 +121,7 @@ class Binding:
         for entry in self.entries:
             if entry.is_placeholder:  # Autograd would add to it.
                 entry.parameter.grad, entry.is_placeholder = None, False
-        self.in_pass = True
+        self.in_pass = self.has_had_pass = True
         torch.autograd.Variable._execution_engine.queue_callback(self.end_pass)
 
     def before_gradient(self, index: int, gradients: tuple[Tensor | None]) -> None:
@@ -174,6 +185,12 @@ class Binding:
             elif parameter.grad is not None:
                 parameter.grad.zero_()
 
+    def forget_gradients(self) -> None:
+        """Those of a step that will be redone, which may be half combined."""
+        self.clear_gradients([entry.parameter for entry in self.entries], set_to_none=True)
+        self.has_had_pass = False
+        torch.autograd.graph.increment_version([entry.parameter for entry in self.entries])
+
     def notice_gradients(self) -> None:
         """Catches up with gradients that were cleared, edited or assigned outside a backward pass."""
         for entry in self.entries:
@@ -215,7 +232,7 @@ class Binding:
                 self.hook(entry)
 
     def after_step(self, result: _core.StepResult) -> None:
-        self.has_new_gradients = False
+        self.has_new_gradients = self.has_had_pass = False
         if result.planned:
             self.follow_plan()
         torch.autograd.graph.increment_version([entry.parameter for entry in self.entries])

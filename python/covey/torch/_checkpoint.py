@@ -29,19 +29,19 @@ def save(folder: Folder, model: nn.Module, optimizer: Optimizer, loader: Loader 
     _require_distributed(optimizer)
     if optimizer._binding.group.rank > 0:
         return
+    if optimizer._snapshots:
+        optimizer._snapshots.roll_back()
     optimizer._prepare()
     tensors, rest = _split_state(model)
-    groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
     state = {
         "optimizer": optimizer._original.__name__,
-        "groups": groups,
         "unsliced": None if isinstance(optimizer, FusedOptimizer) else optimizer.state_dict(),
-        "tracked": [tracked.state_dict() for tracked in optimizer._tracked],
+        **optimizer._changing_state(),
         "model": rest,
     }
     others: list[Tensor] = []
     extra = json.dumps({"python": _VERSION, "state": _codec.encode(state, others)})
-    sampler = None if loader is None else loader._position
+    sampler = None if loader is None else loader._committed_position()
     optimizer._binding.engine.save(Path(folder), _as_they_lie(tensors), _numbered(others), sampler, extra)
 
 
@@ -67,10 +67,7 @@ def load(folder: Folder, model: nn.Module, optimizer: Optimizer | None = None, l
         return
     if state["unsliced"]:
         optimizer.load_state_dict(state["unsliced"])
-    for group, saved in zip(optimizer.param_groups, state["groups"], strict=True):
-        group.update(saved)
-    for tracked, saved in zip(optimizer._tracked, state["tracked"], strict=False):
-        tracked.load_state_dict(saved)
+    optimizer._restore(state)
     if state["model"]:
         model.load_state_dict(state["model"], strict=False)
 

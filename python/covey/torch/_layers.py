@@ -92,7 +92,7 @@ def find_layers(model: nn.Module) -> dict[str, nn.Linear | nn.Embedding]:
 
 
 def install(layers: Iterable[nn.Linear | nn.Embedding], batch_norms: list[nn.Module], binding: Binding) -> None:
-    for norm in batch_norms if binding.group.size > 1 else []:
+    for norm in batch_norms if (binding.group.size > 1 or binding.recovery) else []:
         _synchronised[norm] = weakref.ref(binding)
         norm.forward = types.MethodType(_Norm.forward, norm)
     for layer in layers:

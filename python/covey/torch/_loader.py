@@ -1,8 +1,7 @@
 from __future__ import annotations
 
-import copy
 import json
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice, tee
 from typing import Any
 
@@ -13,6 +12,8 @@ import torch
 from covey import _core, _job, _streams
 from covey._group import Group
 from covey.torch import _batches, _codec
+from covey.torch._collated import arrays_in, without_rows
+from covey.torch._elastic import Place, Snapshots
 
 _ENDLESS = 1 << 62
 Dealt = Iterator[tuple[Any, int, int]]  # A batch, its rows, and the rows of the global batch.
@@ -59,6 +60,13 @@ class Loader:
         if self._is_stream and (shuffle or self._order is not None):
             raise _core.Error("an iterable data set has its own order; leave shuffle and sampler out")
         self._samples = _ENDLESS if self._is_stream else len(dataset if self._order is None else self._order)
+        self._parts: list[int] = []
+        if getattr(dataset, "is_partitioned", False):
+            self._parts = self._group.all_gather(self._samples).tolist()
+            self._samples = sum(self._parts)
+        self._name = f"{self._samples} samples in batches of {batch_size} (shuffle {self._shuffle})"
+        self.index = 0
+        """Of the last batch within its epoch. Unlike `enumerate`, it holds after a resume and in an elastic job."""
         self._own_data: bool | None = None
         self._position = self._dealer(self._samples, seed)
         self._unfinished_from: int | None = None  # Where a loop began that has not reached its end.
@@ -85,13 +93,15 @@ class Loader:
         Workers that do not step together join at the end, so that all have the same weights.
         """
         try:
-            for epoch in range(self.epoch, count):
+            epoch = self.epoch
+            while (epoch := self._epoch_of_job(epoch)) < count:
                 self.set_epoch(epoch)
                 self._counted_epoch = epoch
                 yield epoch
                 if self._is_exhausted():
                     break
-                self.set_epoch(max(self.epoch, epoch + 1))
+                epoch += 1
+                self.set_epoch(max(self.epoch, epoch))
             self._join()
         finally:
             self._counted_epoch = None
@@ -108,26 +118,51 @@ class Loader:
         return self._dealer(len(self.dataset) if self._is_stream else self._samples, 0).batches_per_epoch
 
     def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from self._epoch()
+        finally:
+            if snapshots := self._group._elastic and self._group._elastic():
+                snapshots.after_loop(self)
+
+    def _epoch(self) -> Iterator[Any]:
         self._settle_whose_data()
         was_exhausted = self._is_exhausted()
         counted, broken_off = self._counted_epoch, self._unfinished_from is not None
         self.set_epoch(self.epoch + (broken_off and counted is None))
         epoch, start = (counted, 0) if counted is not None and self.epoch > counted else self._position.position
         moves, offset = epoch == self.epoch, start
-        # It seeds the loader's processes, so that each worker and epoch gets its own augmentations.
-        self._generator.manual_seed(hash((self._position.seed, epoch, self._group.rank)))
-        with _batches.iteration(None if self._is_stream else self._lasting_dealer()) as hand_out:
-            for batch, rows, total in (self._from_stream if self._is_stream else self._by_index)(epoch, start):
-                offset += self.batch_size if self._is_stream else total
-                if moves:
-                    self._position.seek(epoch, offset)
-                    self._unfinished_from = start
-                hand_out(rows, total)
-                yield batch
-                self._after_batch()
-                if self._is_exhausted() and not was_exhausted:
-                    return
-        self.set_epoch(epoch + 1)
+        snapshots, asked_for = self._snapshots(), epoch
+        while True:
+            if snapshots and (place := snapshots.place_for(self._place(epoch, offset))):
+                if place.epoch > asked_for:  # This loop ends here, so that a caller who counts epochs keeps count.
+                    break
+                snapshots.resume()
+                moves, epoch, offset = moves or place.epoch < epoch, place.epoch, place.offset
+                self._position = self._dealer(self._samples, place.seed)
+                self._position.seek(*((epoch, offset) if moves else (epoch + 1, 0)))
+            # It seeds the loader's processes, so that each worker and epoch gets its own augmentations.
+            self._generator.manual_seed(hash((self._position.seed, epoch, self._group.rank)))
+            with _batches.iteration(None if self._is_stream else self._lasting_dealer()) as hand_out:
+                for batch, rows, total in (self._from_stream if self._is_stream else self._by_index)(epoch, offset):
+                    if snapshots:
+                        snapshots.before_batch(self, self._place(epoch, offset))
+                    self.index = offset // self.batch_size
+                    offset += self.batch_size if self._is_stream else total
+                    if moves:
+                        self._position.seek(epoch, offset)
+                        self._unfinished_from = start
+                    hand_out(rows, total)
+                    yield batch
+                    self._after_batch()
+                    if self._is_exhausted() and not was_exhausted:
+                        return
+                    if snapshots and snapshots.due_for(self._name):
+                        break
+                else:
+                    if epoch == asked_for:
+                        break
+                    epoch, offset = epoch + 1, 0  # The step that was redone had begun in the epoch before.
+        self.set_epoch(asked_for + 1)
         if self._joins_each_epoch:
             self._join()
 
@@ -135,6 +170,34 @@ class Loader:
         if optimizer := self._asynchronous():
             optimizer.join()
             self._after_batch()
+
+    def _snapshots(self) -> Snapshots | None:
+        snapshots: Snapshots | None = self._group._elastic and self._group._elastic()
+        if snapshots and (self._is_stream or self._order is not None or self._shares or self._parts):
+            raise _core.Error(
+                "with --min any worker may get any sample, so a Loader takes an indexed data set that all have whole, "
+                "and no sampler or shares"
+            )
+        return snapshots
+
+    def _place(self, epoch: int, offset: int) -> Place:
+        return Place(self._name, self._position.seed, epoch, offset)
+
+    def _epoch_of_job(self, own: int) -> int:
+        """An elastic job may be elsewhere: further on if this worker joins, or back at a step that is redone."""
+        snapshots = self._snapshots()
+        place = snapshots.place_for(self._place(*self._position.position)) if snapshots else None
+        if snapshots and place:
+            snapshots.roll_back()
+        return place.epoch if place else own
+
+    def _committed_position(self) -> _core.Sampler:
+        snapshots = self._snapshots()
+        if not snapshots or not (place := snapshots.due_for(self._name)):
+            return self._position
+        position = self._dealer(self._samples, place.seed)
+        position.seek(place.epoch, place.offset)
+        return position
 
     def _asynchronous(self) -> Any:
         return self._group._asynchronous and self._group._asynchronous()
@@ -150,7 +213,7 @@ class Loader:
         same = self._same_stream
         if same is None:
             first = [self.dataset[index] for index in range(min(len(self.dataset), 16))]
-            contents = [self._samples, *(_arrays_in(self._collate(first)) if first else [])]
+            contents = [self._samples, *(arrays_in(self._collate(first)) if first else [])]
             same = _streams.is_one_stream(self._group, contents, say_so=True)
         self._own_data, position = not same, self._position.position
         self._position = self._dealer(self._samples, self._position.seed)
@@ -172,12 +235,17 @@ class Loader:
             self._drop_last,
             shares,
             bool(self._own_data),
+            self._parts,
         )
 
     def _lasting_dealer(self) -> _core.Sampler:
         """It remembers how the shares have moved."""
-        key = (self._position.seed, *self._group._shares)
+        snapshots = self._snapshots()
+        generation = (snapshots.changes, self._group.rank, self._group.size) if snapshots else ()
+        key = (self._position.seed, *self._group._shares, *generation)
         if key not in self._dealers:
+            if snapshots:
+                self._dealers.clear()
             self._dealers[key] = self._dealer(self._samples, self._position.seed)
         return self._dealers[key]
 
@@ -195,7 +263,7 @@ class Loader:
         self._indices.make = lambda: ([order[index] for index in share.indices or [0]] for share in shares())
         for batch, share in zip(self._loader, shares(), strict=True):
             rows = len(share.indices)
-            yield batch if rows else _without_rows(batch), rows, share.total
+            yield batch if rows else without_rows(batch), rows, share.total
 
     def _from_stream(self, epoch: int, offset: int) -> Dealt:
         group, size = self._group, self.batch_size
@@ -204,7 +272,7 @@ class Loader:
         del ahead
         same = self._same_stream
         if same is None:
-            contents = _arrays_in(self._collate(first)) if first else []
+            contents = arrays_in(self._collate(first)) if first else []
             same = _streams.is_one_stream(group, contents, say_so=epoch == 0)
         take = size if same else max(1, len(self._own_rows(size)))
         empty = self._empty_batch(first)
@@ -226,7 +294,7 @@ class Loader:
 
     def _empty_batch(self, first: list[Any]) -> Callable[[], Any]:
         def own() -> Any:
-            return _without_rows(self._collate(first[:1]))
+            return without_rows(self._collate(first[:1]))
 
         has_samples = self._group.all_gather(bool(first)).tolist()
         if all(has_samples) or not any(has_samples):
@@ -244,36 +312,3 @@ class _Indices:
 
     def __iter__(self) -> Iterator[list[int]]:
         return self.make()
-
-
-def _without_rows(batch: Any) -> Any:
-    """Of a batch of one sample."""
-    if isinstance(batch, torch.Tensor | np.ndarray):
-        return batch[:0] if batch.ndim else batch
-    if isinstance(batch, MutableMapping):
-        emptied = copy.copy(batch)
-        emptied.update({key: _without_rows(value) for key, value in batch.items()})
-        return emptied
-    if isinstance(batch, list | tuple):
-        items = [_without_rows(item) for item in batch]
-        if hasattr(batch, "_make"):
-            return batch._make(items)
-        is_column = len(batch) == 1 and not isinstance(batch[0], torch.Tensor | np.ndarray | Mapping | list | tuple)
-        return type(batch)([] if is_column else items)
-    if hasattr(batch, "__dataclass_fields__"):
-        batch = copy.copy(batch)
-        vars(batch).update(_without_rows(vars(batch)))
-    return batch
-
-
-def _arrays_in(batch: Any) -> list[Any]:
-    if isinstance(batch, torch.Tensor):
-        return [batch.detach().double().numpy()]
-    if isinstance(batch, np.ndarray | str | bytes | int | float):
-        return [batch]
-    items = (
-        batch
-        if isinstance(batch, list | tuple)
-        else (batch if isinstance(batch, Mapping) else getattr(batch, "__dict__", {})).values()
-    )
-    return [array for item in items for array in _arrays_in(item)]

@@ -13,6 +13,7 @@ from covey._group import Group
 from covey._metrics import Mean
 from covey.torch import _layers, _unmade
 from covey.torch._binding import Binding
+from covey.torch._elastic import Snapshots
 from covey.torch._entry import entry_of
 from covey.torch._sliced_state import FUSED, SlicedState, rule_of
 from covey.torch._watched import split_of
@@ -40,11 +41,14 @@ class Optimizer(torch.optim.Optimizer):
     _original: type[torch.optim.Optimizer]
     _clip_norm: float
     _tracked: list[Any]
+    _snapshots: Snapshots | None = None
     _stop_requested = False
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Collective. Combines the workers' gradients and updates every worker's weights."""
         self._opt_called = True  # What a scheduler's own wrapper of step() would set.
+        if self._snapshots:
+            self._snapshots.before_step()
         return self._step(closure)
 
     def step_split_layers(self) -> None:
@@ -94,7 +98,10 @@ class Optimizer(torch.optim.Optimizer):
         self._binding.reduce_gradients()
 
     def track(self, state: Tracked) -> Tracked:
-        """Makes checkpoints hold the `state_dict()` of a scheduler, a gradient scaler or the like. Returns it."""
+        """Makes checkpoints hold the `state_dict()` of a scheduler, a gradient scaler or the like. Returns it.
+
+        In an elastic job it also goes back when a step is redone, and is sent to workers that join.
+        """
         if not (hasattr(state, "state_dict") and hasattr(state, "load_state_dict")):
             raise _core.Error(f"track() needs state_dict() and load_state_dict(), which {type(state).__name__} lacks")
         self._tracked.append(state)
@@ -138,6 +145,19 @@ class Optimizer(torch.optim.Optimizer):
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
+    def _changing_state(self) -> dict[str, Any]:
+        """What the caller's own code changes between steps."""
+        return {
+            "groups": [{key: value for key, value in group.items() if key != "params"} for group in self.param_groups],
+            "tracked": [tracked.state_dict() for tracked in self._tracked],
+        }
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        for group, saved in zip(self.param_groups, state["groups"], strict=True):
+            group.update(saved)
+        for tracked, saved in zip(self._tracked, state["tracked"], strict=False):
+            tracked.load_state_dict(saved)
+
     def _prepare(self) -> None:
         binding = self._binding
         for parameter in self._parameters():
@@ -160,6 +180,8 @@ class Optimizer(torch.optim.Optimizer):
 
         if not self._binding.options.is_synchronous:
             raise _core.Error(f"{self._original.__name__} with a closure is for workers that all step together")
+        if self._snapshots:
+            raise _core.Error(f"{self._original.__name__} with a closure cannot redo a step, which --min needs")
 
         def on_all_workers() -> Tensor:
             loss = Mean(self._binding.group)
@@ -184,6 +206,8 @@ class Optimizer(torch.optim.Optimizer):
         self.committed, self.applied, self._stop_requested = result.committed, result.applied, result.stop
         self.late, self.exhausted = result.late, result.exhausted
         self._binding.after_step(result)
+        if self._snapshots:
+            self._snapshots.after_step(result)
 
     def _clip(self) -> None:
         if self._clip_norm:
@@ -338,6 +362,9 @@ def distribute(
         optimizer._replace_state(attributes.pop("state"))
     optimizer._prepare()
     group._asynchronous = None if options.is_synchronous else weakref.ref(optimizer)
+    if binding.recovery:
+        optimizer._snapshots = Snapshots(optimizer, model, binding.recovery, fused=fused)
+        group._elastic = weakref.ref(optimizer._snapshots)
     vars(model)["no_sync"] = _NoSync(optimizer)
     return model, optimizer
 

@@ -1,0 +1,129 @@
+"""What an elastic job needs of Python: a snapshot of the state that the core does not hold, and a way back to it."""
+
+from __future__ import annotations
+
+import json
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from covey import _core
+from covey.torch import _codec
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from covey.torch._optimizer import Optimizer
+
+
+class Place(NamedTuple):
+    """Where a batch begins."""
+
+    loader: str  # Tells the training loader from others, alike on all workers.
+    seed: int
+    epoch: int
+    offset: int
+
+
+class Snapshots:
+    def __init__(self, optimizer: Optimizer, model: nn.Module, recovery: _core.Recovery, *, fused: bool) -> None:
+        self._optimizer, self._model = weakref.proxy(optimizer), model
+        self._recovery, self._fused = recovery, fused
+        self._taken: dict[object, bytes] = {}  # By loader, from before this step's first batch.
+        self._due: dict[str, Any] | None = None  # To go back to, before the next batch.
+        self.changes = 0  # Of the workers.
+
+    def place_for(self, own: Place) -> Place | None:
+        """Where that loader must go before it hands out another batch. A newcomer joins the job here."""
+        if self._recovery.must_recover():
+            self._taken = {own.loader: self._describe(own)}  # It counts if nobody who has trained is left.
+            self.recover()
+            self._taken = {}
+        return self.due_for(own.loader)
+
+    def due_for(self, loader: str) -> Place | None:
+        place = self._due and self._due["place"]
+        return Place(*place) if place and place[0] == loader else None
+
+    def before_batch(self, loader: object, place: Place) -> None:
+        if self._due is None and torch.is_grad_enabled() and not self._optimizer._binding.has_had_pass:
+            self._taken[loader] = self._describe(place)
+
+    def after_loop(self, loader: object) -> None:
+        """A loop with no backward pass, such as an evaluation, is no part of the step."""
+        if not self._optimizer._binding.has_had_pass:
+            self._taken.pop(loader, None)
+
+    def before_step(self) -> None:
+        if self._due and self._due["place"] and not self._recovery.is_current():
+            raise _core.Error(f"the job trains on {self._due['place'][0]}, and this worker has no such Loader")
+        if len(self._taken) > 1:
+            raise _core.Error("with --min a step's batches must come from one Loader; join the data sets into one")
+        self.resume()
+        self._taken = self._taken or {"": self._describe(None)}
+
+    def after_step(self, result: _core.StepResult) -> None:
+        if not result.committed:
+            self.recover()
+        self._taken = {}
+
+    def recover(self) -> None:
+        self._optimizer._prepare()
+        snapshot, whole = _core.recover(self._recovery, self._describe_for_others)
+        self._due = _unpack(snapshot)
+        self.changes += 1
+        self._optimizer._binding.forget_gradients()
+        if not self._due["place"]:  # The caller deals the next batch itself, by its rank.
+            self._recovery.take_part()
+        if whole:
+            state = _unpack(whole)
+            self._model.load_state_dict(state["model"], strict=False)
+            if state["optimizer"]:
+                self._optimizer.load_state_dict(state["optimizer"])
+
+    def roll_back(self) -> None:
+        """Undoes what the caller has changed since the snapshot, as by stepping a scheduler."""
+        if self._due is None:
+            return
+        optimizer, state = self._optimizer, _unpack(_pack(self._due))  # Loading may keep the very tensors.
+        if len(state["tracked"]) != len(optimizer._tracked):
+            raise _core.Error(
+                f"the job's workers track {len(state['tracked'])} things and this one {len(optimizer._tracked)}; "
+                "call track() before the first batch"
+            )
+        optimizer._restore(state)
+
+    def resume(self) -> None:
+        if self._due is not None:
+            self.roll_back()
+            self._due, self._taken = None, {}
+            self.changes += 1
+            self._recovery.take_part()
+
+    def _describe(self, place: Place | None) -> bytes:
+        return _pack({"place": place and list(place), **self._optimizer._changing_state()})
+
+    def _describe_for_others(self, for_newcomer: bool) -> tuple[bytes, bytes]:
+        snapshot = _pack(self._due) if self._due else [*self._taken.values()][-1]
+        if not for_newcomer:
+            return snapshot, b""
+        extra = {name: value for name, value in self._model.state_dict().items() if name.endswith("_extra_state")}
+        return snapshot, _pack({"model": extra, "optimizer": None if self._fused else self._optimizer.state_dict()})
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
+
+
+def _pack(state: dict[str, Any]) -> bytes:
+    tensors: list[Tensor] = []
+    return b"".join([json.dumps(_codec.encode(state, tensors)).encode(), b"\n", *map(_bytes_of, tensors)])
+
+
+def _unpack(packed: bytes) -> dict[str, Any]:
+    tensors: list[Tensor] = []
+    at = packed.index(b"\n") + 1
+    state: dict[str, Any] = _codec.decode(json.loads(packed[:at]), tensors)
+    for tensor in tensors:
+        _bytes_of(tensor)[:] = memoryview(packed)[at : at + tensor.nbytes]
+        at += tensor.nbytes
+    return state

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "cli/verbs.h"
+#include "cluster/client.h"
+
+/// The verbs of a standing cluster.
+namespace covey::cli {
+
+Action define_agent(CLI::App& verb);
+/// `command` is the words after "--".
+Action define_submit(CLI::App& verb, std::vector<std::string> command);
+Action define_ps(CLI::App& verb);
+Action define_attach(CLI::App& verb);
+Action define_stop(CLI::App& verb);
+Action define_nodes(CLI::App& verb);
+Action define_fetch(CLI::App& verb);
+Action define_rm(CLI::App& verb);
+Action define_load(CLI::App& verb);
+
+void add_cluster_option(CLI::App& verb, std::string& url);
+/// Adds --cluster, and gives `action` a client whose key is that cluster's.
+Action with_cluster(CLI::App& verb, std::function<int(const cluster::Client&)> action);
+/// Also adds the argument that names a job.
+Action with_job(CLI::App& verb, std::function<int(const cluster::Client&, const cluster::Job&)> action);
+
+/// Shows the job's output from its start until it ends, and returns its status.
+int follow(const cluster::Client& client, const std::string& id);
+
+/// Objects with the same keys: as one line of JSON each, or as a table of those `columns`.
+void print_listing(const nlohmann::ordered_json& rows, const std::vector<std::string>& columns, bool as_json);
+
+}  // namespace covey::cli

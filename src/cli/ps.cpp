@@ -1,0 +1,66 @@
+#include <CLI/CLI.hpp>
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+#include "cli/cluster_verbs.h"
+
+namespace covey::cli {
+namespace {
+
+using cluster::Task;
+using Json = nlohmann::ordered_json;
+
+std::string age_of(double since) {
+  const auto seconds = static_cast<std::int64_t>(std::max(0.0, cluster::seconds_since_1970() - since));
+  return seconds < 120 ? cat(seconds, " s") : seconds < 7200 ? cat(seconds / 60, " min") : cat(seconds / 3600, " h");
+}
+
+Json describe(const cluster::Job& job) {
+  Json tasks = Json::array();
+  for (const Task& task : job.tasks) {
+    tasks.push_back(
+        {{"role", std::array{"worker", "server", "evaluator"}.at(static_cast<int>(task.role))},
+         {"index", task.index},
+         {"node", task.node_name},
+         {"state", std::array{"waiting", "placed", "ready", "running", "ended"}.at(static_cast<int>(task.phase))},
+         {"status", task.phase == Task::Phase::ended ? Json(task.status) : Json()},
+         {"failures", task.failures}});
+  }
+  const auto is_at_work = [](const Task& task) { return task.is_worker() && task.phase == Task::Phase::running; };
+  const bool has_ended = job.state == cluster::Job::State::ended;
+  return {{"id", job.id},
+          {"name", job.request.name},
+          {"state", job.condition()},
+          {"workers", std::ranges::count_if(job.tasks, is_at_work)},
+          {"restarts", std::min(job.restarts, job.request.restarts)},
+          {"age", age_of(job.submitted)},
+          {"reason", job.reason},
+          {"status", has_ended ? Json(job.status) : Json()},
+          {"submitted", job.submitted},
+          {"command", job.request.command},
+          {"tasks", tasks}};
+}
+
+}  // namespace
+
+Action define_ps(CLI::App& verb) {
+  auto all = std::make_shared<bool>();
+  auto json = std::make_shared<bool>();
+  verb.add_flag("-a,--all", *all, "Those that have ended too");
+  verb.add_flag("--json", *json, "One JSON object for each job, with its tasks");
+  return with_cluster(verb, [all, json](const cluster::Client& client) {
+    std::map<std::pair<double, std::string>, Json> jobs;
+    for (const store::Table table : {store::Table::live, store::Table::history}) {
+      if (table == store::Table::history && !*all) break;
+      for (const cluster::Job& job : client.jobs(table)) {
+        if (*all || job.state != cluster::Job::State::ended) jobs[{job.submitted, job.id}] = describe(job);
+      }
+    }
+    Json rows = Json::array();
+    for (const auto& [order, row] : jobs) rows.push_back(row);
+    print_listing(rows, {"id", "name", "state", "workers", "restarts", "age", "reason"}, *json);
+    return 0;
+  });
+}
+
+}  // namespace covey::cli

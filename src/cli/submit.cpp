@@ -1,0 +1,110 @@
+#include <CLI/CLI.hpp>
+#include <iostream>
+
+#include "base/log.h"
+#include "cli/cluster_verbs.h"
+#include "group/discovery.h"
+#include "store/cache.h"
+
+namespace covey::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Arguments {
+  cluster::Request request;
+  std::string source;
+  std::vector<std::string> settings;
+  std::string strategy;
+  bool attach = false;
+};
+
+void add_options(CLI::App& verb, Arguments& arguments) {
+  constexpr double kMaxGrace = 86400;
+  constexpr int kMaxCount = 1'000'000;
+  cluster::Request& request = arguments.request;
+  verb.add_option("source", arguments.source, "The folder to ship; or a job file, whose folder is shipped")
+      ->required()
+      ->check(CLI::ExistingPath);
+  verb.add_option("--name", request.name, "By default the folder's or the job file's");
+  CLI::Option* workers =
+      verb.add_option("-n,--workers", request.workers, "The chief among them; by default one on each node")
+          ->check(CLI::Range(1, kMaxRanks));
+  CLI::Option* least =
+      verb.add_option("--min", request.min_workers, "Start with so many workers, and go on while so many are left")
+          ->check(CLI::Range(1, kMaxRanks));
+  verb.add_option("--cache", request.cache, "Put a worker beside each Ignite node, to read its part of this cache")
+      ->excludes(workers, least);
+  CLI::Option* servers =
+      verb.add_option("--servers", request.servers, "Servers to start, as ps tasks")->check(CLI::Range(0, kMaxRanks));
+  verb.add_flag("--own-servers", request.own_servers, "The ps tasks run the command, in place of covey server")
+      ->needs(servers);
+  verb.add_flag("--evaluator", request.evaluator, "Run the command once more, as the evaluator");
+  verb.add_option("--cores", request.each.cores, "For each worker; by default they divide their node's")
+      ->check(CLI::Range(1, kMaxCount));
+  verb.add_option("--memory", request.each.memory_mib, "MiB for each worker")->check(CLI::NonNegativeNumber);
+  verb.add_option("--gpus", request.each.gpus, "For each worker")->check(CLI::Range(0, kMaxRanks));
+  verb.add_option("--restarts", request.restarts, "How often a failed task starts again")
+      ->check(CLI::Range(0, kMaxCount))
+      ->capture_default_str();
+  verb.add_option("--grace", request.grace, "Seconds that workers get to save and exit after SIGTERM")
+      ->check(CLI::Range(0.0, kMaxGrace))
+      ->capture_default_str();
+  add_variables_option(verb, request.variables);
+  verb.add_option("--exclude", request.excluded,
+                  "Leave out files and folders that match, beside .git, .venv and __pycache__")
+      ->type_name("PATTERN")
+      ->allow_extra_args(false);
+  verb.add_option("--strategy", arguments.strategy, "Overrides a job file's train.strategy");
+  verb.add_option("--set", arguments.settings, "Overrides a key of a job file")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+  verb.add_flag("--attach", arguments.attach, "Follow its output, and exit as it does");
+  verb.footer("As in: covey submit . -n 4 -- python train.py, or: covey submit job.toml");
+  verb.allow_extras();
+}
+
+// Returns the folder.
+fs::path complete(cluster::Request& request, const Arguments& arguments) {
+  const fs::path source = fs::canonical(arguments.source);
+  const bool is_job_file = !fs::is_directory(source);
+  if (is_job_file != request.command.empty()) {
+    fail(is_job_file ? "a command needs a folder to run in" : "the program must follow --",
+         ", as in: covey submit . -- python train.py");
+  }
+  if (!is_job_file && (!arguments.settings.empty() || !arguments.strategy.empty()))
+    fail("--set and --strategy are for job files");
+  if (request.workers > 0 && request.min_workers > request.workers)
+    fail("--min is ", request.min_workers, ", but the job has ", request.workers, " workers");
+  if (request.name.empty()) request.name = is_job_file ? source.stem() : source.filename();
+  request.excluded.insert(request.excluded.end(), {".git", ".venv", "__pycache__"});
+  if (!is_job_file) return source;
+  request.excluded.emplace_back("runs");  // A run that was found there would be taken for this job's own.
+  request.command = {"covey", "train", "./" + source.filename().string()};
+  for (const std::string& setting : arguments.settings)
+    request.command.insert(request.command.end(), {"--set", setting});
+  if (!arguments.strategy.empty()) request.command.insert(request.command.end(), {"--strategy", arguments.strategy});
+  return source.parent_path();
+}
+
+}  // namespace
+
+Action define_submit(CLI::App& verb, std::vector<std::string> command) {
+  auto arguments = std::make_shared<Arguments>();
+  arguments->request.command = std::move(command);
+  add_options(verb, *arguments);
+  return with_cluster(verb, [arguments, &verb](const cluster::Client& client) {
+    if (verb.remaining_size() > 0)
+      fail("'", verb.remaining().front(), "' is no option of covey submit; the program must follow --");
+    cluster::Request request = arguments->request;
+    const fs::path folder = complete(request, *arguments);
+    if (!request.cache.empty()) store::ignite::Cache(request.cache, store::Url::parse(client.url())).holders();
+    const std::string id = client.submit(folder, std::move(request));
+    std::cout << id << "\n" << std::flush;
+    if (arguments->attach) return follow(client, id);
+    log("`covey attach ", id, "` shows its output, and `covey fetch ", id, "` gets its results");
+    return 0;
+  });
+}
+
+}  // namespace covey::cli

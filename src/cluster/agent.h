@@ -1,0 +1,19 @@
+#pragma once
+
+#include "cluster/records.h"
+#include "store/url.h"
+
+namespace covey::cluster {
+
+struct AgentOptions {
+  std::string cluster;  ///< With none, here or in COVEY_CLUSTER, this host's first agent serves the store.
+  int port = store::kEmbeddedPort;
+  std::string name;
+  std::string address;
+  Resources offered;
+};
+
+/// Offers this host to a cluster and runs the tasks that it is given, until a signal comes.
+int run_agent(const AgentOptions& options);
+
+}  // namespace covey::cluster

@@ -1,0 +1,140 @@
+#include "cluster/client.h"
+
+#include <fcntl.h>
+
+#include "base/digest.h"
+#include "base/files.h"
+#include "cluster/output.h"
+#include "cluster/process.h"
+#include "group/discovery.h"
+#include "store/record.h"
+#include "store/url.h"
+
+namespace covey::cluster {
+namespace {
+
+namespace fs = std::filesystem;
+using store::Table;
+
+constexpr const char* kBell = "bell";
+constexpr double kBellSeconds = 3600;  // With a lease, a write need not wait for the disk.
+constexpr const char* kMark = "cluster";
+constexpr std::size_t kMaxLiveJobs = 1000;
+
+}  // namespace
+
+fs::path home() {
+  if (const auto own = get_variable("COVEY_HOME")) return fs::absolute(*own);
+  if (const auto state = get_variable("XDG_STATE_HOME")) return fs::path(*state) / "covey";
+  const auto user = get_variable("HOME");
+  if (!user) fail("neither COVEY_HOME nor HOME is set");
+  return fs::path(*user) / ".local/state/covey";
+}
+
+net::Secret cluster_secret(bool create) {
+  const GroupOptions settings = discover_settings(get_variable);
+  if (!settings.key.empty()) return {settings.key, settings.tls};
+  const fs::path path = home() / "key";
+  if (create && !fs::exists(path)) {
+    fs::create_directories(home());
+    const net::Fd file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR));
+    if (file && !write_all(file.get(), to_hex(random_bytes(32)) + "\n")) fail_errno("cannot write " + path.string());
+  }
+  if (!fs::exists(path))
+    fail("this host has no cluster key: start `covey agent` here, copy the first agent's to ", path.string(),
+         ", or set COVEY_KEY");
+  return {key_from([&](const std::string& name) {
+            return name == "COVEY_KEY_FILE" ? std::optional(path.string()) : std::nullopt;
+          }),
+          settings.tls};
+}
+
+Client::Client(const std::string& url, net::Secret secret)
+    : url_(url.empty() ? get_variable("COVEY_CLUSTER").value_or(net::kLoopback) : url),
+      secret_(std::move(secret)),
+      store_(store::connect(url_, secret_)) {}
+
+// Ignite lets anyone in, and what another key wrote would only look like an empty cluster.
+void Client::check_key(bool found) const {
+  const auto unsealed = store::connect_unsealed(url_, secret_);
+  if (!unsealed->get(Table::history, kMark)) {
+    if (found) store_->swap(Table::history, kMark, {}, "1");
+  } else if (!store_->get(Table::history, kMark)) {
+    throw net::RefusedError(cat("the cluster at ", store::Url::parse(url_).text(),
+                                " has another key; copy its first agent's key file, or set the same COVEY_KEY"));
+  }
+}
+
+std::vector<Node> Client::nodes() const {
+  std::vector<Node> nodes;
+  for (const auto& [key, text] : store_->list(Table::live, kNodePrefix)) nodes.push_back(decode_node(text));
+  return nodes;
+}
+
+std::vector<Job> Client::jobs(Table table) const {
+  std::vector<Job> jobs;
+  for (const auto& [key, text] : store_->list(table, kJobPrefix)) jobs.push_back(decode_job(text));
+  std::ranges::sort(jobs, {}, &Job::submitted);
+  return jobs;
+}
+
+std::optional<Job> Client::job(const std::string& id) const {
+  // In this order, since a job is in the history before it leaves the live table.
+  for (const Table table : {Table::live, Table::history}) {
+    if (const store::Value text = store_->get(table, kJobPrefix + id)) return decode_job(*text);
+  }
+  return std::nullopt;
+}
+
+Job Client::find(const std::string& word) const {
+  std::map<std::string, Job> by_id;
+  std::optional<Job> by_name;
+  for (const Table table : {Table::live, Table::history}) {
+    for (const Job& job : jobs(table)) {
+      if (!word.empty() && job.id.starts_with(lower(word))) by_id[job.id] = job;
+      if (job.request.name == word && (!by_name || by_name->submitted <= job.submitted)) by_name = job;
+    }
+  }
+  if (by_name) return *by_name;
+  if (by_id.size() == 1) return by_id.begin()->second;
+  fail(by_id.empty() ? "no job has the id or name '" : "several jobs' ids begin with '", word,
+       "'; covey ps --all lists them");
+}
+
+std::string Client::submit(const fs::path& folder, Request request) const {
+  if (store_->list(Table::live, kJobPrefix).size() >= kMaxLiveJobs)
+    fail("the cluster has ", kMaxLiveJobs, " jobs that have not ended, which is its limit");
+  Job job{.id = to_hex(random_bytes(5)),
+          .submitted = seconds_since_1970(),
+          .request = std::move(request),
+          .reason = "no agent has seen it yet"};
+  encode(job);  // What cannot be stored is refused before the files are sent.
+  store::Packer packer(*store_);
+  for (const std::string& name : store::list_files(folder, job.request.excluded)) packer.add(name, folder / name);
+  job.request.bundle = packer.finish();
+  store_->put(Table::live, kJobPrefix + job.id, encode(job));
+  ring();
+  return job.id;
+}
+
+void Client::change(const std::string& id, const std::function<void(Job&)>& edit) const {
+  store::update(*store_, Table::live, kJobPrefix + id, [&](const store::Value& text) {
+    if (!text) return text;
+    Job job = decode_job(*text);
+    edit(job);
+    return store::Value(encode(job));
+  });
+  ring();
+}
+
+void Client::ring() const { store_->put(Table::live, kBell, random_bytes(8), kBellSeconds); }
+store::Value Client::bell() const { return store_->get(Table::live, kBell); }
+
+void Client::forget(const Job& job) const {
+  for (const auto& [node, result] : job.results) store::remove(*store_, result.bundle);
+  for (const Result& checkpoint : job.checkpoints) store::remove(*store_, checkpoint.bundle);
+  remove_output(*store_, job);
+  store_->put(Table::history, kJobPrefix + job.id, {});
+}
+
+}  // namespace covey::cluster

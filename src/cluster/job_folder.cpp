@@ -1,0 +1,39 @@
+#include "cluster/job_folder.h"
+
+#include "base/files.h"
+
+namespace covey::cluster {
+
+namespace fs = std::filesystem;
+
+void JobFolder::unpack(store::Store& store, const store::Bundle& bundle) {
+  const std::scoped_lock lock(mutex_);
+  if (fs::exists(mark()) && fs::exists(path_)) return;
+  // Dated back to the mark, so that whatever a task writes is later, even on a coarse clock.
+  const auto then = fs::file_time_type::clock::now() - std::chrono::seconds(5);
+  for (const std::string& name : store::unpack(store, bundle, path_)) fs::last_write_time(path_ / name, then);
+  replace_file(mark(), "");
+  fs::last_write_time(mark(), then);
+}
+
+store::Bundle JobFolder::pack_results(store::Store& store) const {
+  if (!fs::exists(mark()) || !fs::exists(path_)) return {};
+  const auto unpacked = fs::last_write_time(mark());
+  // A link that a task has made may lead to anything, such as a whole data set.
+  const auto is_result = [&](const fs::directory_entry& entry) {
+    return !entry.is_symlink() && (entry.is_directory() || entry.last_write_time() != unpacked);
+  };
+  const std::vector<std::string> names = store::list_files(path_, {"__pycache__", ".lock"}, is_result);
+  if (names.empty()) return {};
+  store::Packer packer(store);
+  for (const std::string& name : names) packer.add(name, path_ / name);
+  return packer.finish();
+}
+
+void JobFolder::remove() const {
+  std::error_code ignored;
+  fs::remove(mark(), ignored);
+  fs::remove_all(path_, ignored);
+}
+
+}  // namespace covey::cluster

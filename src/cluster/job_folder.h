@@ -1,0 +1,28 @@
+#pragma once
+
+#include <mutex>
+
+#include "cluster/records.h"
+
+namespace covey::cluster {
+
+/// A job's files on one node, which all its tasks there run in. They stay through restarts of the job and of the agent.
+class JobFolder {
+ public:
+  explicit JobFolder(std::filesystem::path path) : path_(std::move(path)) {}
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  /// Unless that has been done.
+  void unpack(store::Store& store, const store::Bundle& bundle);
+  /// The files that have been written since.
+  [[nodiscard]] store::Bundle pack_results(store::Store& store) const;
+  void remove() const;
+
+ private:
+  [[nodiscard]] std::filesystem::path mark() const { return path_.string() + ".unpacked"; }
+
+  std::filesystem::path path_;
+  std::mutex mutex_;
+};
+
+}  // namespace covey::cluster

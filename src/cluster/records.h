@@ -1,0 +1,125 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "store/bundle.h"
+
+/// What a standing cluster keeps in its store. Times are seconds since 1970, and only ever delay or label things.
+namespace covey::cluster {
+
+constexpr const char* kNodePrefix = "node/";
+constexpr const char* kJobPrefix = "job/";  ///< In the live table, and then in the history.
+
+struct Resources {
+  int cores = 0;
+  std::int64_t memory_mib = 0;
+  int gpus = 0;
+};
+
+/// An agent's offer, under a lease.
+struct Node {
+  std::string id;    ///< Of its folder, so it outlasts a restart.
+  std::string life;  ///< New with each start, since tasks die with their agent.
+  std::string name;
+  std::string address;  ///< Empty if it does not know which of `addresses` others reach.
+  std::vector<std::string> addresses;
+  Resources offered;
+};
+
+/// What `covey submit` asks for.
+struct Request {
+  std::string name;
+  std::vector<std::string> command;
+  std::map<std::string, std::string> variables;
+  store::Bundle bundle;
+  std::vector<std::string> excluded;
+  int workers = 0;      ///< The chief among them; 0 for one on each node.
+  int min_workers = 0;  ///< 0: all.
+  int servers = 0;
+  bool own_servers = false;  ///< They run `command`, in place of `covey server`.
+  bool evaluator = false;
+  Resources each;  ///< For a worker. With no cores it holds one, and shares its node's with the job's other workers.
+  int restarts = 3;
+  double grace = 30;
+  std::string cache;
+};
+
+struct Task {
+  enum class Role : std::uint8_t { worker, server, evaluator };
+  /// The director takes a task as far as `placed`, and its agent the rest of the way.
+  enum class Phase : std::uint8_t { waiting, placed, ready, running, ended };
+
+  int number = -1;  ///< Of this start, among all of the job's.
+  Role role = Role::worker;
+  int index = 0;
+  Phase phase = Phase::waiting;
+  bool joins = false;  ///< It starts by itself, into a running job.
+  std::string node;
+  std::string life;
+  std::string node_name;
+  std::string address;
+  int port = 0;
+  std::vector<int> gpus;
+  std::map<std::string, std::string> variables;
+  double halt = -1;  ///< Unless negative, it gets SIGTERM, and SIGKILL so many seconds later.
+  int status = 0;
+  bool victim = false;   ///< It failed through another's fault.
+  bool lost = false;     ///< With its node.
+  bool settled = false;  ///< Its end has been dealt with.
+  int failures = 0;
+  double since = 0;  ///< When it was placed; or, while it waits, when it may be.
+
+  [[nodiscard]] bool is_worker() const { return role == Role::worker; }
+  [[nodiscard]] bool is_active() const { return phase != Phase::waiting && phase != Phase::ended; }
+  [[nodiscard]] bool has_failed() const { return phase == Phase::ended && (status != 0 || lost); }
+  /// "0", "server 1" or "evaluator".
+  [[nodiscard]] std::string label() const;
+  [[nodiscard]] std::string title() const;
+};
+
+struct Event {
+  double time = 0;
+  std::string text;
+};
+
+struct Result {
+  std::string problem;  ///< Why there is no bundle.
+  std::string folder;   ///< On the nodes, for a checkpoint; empty for all that one node's tasks have written.
+  store::Bundle bundle;
+};
+
+struct Job {
+  enum class State : std::uint8_t { waiting, running, ending, collecting, ended };
+  enum class Outcome : std::uint8_t { none, finished, failed, stopped };
+
+  std::string id;
+  double submitted = 0;
+  Request request;
+  State state = State::waiting;
+  Outcome outcome = Outcome::none;  ///< With none, a job that is ending will start again.
+  int status = 0;
+  std::string reason;
+  double since = 0;  ///< Of its state; or, while it waits, when it may start.
+  int restarts = 0;
+  int starts = 0;          ///< Of tasks.
+  std::string partitions;  ///< Where the cache's were when its workers were placed.
+  std::vector<Task> tasks;
+  std::vector<std::string> nodes;         ///< All that have had its folder, the chief's last.
+  std::map<std::string, Result> results;  ///< By node.
+  std::vector<Result> checkpoints;
+  std::vector<Event> events;
+
+  void note(double now, std::string text);
+  /// "waiting", "running", "restarting", "ending", or its outcome.
+  [[nodiscard]] std::string condition() const;
+};
+
+double seconds_since_1970();
+
+std::string encode(const Node& node);
+std::string encode(const Job& job);
+Node decode_node(std::string_view text);
+Job decode_job(std::string_view text);
+
+}  // namespace covey::cluster

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <atomic>
+#include <thread>
+
+#include "cluster/job_folder.h"
+#include "cluster/output.h"
+#include "cluster/shepherd.h"
+
+namespace covey::cluster {
+
+/// One start of one task on this node. Its own thread reads the task's output, so a store that is down never holds the
+/// task up.
+class Runner {
+ public:
+  struct Report {
+    Task::Phase phase = Task::Phase::placed;
+    int port = 0;
+    int status = 0;
+    bool victim = false;
+  };
+
+  /// `waker` is woken when there is a new report.
+  Runner(store::Store& store, const Job& job, const Task& task, std::shared_ptr<JobFolder> folder,
+         const net::Waker& waker);
+  Runner(const Runner&) = delete;
+  Runner& operator=(const Runner&) = delete;
+  ~Runner();
+
+  /// Once it is ready. An empty command is Covey's server.
+  void start(std::vector<std::string> command, std::map<std::string, std::string> variables);
+  /// SIGTERM now, and SIGKILL after `grace` seconds at the latest. With no grace, SIGKILL alone.
+  void halt(double grace);
+  [[nodiscard]] Report report();
+  OutputWriter& output() { return output_; }
+
+ private:
+  void run(store::Store& store, const store::Bundle& bundle);
+  void unpack(store::Store& store, const store::Bundle& bundle);
+  void herd(const Assignment& assignment);
+  void announce(const std::function<void(Report&)>& change);
+  std::optional<Deadline> kill_at();
+
+  std::shared_ptr<JobFolder> folder_;
+  OutputWriter output_;
+  const net::Waker& agent_;
+  net::Waker waker_;
+  net::PortRange ports_;
+  std::mutex mutex_;
+  Report report_;
+  std::optional<Assignment> assignment_;
+  std::optional<Deadline> kill_at_;
+  std::thread thread_;
+};
+
+}  // namespace covey::cluster

@@ -1,0 +1,286 @@
+#include "cluster/scheduler.h"
+
+#include "base/digest.h"
+#include "base/text.h"
+#include "cluster/restarts.h"
+
+namespace covey::cluster {
+namespace {
+
+using Outcome = Job::Outcome;
+using Phase = Task::Phase;
+using Role = Task::Role;
+using State = Job::State;
+
+constexpr int kLostStatus = 255;
+constexpr double kGraceAfterFailure = 3;
+constexpr double kEvaluatorSeconds = 600;
+
+void halt(Task& task, double grace) {
+  if (task.is_active() && task.halt < 0) task.halt = grace;
+}
+
+std::string fate_of(const Task& task) {
+  return task.lost ? cat(task.title(), " was lost with its node")
+                   : cat(task.title(), " failed with status ", task.status);
+}
+
+std::string partitions_of(const Facts& facts) {
+  std::string all;
+  for (const auto& holder : facts.holders)
+    all += cat(join(holder.addresses), holder.port, join(holder.partitions), ";");
+  return cat(checksum(all));
+}
+
+class Move {
+ public:
+  Move(Job& job, Floor& floor, const Facts& facts) : job_(job), request_(job.request), floor_(floor), facts_(facts) {}
+
+  void make() {
+    for (Task& task : job_.tasks) {
+      if (task.is_active() && floor_.node_of(task) == nullptr && (facts_.trusts_absence || has_new_life(task))) {
+        task.phase = Phase::ended;
+        task.lost = true;
+        task.status = kLostStatus;
+      }
+    }
+    if (job_.state == State::running) supervise();
+    if (job_.state == State::ending) wind_down();
+    if (job_.state == State::waiting && facts_.now >= job_.since) start();
+    if (job_.state != State::collecting || !has_all_results()) return;
+    if (job_.results.size() < job_.nodes.size())
+      job_.note(facts_.now,
+                "a node that ran tasks is gone, so what they wrote is not among the results; it stays in that agent's "
+                "folder");
+    enter(State::ended);
+  }
+
+ private:
+  void enter(State state) {
+    job_.state = state;
+    job_.since = facts_.now;
+  }
+
+  [[nodiscard]] bool has_new_life(const Task& task) const {
+    return std::ranges::count(floor_.nodes(), task.node, &Node::id) > 0;
+  }
+
+  template <class Test>
+  [[nodiscard]] int count_workers(Test test) const {
+    return static_cast<int>(std::ranges::count_if(
+        job_.tasks, [&](const Task& task) { return task.is_worker() && std::invoke(test, task); }));
+  }
+
+  // All first tasks are placed together or not at all, so that two jobs cannot each hold half of what they need.
+  void start() {
+    Job trial = job_;
+    Floor floor = floor_;
+    job_.reason = request_.cache.empty() ? place_workers(trial, floor) : place_beside_cache(trial, floor);
+    if (!job_.reason.empty()) return;
+    for (int index = 0; index < request_.servers; ++index)
+      floor.place(trial, trial.tasks.emplace_back(Task{.role = Role::server, .index = index}), facts_.now);
+    if (request_.evaluator) floor.place(trial, trial.tasks.emplace_back(Task{.role = Role::evaluator}), facts_.now);
+    trial.reason.clear();
+    job_ = std::move(trial);
+    floor_ = std::move(floor);
+    enter(State::running);
+  }
+
+  // These two return what is lacking.
+  std::string place_workers(Job& trial, Floor& floor) const {
+    int placed = 0;
+    for (const Node& node : request_.workers == 0 ? floor_.nodes() : std::vector<Node>()) {
+      if (floor.has_room(node, request_))
+        floor.place(trial, trial.tasks.emplace_back(Task{.index = placed++}), facts_.now, &node);
+    }
+    for (int index = 0; index < request_.workers; ++index) {
+      Task& task = trial.tasks.emplace_back(Task{.index = index});
+      task.joins = !floor.place(trial, task, facts_.now);
+      placed += task.joins ? 0 : 1;
+    }
+    const int needed = std::max(1, request_.min_workers > 0 ? request_.min_workers : request_.workers);
+    if (placed >= needed) return "";
+    return cat("there is room for ", placed, " of its ", needed, " workers on ", floor_.nodes().size(), " nodes");
+  }
+
+  std::string place_beside_cache(Job& trial, Floor& floor) const {
+    if (facts_.holders.empty()) return facts_.problem_with_cache;
+    for (const store::ignite::Holder& holder : facts_.holders) {
+      const Node* node = floor.beside(holder, request_);
+      if (node == nullptr)
+        return cat("no agent with room runs beside Ignite's node at ", join(holder.addresses), " (port ", holder.port,
+                   ")");
+      Task& task = trial.tasks.emplace_back(Task{.index = static_cast<int>(trial.tasks.size())});
+      floor.place(trial, task, facts_.now, node);
+      const auto own = std::ranges::find_first_of(holder.addresses, node->addresses);
+      task.variables =
+          store::ignite::variables_for(holder, own == holder.addresses.end() ? holder.addresses.at(0) : *own);
+    }
+    trial.partitions = partitions_of(facts_);
+    return "";
+  }
+
+  void supervise() {
+    if (!facts_.holders.empty() && partitions_of(facts_) != job_.partitions) {
+      job_.note(facts_.now, "the cache's partitions have moved, so the workers save and start again beside them");
+      return restart(request_.grace);
+    }
+    // The one at fault explains more than its victims.
+    for (const bool victims : {false, true}) {
+      for (Task& task : job_.tasks) {
+        if (job_.state == State::running && task.has_failed() && !task.settled && task.victim == victims)
+          on_failure(task);
+      }
+    }
+    if (job_.state != State::running) return;
+    if (facts_.roster) supervise_elastic(*facts_.roster);
+    for (Task& task : job_.tasks) {
+      const bool may_start = !task.is_worker() || (facts_.roster && !facts_.roster->over && request_.workers > 0);
+      if (task.phase == Phase::waiting && may_start && facts_.now >= task.since) floor_.place(job_, task, facts_.now);
+    }
+    const auto has_finished = [](const Task& task) { return task.phase == Phase::ended && !task.has_failed(); };
+    if (job_.state != State::running || count_workers(&Task::is_active) > 0) return;
+    if (count_workers(has_finished) > 0) return end_job(job_, Outcome::finished, 0, "", facts_.now);
+    if (facts_.roster && facts_.roster->over)
+      end_job(job_, Outcome::failed, kLostStatus, "all workers were lost after training had ended", facts_.now);
+  }
+
+  void on_failure(Task& task) {
+    task.settled = true;
+    const bool is_over = facts_.roster && facts_.roster->over;
+    if (is_over && task.is_worker() && !task.lost && is_member(task, *facts_.roster))
+      return end_job(job_, Outcome::failed, task.status, fate_of(task) + " after training had ended", facts_.now);
+    if (is_over && task.role != Role::evaluator) return;
+    if (facts_.roster || task.role == Role::evaluator) return replace(task);
+    const int left = count_workers([](const Task& other) { return !other.has_failed(); });
+    if (facts_.is_federated && task.is_worker() && task.index > 0 && !task.victim && left >= request_.min_workers)
+      return job_.note(facts_.now, cat(fate_of(task), "; ", left, " workers are left"));
+    if (facts_.now - job_.since > kSteadySeconds) job_.restarts = 0;
+    job_.status = task.status;
+    job_.reason = fate_of(task);
+    restart(std::min(request_.grace, kGraceAfterFailure));
+  }
+
+  void replace(Task& task) {
+    const int failures = (facts_.now - task.since > kSteadySeconds ? 0 : task.failures) + (task.lost ? 0 : 1);
+    const bool again = failures <= request_.restarts;
+    job_.note(facts_.now, cat(fate_of(task), again ? "; it starts again" : "; it has had all its restarts"));
+    if (again) {
+      task = {.role = task.role,
+              .index = task.index,
+              .joins = true,
+              .failures = failures,
+              .since = facts_.now + back_off(failures)};
+    } else if (task.role == Role::evaluator || (task.is_worker() && count_workers([](const Task& other) {
+                                                                      return !other.has_failed() || !other.settled;
+                                                                    }) < request_.min_workers)) {
+      job_.status = task.status;
+      if (task.is_worker()) end_job(job_, Outcome::failed, task.status, fate_of(task), facts_.now);
+    }
+  }
+
+  static bool is_member(const Task& task, const Roster& roster) {
+    return std::ranges::count(roster.members, cat(task.number), &Member::task) > 0;
+  }
+
+  void supervise_elastic(const Roster& roster) {
+    for (Task& task : job_.tasks) {
+      if (roster.over && task.is_worker() && !is_member(task, roster)) halt(task, 0);
+      if (!roster.members.empty() && roster.members[0].task == cat(task.number)) mark_as_chief(task);
+    }
+    if (request_.workers > 0 || roster.over) return;
+    // One worker on each node, whichever nodes there are.
+    for (const Node& node : floor_.nodes()) {
+      const auto is_there = [&](const Task& task) { return task.life == node.life; };
+      if (count_workers(is_there) > 0 || !floor_.has_room(node, request_)) continue;
+      auto slot = std::ranges::find_if(
+          job_.tasks, [](const Task& task) { return task.is_worker() && task.phase == Phase::waiting; });
+      if (slot == job_.tasks.end())
+        slot = job_.tasks.insert(slot, {.index = count_workers([](const Task&) { return true; }), .joins = true});
+      if (facts_.now >= slot->since) floor_.place(job_, *slot, facts_.now, &node);
+    }
+  }
+
+  void mark_as_chief(const Task& task) {
+    std::ranges::stable_partition(job_.nodes, [&](const std::string& node) { return node != task.node; });
+  }
+
+  void restart(double grace) {
+    for (Task& task : job_.tasks) halt(task, grace);
+    enter(State::ending);
+  }
+
+  void wind_down() {
+    const bool workers_have_ended = count_workers(&Task::is_active) == 0;
+    for (Task& task : job_.tasks) {
+      if (task.role == Role::server && workers_have_ended && task.is_active()) task.halt = 0;
+      if (task.role == Role::evaluator && facts_.now - job_.since > kEvaluatorSeconds) halt(task, request_.grace);
+      if (task.is_worker() && task.index == 0 && !facts_.roster) mark_as_chief(task);
+    }
+    if (std::ranges::any_of(job_.tasks, &Task::is_active)) return;
+    if (job_.outcome == Outcome::none) return start_again();
+    for (const Task& task : job_.tasks) {
+      if (job_.outcome != Outcome::finished || task.role != Role::evaluator || !task.has_failed() || task.lost)
+        continue;
+      job_.outcome = Outcome::failed;
+      job_.status = task.status;
+      job_.reason = "training has finished, but the " + fate_of(task);
+    }
+    enter(State::collecting);
+  }
+
+  void start_again() {
+    // A victim may have been the first to report.
+    for (const Task& task : job_.tasks) {
+      if (task.has_failed() && !task.victim && task.halt < 0) {
+        job_.reason = fate_of(task);
+        job_.status = task.status;
+      }
+    }
+    // Neither a machine's loss nor a move to the data is the job's fault.
+    const auto lost = std::ranges::find_if(job_.tasks, &Task::lost);
+    if (lost != job_.tasks.end()) job_.reason = fate_of(*lost);
+    if (lost == job_.tasks.end() && !job_.reason.empty() && ++job_.restarts > request_.restarts) {
+      job_.outcome = Outcome::failed;
+      return enter(State::collecting);
+    }
+    if (!job_.reason.empty()) job_.note(facts_.now, cat(job_.reason, "; all tasks start again"));
+    job_.tasks.clear();
+    job_.reason.clear();
+    enter(State::waiting);
+    job_.since += back_off(job_.restarts);
+  }
+
+  [[nodiscard]] bool has_all_results() const {
+    return std::ranges::all_of(job_.nodes, [&](const std::string& id) {
+      return job_.results.contains(id) ||
+             (facts_.trusts_absence && std::ranges::count(floor_.nodes(), id, &Node::id) == 0);
+    });
+  }
+
+  Job& job_;
+  const Request& request_;
+  Floor& floor_;
+  const Facts& facts_;
+};
+
+}  // namespace
+
+void advance(Job& job, Floor& floor, const Facts& facts) { Move(job, floor, facts).make(); }
+
+void end_job(Job& job, Job::Outcome outcome, int status, std::string reason, double now) {
+  if (job.state >= State::collecting) return;
+  for (Task& task : job.tasks) {
+    // Servers hold a part of what the workers save, and an evaluator has the last checkpoint still to judge.
+    if (task.is_worker() || (task.role == Role::evaluator && outcome != Outcome::finished))
+      halt(task, job.request.grace);
+  }
+  if (job.outcome != Outcome::none) return;
+  job.outcome = outcome;
+  job.status = status;
+  job.reason = std::move(reason);
+  job.state = State::ending;
+  job.since = now;
+}
+
+}  // namespace covey::cluster

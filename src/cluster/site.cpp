@@ -1,0 +1,54 @@
+#include "cluster/site.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <fstream>
+
+#include "base/digest.h"
+#include "base/environment.h"
+#include "base/files.h"
+#include "base/text.h"
+#include "cluster/client.h"
+#include "cluster/process.h"
+#include "net/memory.h"
+
+namespace covey::cluster {
+
+namespace fs = std::filesystem;
+
+Site::Site() {
+  // By host, since several may share a home folder.
+  for (int slot = 0; !lock_; ++slot) {
+    path_ = home() / "agents" / cat(net::host_name(), "-", slot);
+    fs::create_directories(path_);
+    fs::permissions(path_, fs::perms::owner_all);
+    lock_ = net::Fd(open((path_ / "lock").c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR));
+    if (!lock_) fail_errno("cannot write in " + path_.string());
+    if (flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) lock_.close();
+  }
+  if (!fs::exists(path_ / "id")) replace_file(path_ / "id", to_hex(random_bytes(8)));
+  id_ = read_file(path_ / "id", kKiB);
+  std::ifstream ended(path_ / "ended");
+  for (std::string job; ended >> job;) ended_.insert(job);
+}
+
+fs::path Site::folder_of(const std::string& job) const {
+  if (job.empty() || !from_hex(job)) fail("'", job, "' is not the id of a job");
+  return path_ / "jobs" / job;
+}
+
+void Site::remember_as_ended(const std::string& job) {
+  if (ended_.insert(job).second) std::ofstream(path_ / "ended", std::ios::app) << job << "\n";
+}
+
+Resources resources_here() {
+  std::error_code none;
+  auto gpus = std::distance(fs::directory_iterator("/proc/driver/nvidia/gpus", none), fs::directory_iterator());
+  if (const auto visible = get_variable("CUDA_VISIBLE_DEVICES"))
+    gpus = std::min(gpus, std::ssize(split(*visible, ',')));
+  return {static_cast<int>(allowed_cores().size()), static_cast<std::int64_t>(net::available_memory(1) / kMiB),
+          static_cast<int>(gpus)};
+}
+
+}  // namespace covey::cluster

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "group/roster.h"
+#include "net/handshake.h"
+
+namespace covey {
+
+enum class Reach : std::uint8_t {
+  answers,  ///< Its host takes a connection to that port, and a few full packets. The process may be frozen.
+  refuses,  ///< At every address, so the process is gone.
+  silent
+};
+
+/// At HOST:PORT, and by itself: a frozen one does not.
+bool server_answers(const std::string& endpoint, const net::Secret& secret);
+
+/// As seen from a process on `own_host`.
+Reach probe(const Member& member, const std::string& own_host);
+
+}  // namespace covey

@@ -1,0 +1,192 @@
+#include "state/checkpoint_mirror.h"
+
+#include <condition_variable>
+
+#include "base/digest.h"
+#include "base/files.h"
+#include "base/log.h"
+#include "group/discovery.h"
+#include "group/job_keys.h"
+#include "net/control.h"
+#include "state/checkpoint_folder.h"
+#include "state/checkpoint_record.h"
+
+namespace covey::checkpoint_mirror {
+namespace {
+
+namespace fs = std::filesystem;
+using store::Table;
+
+// The same on hosts where the job runs in different folders.
+std::string name_of(const fs::path& folder) {
+  const fs::path whole = (fs::absolute(folder) / "").lexically_normal().parent_path();
+  const fs::path inside = whole.lexically_relative(fs::current_path());
+  return inside.empty() || *inside.begin() == ".." ? whole : inside;
+}
+
+class Mirror {
+ public:
+  explicit Mirror(GroupOptions options)
+      : options_(std::move(options)), keys_(options_.job), store_(connect_to_store(options_)) {}
+
+  ~Mirror() {
+    if (!thread_.joinable()) return;
+    if (getpid() != pid_) {
+      thread_.detach();
+      return;
+    }
+    {
+      const std::scoped_lock lock(mutex_);
+      last_call_ = Deadline(options_.timeout);
+    }
+    changed_.notify_all();
+    thread_.join();
+  }
+
+  void keep(const fs::path& folder) {
+    // An open file keeps its content when the next save takes its name.
+    Upload upload{.folder = name_of(folder), .step = CheckpointFolder(folder).read_manifest().step};
+    std::uintmax_t bytes = 0;
+    for (const char* name : CheckpointFolder::kFiles) {
+      upload.files.emplace_back(folder / name, std::ios::binary);
+      bytes += fs::file_size(folder / name);
+    }
+    if (bytes > store::kMaxBundleBytes) return log(folder.string(), " is too large for a copy in the store");
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(waiting_, [&](const Upload& older) { return older.folder == upload.folder; });
+    if (waiting_.size() == kMaxFolders) waiting_.pop_front();
+    waiting_.push_back(std::move(upload));
+    if (!thread_.joinable()) thread_ = net::start_background_thread([this] { run(); });
+    changed_.notify_all();
+  }
+
+  // Starting from nothing, because the store was down for a moment, would throw the job's work away.
+  fs::path locate(const fs::path& folder) {
+    for (const Deadline deadline(options_.start_timeout);; std::this_thread::sleep_for(Seconds(0.02))) {
+      try {
+        return try_locating(folder);
+      } catch (const std::exception& error) {
+        if (deadline.passed()) fail("cannot get the latest checkpoint of ", folder.string(), ": ", error.what());
+      }
+    }
+  }
+
+  bool training_has_ended() {
+    try {
+      return store_->get(Table::live, keys_.ended).has_value();
+    } catch (const store::Unavailable&) {
+      return false;
+    }
+  }
+
+ private:
+  struct Upload {
+    std::string folder;
+    std::int64_t step = 0;
+    std::vector<std::ifstream> files;
+  };
+  struct Copy {
+    store::Bundle bundle;
+    TemporaryFolder folder;
+  };
+
+  fs::path try_locating(const fs::path& folder) {
+    const auto stored = store::read_record<StoredCheckpoints>(*store_, Table::live, keys_.checkpoints).all;
+    const auto found = std::ranges::find(stored, name_of(folder), &StoredCheckpoint::folder);
+    const std::int64_t own_step = CheckpointFolder(folder).step();
+    const bool takes_stored = found != stored.end() && found->step > own_step;
+    if (!takes_stored && (!options_.joins || own_step < 0)) return folder;
+    std::unique_ptr<Copy>& copy = copies_[name_of(folder)];
+    if (takes_stored && copy && copy->bundle == found->bundle) return copy->folder.path();
+    auto fresh = std::make_unique<Copy>(takes_stored ? found->bundle : store::Bundle());
+    if (takes_stored) store::unpack(*store_, found->bundle, fresh->folder.path());
+    // A worker that joins may share the folder with a chief who is saving there right now.
+    if (!takes_stored) CheckpointFolder(folder).copy_to(fresh->folder.path());
+    copy = std::move(fresh);
+    return copy->folder.path();
+  }
+
+  void run() {
+    std::unique_lock lock(mutex_);
+    for (bool complained = false;;) {
+      changed_.wait(lock, [&] { return last_call_ || !waiting_.empty(); });
+      if (waiting_.empty()) return;
+      Upload upload = std::move(waiting_.front());
+      waiting_.pop_front();
+      lock.unlock();
+      try {
+        send(upload);
+        complained = false;
+        lock.lock();
+      } catch (const std::exception& error) {
+        if (!std::exchange(complained, true)) log(upload.folder, " has no copy in the store yet: ", error.what());
+        std::this_thread::sleep_for(Seconds(1));
+        lock.lock();
+        if (last_call_ && last_call_->passed()) return;
+        if (std::ranges::count(waiting_, upload.folder, &Upload::folder) == 0) waiting_.push_front(std::move(upload));
+      }
+    }
+  }
+
+  void send(Upload& upload) {
+    store::Packer packer(*store_);
+    for (std::size_t index = 0; std::ifstream& file : upload.files) {
+      const auto size = file.seekg(0, std::ios::end).tellg();
+      packer.add(CheckpointFolder::kFiles.at(index++), file.seekg(0), size);
+    }
+    const StoredCheckpoint fresh{upload.folder, upload.step, packer.finish(), writer_};
+    std::vector<store::Bundle> dropped;
+    store::update(*store_, Table::live, keys_.checkpoints, [&](const store::Value& text) {
+      auto stored = text ? store::from_record<StoredCheckpoints>(*text) : StoredCheckpoints();
+      dropped.clear();
+      auto old = std::ranges::find(stored.all, fresh.folder, &StoredCheckpoint::folder);
+      if (old != stored.all.end() && old->writer != writer_ &&
+          old->step > fresh.step) {  // This chief has been replaced.
+        dropped.push_back(fresh.bundle);
+        return store::to_record(stored);
+      }
+      if (old == stored.all.end() && stored.all.size() == kMaxFolders) old = stored.all.begin();
+      if (old != stored.all.end()) {
+        if (old->bundle != fresh.bundle) dropped.push_back(old->bundle);
+        stored.all.erase(old);
+      }
+      stored.all.push_back(fresh);
+      return store::to_record(stored);
+    });
+    for (const store::Bundle& bundle : dropped) store::remove(*store_, bundle);
+  }
+
+  GroupOptions options_;
+  JobKeys keys_;
+  std::shared_ptr<store::Store> store_;
+  std::map<std::string, std::unique_ptr<Copy>> copies_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Upload> waiting_;
+  std::optional<Deadline> last_call_;
+  std::string writer_ = to_hex(random_bytes(8));  // Also starts OpenSSL, which then ends after this does.
+  int pid_ = getpid();
+  std::thread thread_;
+};
+
+std::atomic<bool> is_wanted = false;
+
+Mirror& mirror() {
+  static Mirror of_process(discover_settings(get_variable));
+  return of_process;
+}
+
+}  // namespace
+
+bool is_in_use() { return get_variable("COVEY_STORE") && (is_wanted || get_variable("COVEY_STORE_KEY")); }
+void start_using() { is_wanted = true; }
+
+void keep(const fs::path& folder) {
+  if (is_in_use()) mirror().keep(folder);
+}
+
+fs::path locate(const fs::path& folder) { return is_in_use() ? mirror().locate(folder) : folder; }
+
+bool training_has_ended() { return is_in_use() && mirror().training_has_ended(); }
+
+}  // namespace covey::checkpoint_mirror

@@ -1,0 +1,100 @@
+#pragma once
+
+#include "group/membership.h"
+#include "strategy/keepsake.h"
+
+namespace covey {
+
+/// Training that goes on when workers are lost or join. Each generation gets a new strategy over the same arena.
+///
+/// A failure only marks the generation as *broken*: calls then do nothing, until step() or stand_in() settles with the
+/// other survivors whether the step counts.
+class Elastic final : public Strategy, public Recovery {
+ public:
+  Elastic(const Group& world, const ModelDescription& model, TrainingOptions options);
+  ~Elastic() override;
+
+  [[nodiscard]] const Arena& arena() const override { return kept_.arena; }
+  WholeLayers& whole_layers() override { return inner_->whole_layers(); }
+  SplitLayers& split_layers() override { return inner_->split_layers(); }
+  [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if) const override { return inner_->plan(what_if); }
+  void gradient_ready(std::size_t parameter, bool known_finite) override;
+  void gradient_changed(std::size_t parameter) override { inner_->gradient_changed(parameter); }
+  void gradient_dropped(std::size_t parameter) override { inner_->gradient_dropped(parameter); }
+  [[nodiscard]] bool has_gradient(std::size_t parameter) const override { return inner_->has_gradient(parameter); }
+  [[nodiscard]] bool gradient_is_in_arena(std::size_t parameter) const override {
+    return inner_->gradient_is_in_arena(parameter);
+  }
+  [[nodiscard]] bool gradient_has_factors(std::size_t parameter) const override {
+    return inner_->gradient_has_factors(parameter);
+  }
+  void hold_gradients(bool hold) override;
+  void set_samples(double samples) override;
+  void set_batch(double rows, double total, Sampler* sampler) override { inner_->set_batch(rows, total, sampler); }
+  [[nodiscard]] double pass_weight() const override { return inner_->pass_weight(); }
+  void set_loss(double loss) override { inner_->set_loss(loss); }
+  void set_rules(std::vector<Rule> rules) override;
+  void move_buffers(std::span<const std::span<std::byte>> places) override;
+  void request_stop() override;
+  [[nodiscard]] bool was_asked_to_stop() const override { return inner_->was_asked_to_stop(); }
+
+  void reduce_gradients() override;
+  [[nodiscard]] bool gradients_are_reduced() const override { return inner_->gradients_are_reduced(); }
+  StepResult step() override;
+  StepResult step_split_layers() override { return inner_->step_split_layers(); }
+  std::optional<StepResult> stand_in() override;
+  void retire() override;
+  void wait_for_weights(std::size_t /*parameter*/) override {}
+
+  [[nodiscard]] std::int64_t steps() const override { return progress_.steps; }
+  OptimizerState& optimizer_state() override { return inner_->optimizer_state(); }
+  void save(const std::filesystem::path& folder, TrainingState state) override;
+  std::string load(const std::filesystem::path& folder, TrainingState state) override;
+
+  Recovery* recovery() override { return this; }
+  [[nodiscard]] bool must_recover() const override { return turn_.has_value() || is_new_; }
+  std::string recover(const Describe& describe) override;
+  void take_part() override;
+  [[nodiscard]] bool is_current() const override { return is_current_; }
+
+ private:
+  using Turn = Membership::Turn;
+
+  bool attempt(const std::function<void()>& action);
+  void break_off(const std::string& reason);
+  void check_for_changes();
+  StepResult count(StepResult result);
+  std::optional<StepResult> settle_step(bool finishing);
+  std::optional<std::string> regroup(const Describe& describe);
+  std::string enter(const Group& fresh, const Describe& describe);
+  [[nodiscard]] std::unique_ptr<Strategy> build(const Group& group, bool is_later) const;
+  void stand_apart();
+  void leave();
+
+  Group world_;
+  GroupOptions job_;
+  TrainingOptions options_;
+  bool exact_;
+  std::string summary_;
+  mutable Keepsake kept_;
+  std::shared_ptr<Membership> membership_;
+  Group group_;                  // Of this generation, for the strategy alone.
+  std::optional<Group> coming_;  // What the caller's group becomes in take_part().
+  std::unique_ptr<Strategy> inner_;
+  std::vector<Rule> rules_;
+  Progress progress_;
+  std::optional<Turn> turn_;  // Agreed, and not yet taken.
+  std::optional<Clock::time_point> broken_since_;
+  int holds_ = 0;
+  bool is_new_;
+  bool is_current_;
+  bool has_state_ = true;
+  bool stop_ = false;
+  bool rests_ = false;
+  bool retired_ = false;
+};
+
+/// Whether make_strategy() should make one.
+bool trains_elastically(const Group& group, const ModelDescription& model, const TrainingOptions& options);
+
+}  // namespace covey

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "covey/group.h"
+#include "covey/optimizers.h"
+#include "covey/sampler.h"
+#include "strategy/recovery.h"
+
+namespace covey {
+
+/// The snapshots that `Recovery` asks for, of a C++ loop: its rules, its sampler, and what it tracks. With no
+/// `recovery` it does nothing.
+class Snapshots {
+ public:
+  Snapshots(Recovery* recovery, Group group, std::vector<Rule>& rules, std::optional<Sampler>& sampler)
+      : recovery_(recovery), group_(std::move(group)), rules_(rules), sampler_(sampler) {}
+
+  void track(std::function<std::string()> save, std::function<void(const std::string&)> restore);
+  /// False if the job is in a later epoch. The sampler has then moved on by one, so that a loop can count epochs.
+  bool before_batch();
+  void end_epoch();
+  void before_step();
+  void end_step();
+
+  [[nodiscard]] bool must_recover() const { return recovery_ != nullptr && recovery_->must_recover(); }
+  void recover();
+  /// Undoes what the caller has changed since a step that was not committed.
+  void roll_back();
+  /// Rolls back and takes part in the job again. False if there is no need.
+  bool resume();
+
+  /// Has the sampler deal to the workers that there are now.
+  void follow_group();
+
+ private:
+  struct Tracked {
+    std::function<std::string()> save;
+    std::function<void(const std::string&)> restore;
+  };
+
+  [[nodiscard]] std::string describe() const;
+
+  Recovery* recovery_;
+  Group group_;
+  std::vector<Rule>& rules_;
+  std::optional<Sampler>& sampler_;
+  std::vector<Tracked> tracked_;
+  std::optional<std::string> taken_;  // From before this step's first batch.
+  std::optional<std::string> due_;    // To go back to, before the next batch.
+  std::pair<int, int> dealt_to_{group_.rank(), group_.size()};
+  int batches_ = 0;  // Asked for in this step.
+};
+
+}  // namespace covey
