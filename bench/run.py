@@ -9,6 +9,8 @@ import plans
 import strategies
 from timing import Row, in_turn, on_hosts, output_of, python_step, step_times
 
+import cluster
+
 MIB = 1 << 20
 SIZES = {"4 KiB": 4 << 10, "1 MiB": MIB, "64 MiB": 64 * MIB}
 # What Covey asks of the C library when a model is distributed. Peers are timed with it too.
@@ -78,6 +80,9 @@ SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "tuner": strategies.tuner,
     "hogwild-loss": strategies.hogwild_loss,
     "accuracy": strategies.accuracy,
+    "elastic": cluster.elastic_cost,
+    "kills": cluster.kills,
+    "agents": cluster.agents,
     "memory": memory,
     "shared-memory": shared_memory,
     "ethernet": ethernet,
@@ -93,7 +98,10 @@ def main() -> None:
         parser.error(f"no suite named {', '.join(unknown)}")
     print("| | Covey (range) | peer | peer / Covey | target |\n|---|---|---|---|---|")
     for name in arguments.suites or SUITES:
-        if name not in ("cpp-step", "python", "hogwild", "memory", "shared-memory") and os.geteuid() != 0:
+        if (
+            name not in ("cpp-step", "python", "hogwild", "elastic", "kills", "memory", "shared-memory")
+            and os.geteuid() != 0
+        ):
             print(f"| {name}: not run, since test hosts need root | | | | |")
             continue
         for row in SUITES[name](arguments.runs):

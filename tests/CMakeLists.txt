@@ -2,7 +2,7 @@ find_package(GTest CONFIG REQUIRED)
 
 file(GLOB core_sources CONFIGURE_DEPENDS core/*.cpp)
 add_executable(core_tests ${core_sources})
-target_link_libraries(core_tests PRIVATE covey_strategy hwy::hwy GTest::gmock GTest::gtest_main)
+target_link_libraries(core_tests PRIVATE covey_strategy covey_cluster hwy::hwy GTest::gmock GTest::gtest_main)
 
 add_executable(probe probe.cpp)
 target_link_libraries(probe PRIVATE covey_strategy ${CMAKE_DL_LIBS})
@@ -11,6 +11,9 @@ if(COVEY_TORCH)
   file(GLOB torch_sources CONFIGURE_DEPENDS torch/*.cpp)
   add_executable(torch_tests ${torch_sources})
   target_link_libraries(torch_tests PRIVATE covey_torch GTest::gmock GTest::gtest_main)
+
+  add_executable(elastic_loop elastic_loop.cpp)
+  target_link_libraries(elastic_loop PRIVATE covey_torch)
 endif()
 
 # Built against the installed package by a test; listed here only so that clang-tidy knows how to compile it.

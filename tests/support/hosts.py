@@ -65,6 +65,9 @@ class Hosts:
         table = f"table inet test {{ chain input {{ type filter hook input priority 0; iif lo accept; {rules}; }}; }}"
         run(*self.on(index, "nft", table))
 
+    def heal(self, index):
+        run(*self.on(index, "nft", "flush ruleset"))
+
     def home(self, index):
         return self.folder / f"home{index}"
 

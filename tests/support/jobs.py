@@ -1,5 +1,6 @@
 """Running real processes from tests."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -43,6 +44,14 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def descendants(pid):
+    found = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            found += [int(child) for child in listing.read_text().split()]
+    return found + [below for child in found for below in descendants(child)]
 
 
 def free_port():

@@ -2,6 +2,7 @@ import os
 
 import pytest
 from hosts import Hosts
+from ignite_nodes import Ignite
 from jobs import Processes
 
 
@@ -18,6 +19,16 @@ def start():
     processes = Processes()
     yield processes.start
     processes.end()
+
+
+@pytest.fixture(scope="session")
+def ignite(tmp_path_factory):
+    """Two nodes on loopback, which tests share."""
+    processes = Processes()
+    try:
+        yield Ignite(processes.start, tmp_path_factory.mktemp("ignite"), range(2)).start_nodes()
+    finally:
+        processes.end()
 
 
 @pytest.fixture
