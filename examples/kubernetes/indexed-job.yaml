@@ -1,0 +1,38 @@
+# Four workers as an Indexed Job. First: kubectl create secret generic covey --from-literal=key=$(openssl rand -hex 16)
+apiVersion: v1
+kind: Service
+metadata:
+  name: workers
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    job-name: train
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  completionMode: Indexed
+  completions: 4
+  parallelism: 4
+  template:
+    spec:
+      subdomain: workers
+      restartPolicy: OnFailure
+      containers:
+        - name: worker
+          image: your-image-with-covey
+          command: [python, train.py]
+          env:
+            - name: RANK
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            - { name: WORLD_SIZE, value: "4" }
+            - { name: MASTER_ADDR, value: train-0.workers }
+            - { name: MASTER_PORT, value: "29500" }
+            - name: COVEY_KEY
+              valueFrom:
+                secretKeyRef: { name: covey, key: key }
