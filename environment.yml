@@ -15,7 +15,7 @@ dependencies:
   - libhwy
   - tomlplusplus
   - openssl
-  - libsqlite
+  - libsqlite=*=*_10*  # The builds without ICU, which needs a newer C++ library than TensorFlow loads or wheels may ask for.
   - zlib
   - gtest
   - openmpi

@@ -7,6 +7,6 @@ dependencies:
   - cli11
   - nlohmann_json
   - libhwy
-  - libsqlite
+  - libsqlite=*=*_10*  # The builds without ICU, which needs a newer C++ library than wheels may ask for.
   - openssl
   - zlib

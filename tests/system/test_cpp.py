@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 
-@pytest.mark.parametrize("preset", ["release", *(pytest.param(name, marks=pytest.mark.slow) for name in ("asan", "tsan"))])
+@pytest.mark.parametrize(
+    "preset", ["release", *(pytest.param(name, marks=pytest.mark.slow) for name in ("asan", "tsan"))]
+)
 def test_core(preset):
     run(ROOT / "dev", "build", preset)
     # The sanitizers' shadow memory needs a fixed layout on kernels with much address randomisation.

@@ -116,7 +116,7 @@ def test_any_number_of_workers_trains_and_evaluates_as_plain_pytorch(job, worker
 
 
 def test_sigterm_saves_and_the_resumed_run_has_the_bits_of_an_unbroken_one(job, start):
-    settings = {"train__epochs": 150, "model__layers__11__rate": 0.2}
+    settings = {"train__epochs": 150, "train__shares": [1, 1], "model__layers__11__rate": 0.2}
     unbroken = train(job, "unbroken", "-n", 2, **settings)
     stopped = start(*command(job, "stopped", "-n", 2, **settings))
     stopped.wait_for("epoch 2/")
