@@ -17,4 +17,10 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::cpu)
   target_include_directories(LibTorch::cpu INTERFACE
     ${LibTorch_INCLUDE_DIR} ${LibTorch_INCLUDE_DIR}/torch/csrc/api/include)
   target_link_libraries(LibTorch::cpu INTERFACE ${LibTorch_CPU_LIBRARY} ${LibTorch_C10_LIBRARY})
+  # Where it has CUDA, that part only registers its operators, so a linker would drop it.
+  cmake_path(REPLACE_FILENAME LibTorch_CPU_LIBRARY libtorch_cuda.so OUTPUT_VARIABLE _cuda)
+  if(EXISTS ${_cuda})
+    target_link_libraries(LibTorch::cpu INTERFACE -Wl,--push-state,--no-as-needed ${_cuda} -Wl,--pop-state)
+    target_link_options(LibTorch::cpu INTERFACE LINKER:--allow-shlib-undefined)
+  endif()
 endif()

@@ -18,6 +18,8 @@ HEADERS = ("hwy/highway.h", "openssl/evp.h", "sqlite3.h", "zlib.h", "nlohmann/js
 DEBIAN_PACKAGES = "g++ python3-dev libhwy-dev libsqlite3-dev libssl-dev zlib1g-dev nlohmann-json3-dev libcli11-dev"
 # conda-forge's start-up code is marked as needing x86-64-v2, for which wheels have no tag.
 REPAIR = ["--disable-isa-ext-check"]
+# A process can have only one NCCL, and PyTorch brings it.
+REPAIR += ["--exclude", "libnccl.so.2"]
 
 
 def has_libraries() -> bool:
@@ -39,7 +41,7 @@ def has_libraries() -> bool:
 def borrow_libraries() -> None:
     script = Path(__file__).with_name("environment.sh")
     done = subprocess.run(
-        ["bash", "-c", 'source "$0" && wheel_environment', script], stdout=subprocess.PIPE, text=True, check=False
+        ["bash", "-c", 'source "$0" && other_environment wheel', script], stdout=subprocess.PIPE, text=True, check=False
     )
     if done.returncode != 0:
         sys.exit(f"Building Covey needs micromamba, mamba or conda on PATH, or else: apt install {DEBIAN_PACKAGES}")

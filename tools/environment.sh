@@ -38,10 +38,10 @@ make_conda_environment() {
   fi
 }
 
-# Prints a folder that holds a compiler and the core's libraries.
-wheel_environment() {
-  local tool file prefix=$cache/wheel-env
-  file=$(dirname "${BASH_SOURCE[0]}")/wheel-environment.yml
+# Makes the environment of tools/NAME-environment.yml, and prints its folder.
+other_environment() {
+  local tool file prefix=$cache/$1-env
+  file=$(dirname "${BASH_SOURCE[0]}")/$1-environment.yml
   tool=$(find_conda) && once_for "$file" make_conda_environment "$tool" "$file" && echo "$prefix"
 }
 
@@ -85,7 +85,7 @@ fetch_ignite() {
   once_for "$root/tools/ignite/pom.xml" copy_ignite
 }
 
-install_slurm() {
-  [[ $EUID -ne 0 ]] || command -v slurmctld slurmd srun | awk 'END { exit NR != 3 }' ||
-    apt_install slurmctld slurmd slurm-client
+install_slow_test_tools() {
+  [[ $EUID -ne 0 ]] || command -v slurmctld slurmd srun chromium | awk 'END { exit NR != 4 }' ||
+    apt_install slurmctld slurmd slurm-client chromium
 }

@@ -90,6 +90,10 @@ class Optimizer {
   void request_stop();
   /// What the last step() or join() found.
   [[nodiscard]] bool was_asked_to_stop() const;
+  /// Adds rank 0's value, such as an accuracy, to the record of the run. With no record it does nothing.
+  void log(std::string_view name, double value);
+  /// On rank 0 of a recorded run.
+  [[nodiscard]] Pace pace() const;
   /// Spent so far in private federated training; NaN otherwise.
   [[nodiscard]] double epsilon() const;
 

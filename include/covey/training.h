@@ -65,6 +65,15 @@ struct TrainingOptions {
   std::optional<double> dp_noise;        ///< The noise's deviation, in units of `dp_clip`.
   std::optional<double> dp_delta;
   std::optional<double> dp_epsilon;  ///< The budget.
+
+  std::string out;  ///< The folder in which rank 0 records the run, for `covey report`; by default COVEY_OUT, or none.
+  bool trace = false;  ///< Adds a timeline of all workers. COVEY_TRACE does so too.
+};
+
+/// How a recorded run has gone in the last few seconds.
+struct Pace {
+  double waiting = 0;   ///< The share of the workers' time in which they did not compute.
+  std::string laggard;  ///< The worker that holds the others up, if one does.
 };
 
 /// The same on all workers that step together.

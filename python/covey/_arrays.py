@@ -13,6 +13,11 @@ def _instance_of(value: object, module: str, *names: str) -> bool:
     return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], name) for name in names))
 
 
+def _is_on_gpu(value: Any) -> bool:
+    """Such a tensor goes through a copy on the host."""
+    return _instance_of(value, "torch", "Tensor") and value.is_cuda
+
+
 def maker_if_immutable(value: object) -> Callable[[Any], Any] | None:
     """What turns a NumPy array into the kind of `value`, if that kind cannot be changed in place."""
     if isinstance(value, np.ndarray):
@@ -36,7 +41,7 @@ def view(array: Any, *, writable: bool) -> _core.View:
     if _instance_of(array, "torch", "Tensor"):
         if array.is_sparse:
             raise _core.Error("the tensor is sparse; make it dense")
-        array = array.detach()
+        array = array.detach().cpu() if array.is_cuda else array.detach()
     # NumPy has no bfloat16 of its own, and cannot export the one that TensorFlow and JAX add.
     if isinstance(array, np.ndarray) and array.dtype.kind == "V" and array.dtype.name == "bfloat16":
         return _core.view(array.view(np.uint16), writable, True)
@@ -45,6 +50,14 @@ def view(array: Any, *, writable: bool) -> _core.View:
 
 def in_place(array: Any) -> tuple[_core.View, Callable[[], Any]]:
     """Where a call should work, and how to get its result afterwards."""
+    if _is_on_gpu(array):
+        on_host = array.detach().cpu()
+
+        def copy_back() -> Any:
+            array.detach().copy_(on_host)
+            return array
+
+        return view(on_host, writable=True), copy_back
     make = maker_if_immutable(array)
     if make is None:
         return view(array, writable=True), lambda: array
@@ -61,6 +74,8 @@ def output(like: Any, shape: Sequence[int], out: Any) -> tuple[_core.View, Calla
         out = np.empty(
             shape, (np.asarray(like) if make or isinstance(like, np.ndarray) else np.from_dlpack(like)).dtype
         )
+    if _is_on_gpu(out):
+        return in_place(out)
     return view(out, writable=True), lambda: make(out) if make else out
 
 

@@ -25,7 +25,7 @@ class Averager:
         ]
         strategy = "allreduce" if strategy.lower() in ("auto", "hybrid") else strategy  # It has no layers to plan.
         options = _core.training_options(strategy, "mean", 0, False, [], "", [], "none")
-        self.engine = _core.engine(group._core, tensors, [], options, False, False, [], 1, 0, True, False)
+        self.engine = _core.engine(group._core, tensors, [], options, False, False, [], 1, 0, True, False, -1, 0)
         self._slots = [
             self.engine.arena_bytes(index, True).view(blank.dtype).reshape(blank.shape)
             for index, blank in enumerate(blanks)

@@ -26,9 +26,9 @@ class Work(Generic[Array]):
 class Group:
     """A set of ranks. All make the same collective calls in the same order, or all get a `MismatchError`.
 
-    An array is anything contiguous on the CPU that supports DLPack, and is not copied. Where a call works in place, it
-    also returns the array. TensorFlow and JAX arrays and plain numbers cannot change, so for them it returns a new one.
-    Each call has an `_async` form that returns a `Work`.
+    An array is anything contiguous on the CPU that supports DLPack, and is not copied; or a PyTorch tensor on a GPU,
+    which is. Where a call works in place, it also returns the array. TensorFlow and JAX arrays and plain numbers cannot
+    change, so for them it returns a new one. Each call has an `_async` form that returns a `Work`.
     """
 
     def __init__(self, core: _core.Group) -> None:

@@ -2,11 +2,23 @@
 
 #include <cctype>
 #include <cerrno>
+#include <cmath>
+#include <iomanip>
 #include <system_error>
 
 namespace covey {
 
 void fail_errno(const std::string& what) { fail(what, ": ", std::generic_category().message(errno)); }
+
+std::string fixed(double value, int digits) { return cat(std::fixed, std::setprecision(digits), value); }
+
+std::string percent(double share) { return fixed(100 * share, 0) + "%"; }
+
+std::string duration(double seconds) {
+  const long whole = std::lround(std::clamp(seconds, 0.0, 1e9));
+  const auto padded = [](long number) { return cat(std::setw(2), std::setfill('0'), number); };
+  return cat(whole < 3600 ? cat(whole / 60) : cat(whole / 3600, ":", padded(whole / 60 % 60)), ":", padded(whole % 60));
+}
 
 std::string_view trim(std::string_view text) {
   constexpr std::string_view kBlanks = " \t\r\n";

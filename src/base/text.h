@@ -38,6 +38,13 @@ std::string join(const Range& items, std::string_view separator = ", ") {
   return out.str();
 }
 
+/// With so many digits after the point.
+std::string fixed(double value, int digits);
+/// "12%"
+std::string percent(double share);
+/// "1:02:03", or "2:03"
+std::string duration(double seconds);
+
 std::string_view trim(std::string_view text);
 std::string lower(std::string_view text);
 std::vector<std::string> split(std::string_view text, char separator);

@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "cli/cluster_verbs.h"
+#include "cluster/examinee.h"
 #include "cluster/shepherd.h"
 
 namespace {
@@ -39,8 +40,13 @@ int run(int argc, char** argv) {
   add("nodes", "List a cluster's hosts", cli::define_nodes);
   add("load", "Put a data file into a cache of Ignite", cli::define_load);
   add("server", "Be a reduction or parameter server for a job's workers", cli::define_server);
+  add("report", "Write a page on how a run went, and what limits it", cli::define_report);
+  add("doctor", "Check hosts and the links between them before a job", cli::define_doctor);
   add("bench", "Time Covey's collectives on these machines", cli::define_bench);
   add("shepherd", "Started by the launcher", [](CLI::App&) { return cluster::run_shepherd; })->group("");
+  add("examinee", "Started by the doctor", [](CLI::App&) {
+    return [] { return cluster::run_examinee(COVEY_VERSION); };
+  })->group("");
   try {
     app.parse(static_cast<int>(dashes - argv), argv);
   } catch (const CLI::ParseError& error) {

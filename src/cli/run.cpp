@@ -23,6 +23,18 @@ void add_variables_option(CLI::App& verb, std::map<std::string, std::string>& va
       ->allow_extra_args(false);
 }
 
+void add_record_options(CLI::App& verb, std::map<std::string, std::string>& variables, bool for_own_loop) {
+  if (for_own_loop) {
+    verb.add_option_function<std::string>(
+            "--out", [&variables](const std::string& folder) { variables["COVEY_OUT"] = folder; },
+            "Record the run in this folder, for covey report and TensorBoard; sets COVEY_OUT")
+        ->type_name("DIR");
+  }
+  verb.add_flag_callback(
+      "--trace", [&variables] { variables["COVEY_TRACE"] = "1"; },
+      "Write a timeline of all workers, for Perfetto; sets COVEY_TRACE");
+}
+
 void add_launch_options(CLI::App& verb, cluster::Launch& job) {
   constexpr int kMaxPort = 65535;
   constexpr double kMaxGrace = 86400;
@@ -51,7 +63,7 @@ void add_launch_options(CLI::App& verb, cluster::Launch& job) {
           "auto, tcp or mpi; sets COVEY_TRANSPORT")
       ->check(CLI::IsMember({"auto", "tcp", "mpi"}, CLI::ignore_case));
   verb.add_flag_callback("--tls", [] { setenv("COVEY_TLS", "1", 1); }, "Encrypt every connection; sets COVEY_TLS");
-  verb.add_flag_callback("--no-pin", [&job] { job.pin = false; }, "Let every worker use every core");
+  verb.add_flag_callback("--no-pin", [&job] { job.pin = false; }, "Let every worker use every core and see every GPU");
   verb.add_option("--grace", job.grace, "Seconds that workers get to save and exit after SIGTERM")
       ->check(CLI::Range(0.0, kMaxGrace))
       ->capture_default_str();
@@ -68,6 +80,7 @@ int launch_or_become(cluster::Launch job) {
 Action define_run(CLI::App& verb, std::vector<std::string> command) {
   auto job = std::make_shared<cluster::Launch>();
   add_launch_options(verb, *job);
+  add_record_options(verb, job->variables, true);
   job->command = std::move(command);
   verb.footer("The program and its arguments follow --, as in: covey run -n 2 -- python train.py");
   verb.allow_extras();

@@ -51,6 +51,7 @@ void add_options(CLI::App& verb, Arguments& arguments) {
       ->check(CLI::Range(0.0, kMaxGrace))
       ->capture_default_str();
   add_variables_option(verb, request.variables);
+  add_record_options(verb, request.variables, true);
   verb.add_option("--exclude", request.excluded,
                   "Leave out files and folders that match, beside .git, .venv and __pycache__")
       ->type_name("PATTERN")
@@ -66,7 +67,7 @@ void add_options(CLI::App& verb, Arguments& arguments) {
 
 // Returns the folder.
 fs::path complete(cluster::Request& request, const Arguments& arguments) {
-  const fs::path source = fs::canonical(arguments.source);
+  fs::path source = fs::canonical(arguments.source);
   const bool is_job_file = !fs::is_directory(source);
   if (is_job_file != request.command.empty()) {
     fail(is_job_file ? "a command needs a folder to run in" : "the program must follow --",
@@ -74,6 +75,8 @@ fs::path complete(cluster::Request& request, const Arguments& arguments) {
   }
   if (!is_job_file && (!arguments.settings.empty() || !arguments.strategy.empty()))
     fail("--set and --strategy are for job files");
+  if (is_job_file && request.variables.contains("COVEY_OUT"))
+    fail("--out is for commands; a job file's run goes to runs/NAME");
   if (request.workers > 0 && request.min_workers > request.workers)
     fail("--min is ", request.min_workers, ", but the job has ", request.workers, " workers");
   if (request.name.empty()) request.name = is_job_file ? source.stem() : source.filename();

@@ -15,6 +15,7 @@ struct Arguments {
   std::string out;
   std::string strategy;
   std::vector<std::string> settings;
+  std::map<std::string, std::string> variables;
 };
 
 // Workers run in their copy of the synced folder.
@@ -42,6 +43,7 @@ Action define_train(CLI::App& verb) {
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
   add_launch_options(verb, arguments->launch);
+  add_record_options(verb, arguments->variables, false);
   return [arguments] {
     cluster::Launch job = arguments->launch;
     const std::string out =
@@ -49,6 +51,8 @@ Action define_train(CLI::App& verb) {
     job.command = {trainer_program(), "train", as_workers_see(arguments->job, job.sync), as_workers_see(out, job.sync)};
     job.command.insert(job.command.end(), arguments->settings.begin(), arguments->settings.end());
     if (!arguments->strategy.empty()) job.command.push_back("train.strategy=" + arguments->strategy);
+    // Not among the job's own, which would call for a launcher where another one has started this process.
+    for (const auto& [name, value] : arguments->variables) setenv(name.c_str(), value.c_str(), 1);
     return launch_or_become(job);
   };
 }

@@ -17,9 +17,14 @@ Action define_plan(CLI::App& verb);
 Action define_predict(CLI::App& verb);
 Action define_bench(CLI::App& verb);
 Action define_server(CLI::App& verb);
+Action define_report(CLI::App& verb);
+Action define_doctor(CLI::App& verb);
 
 /// --env.
 void add_variables_option(CLI::App& verb, std::map<std::string, std::string>& variables);
+
+/// --trace, and with `for_own_loop` --out.
+void add_record_options(CLI::App& verb, std::map<std::string, std::string>& variables, bool for_own_loop);
 
 /// -n, --hosts and the like, for every verb that starts workers.
 void add_launch_options(CLI::App& verb, cluster::Launch& job);

@@ -31,6 +31,14 @@ fs::path home() {
   return fs::path(*user) / ".local/state/covey";
 }
 
+std::string find_cluster_key() {
+  if (std::string key = key_from(get_variable); !key.empty()) return key;
+  const fs::path path = home() / "key";
+  return key_from([&](const std::string& name) {
+    return name == "COVEY_KEY_FILE" && fs::exists(path) ? std::optional(path.string()) : std::nullopt;
+  });
+}
+
 net::Secret cluster_secret(bool create) {
   const GroupOptions settings = discover_settings(get_variable);
   if (!settings.key.empty()) return {settings.key, settings.tls};
@@ -43,10 +51,7 @@ net::Secret cluster_secret(bool create) {
   if (!fs::exists(path))
     fail("this host has no cluster key: start `covey agent` here, copy the first agent's to ", path.string(),
          ", or set COVEY_KEY");
-  return {key_from([&](const std::string& name) {
-            return name == "COVEY_KEY_FILE" ? std::optional(path.string()) : std::nullopt;
-          }),
-          settings.tls};
+  return {find_cluster_key(), settings.tls};
 }
 
 Client::Client(const std::string& url, net::Secret secret)

@@ -9,7 +9,9 @@ namespace covey::cluster {
 /// COVEY_HOME, or covey in the user's folder for state. It holds the key, the embedded store and the agents' folders.
 std::filesystem::path home();
 
-/// COVEY_KEY, COVEY_KEY_FILE, or the file `key` in home(). With `create`, that file is made if need be.
+/// COVEY_KEY, COVEY_KEY_FILE, or the file `key` in home(); empty if there is none.
+std::string find_cluster_key();
+/// That key, which there must be. With `create`, the file is made if need be.
 net::Secret cluster_secret(bool create);
 
 /// A way into a standing cluster, for its agents and its users alike.

@@ -86,6 +86,13 @@ std::vector<std::string> over_ssh(const std::string& host, const std::string& sc
   return words;
 }
 
+std::vector<std::string> covey_on(const std::string& host, const std::string& verb, double timeout) {
+  if (host.empty()) return {own_executable(), verb};
+  const std::string covey = shell_quote(own_executable());
+  return over_ssh(host, cat("if [ -x ", covey, " ]; then exec ", covey, " ", verb, "; else exec covey ", verb, "; fi"),
+                  timeout);
+}
+
 std::string network_name(const std::string& host) {
   auto words = ssh_command();
   words.insert(words.end(), {"-T", "-G", "--", host});

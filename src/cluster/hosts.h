@@ -24,6 +24,9 @@ std::vector<Placement> place_servers(const std::vector<std::string>& hosts, int 
 /// The words that run a shell `script` on `host`. COVEY_SSH replaces the program and its options.
 std::vector<std::string> over_ssh(const std::string& host, const std::string& script, double timeout);
 
+/// The words that run a verb of Covey's on `host`, which has it at the same path as this one or on its PATH.
+std::vector<std::string> covey_on(const std::string& host, const std::string& verb, double timeout);
+
 /// The name under which other hosts reach `host`, with aliases of the ssh configuration resolved.
 std::string network_name(const std::string& host);
 

@@ -100,7 +100,7 @@ class Launcher {
       net::poll_for(entries, 0.05);
       while (const auto number = signals.next()) on_signal(*number);
       for (int rank = 0; rank < std::ssize(workers_); ++rank) listen_to(rank);
-      if (store_ && !ending_) keep_elastic_job_going();
+      if (store_ && !ending_) keep_elastic_job_going(*store_);
       give_orders();
     }
     console_.clear_progress();
@@ -162,19 +162,14 @@ class Launcher {
   void start(int rank) {
     Worker& worker = workers_[rank];
     const std::string assignment = assignment_for(rank).to_line();
-    const std::string covey = own_executable();
-    const std::string script = cat("if [ -x ", shell_quote(covey), " ]; then exec ", shell_quote(covey),
-                                   " shepherd; else exec covey shepherd; fi");
     Pipe orders;
     Pipe news;
     Pipe complaints;
-    const std::string& host = worker.placement.host;
-    worker.pid = spawn(
-        {.arguments = host.empty() ? std::vector<std::string>{covey, "shepherd"} : over_ssh(host, script, timeout_),
-         .input = orders.read.get(),
-         .output = news.write.get(),
-         .errors = complaints.write.get(),
-         .detached = true});
+    worker.pid = spawn({.arguments = covey_on(worker.placement.host, "shepherd", timeout_),
+                        .input = orders.read.get(),
+                        .output = news.write.get(),
+                        .errors = complaints.write.get(),
+                        .detached = true});
     orders.read.close();
     write_all(orders.write.get(), assignment);
     fcntl(orders.write.get(), F_SETFL, O_NONBLOCK);
@@ -277,11 +272,11 @@ class Launcher {
         worker.restart_at ? "; it starts again" : "");
   }
 
-  void keep_elastic_job_going() {
-    const std::optional<Roster> roster = store_ ? store_->roster() : std::nullopt;
-    if (!roster || !store_) return;
+  void keep_elastic_job_going(LocalStore& store) {
+    const std::optional<Roster> roster = store.roster();
+    if (!roster) return;
     if (std::exchange(may_invite_, false))
-      log("more workers can join with COVEY_JOINS=1 COVEY_STORE=", net::host_name(), ":", store_->port());
+      log("more workers can join with COVEY_JOINS=1 COVEY_STORE=", net::host_name(), ":", store.port());
     for (int rank = 0; rank < std::ssize(workers_); ++rank) {
       Worker& worker = workers_[rank];
       if (roster->over) worker.restart_at.reset();
@@ -294,8 +289,7 @@ class Launcher {
       }
     }
     const auto coming = std::ranges::count_if(ranks(), &Worker::is_to_come);
-    if (roster->over || coming >= job_.min_workers ||
-        std::cmp_greater_equal(store_->living_workers(), job_.min_workers))
+    if (roster->over || coming >= job_.min_workers || std::cmp_greater_equal(store.living_workers(), job_.min_workers))
       too_few_until_ = Deadline(start_timeout_);
     const bool has_finished = roster->over || std::ranges::count(ranks(), 0, &Worker::status) > 0;
     if ((too_few_until_.passed() || (coming == 0 && !has_finished)) && !terminate_at_) terminate_at_ = Deadline(0);

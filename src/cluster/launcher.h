@@ -8,9 +8,9 @@
 namespace covey::cluster {
 
 /// Variables that a launcher passes on to every host.
-inline constexpr std::array kSharedSettings = {"COVEY_TIMEOUT",   "COVEY_START_TIMEOUT", "COVEY_TRANSPORT",
-                                               "COVEY_ALGORITHM", "COVEY_PORTS",         "COVEY_SERVERS",
-                                               "COVEY_TLS"};
+inline constexpr std::array kSharedSettings = {
+    "COVEY_TIMEOUT", "COVEY_START_TIMEOUT", "COVEY_TRANSPORT", "COVEY_ALGORITHM", "COVEY_PORTS",
+    "COVEY_SERVERS", "COVEY_TLS",           "COVEY_OUT",       "COVEY_TRACE",     "COVEY_NCCL"};
 
 struct Launch {
   std::vector<std::string> command;

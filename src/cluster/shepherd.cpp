@@ -11,6 +11,7 @@
 
 #include "base/text.h"
 #include "cluster/process.h"
+#include "cluster/site.h"
 #include "group/discovery.h"
 
 namespace covey::cluster {
@@ -25,6 +26,12 @@ void tell(News news, std::string_view text) {
 
 void signal_descendants(int number) {
   for (const pid_t pid : descendants()) kill(pid, number);
+}
+
+Environment environment_of(const Command& command) {
+  return [&command](const std::string& name) {
+    return command.variables.contains(name) ? command.variables.at(name) : get_variable(name);
+  };
 }
 
 class Shepherd {
@@ -85,6 +92,7 @@ class Shepherd {
     if (command.arguments.empty())
       command.arguments = {own_executable(), "server", "--stay", "--port", command.variables["MASTER_PORT"]};
     divide_cores(command);
+    if (assignment_.pin && assignment_.local_size > 1) choose_gpu(command);
     // The search for the program goes by this process's own PATH.
     if (command.variables.contains("PATH")) setenv("PATH", command.variables["PATH"].c_str(), 1);
     rank_ = spawn(command);
@@ -92,9 +100,7 @@ class Shepherd {
 
   // Bound but not listening: the rank can still take the port, and nobody else is handed it.
   void choose_port(Command& command) {
-    const net::PortRange ports = ports_from([&](const std::string& name) {
-      return command.variables.contains(name) ? command.variables[name] : get_variable(name);
-    });
+    const net::PortRange ports = ports_from(environment_of(command));
     reserved_ = net::Socket::reserve(net::Address::any(), ports);
     if (!reserved_) fail("every port of COVEY_PORTS=", ports.first, "-", ports.last, " is taken");
     command.variables["MASTER_PORT"] = std::to_string(reserved_.local_address().port());
@@ -110,6 +116,11 @@ class Shepherd {
     if (!get_variable("OMP_NUM_THREADS")) {
       command.variables.emplace("OMP_NUM_THREADS", std::to_string(std::max<std::size_t>(1, own.size())));
     }
+  }
+
+  void choose_gpu(Command& command) const {
+    const std::vector<std::string> gpus = visible_gpus(environment_of(command));
+    if (!gpus.empty()) command.variables["CUDA_VISIBLE_DEVICES"] = gpus[assignment_.local_rank % gpus.size()];
   }
 
   void attend() {

@@ -42,13 +42,29 @@ void Site::remember_as_ended(const std::string& job) {
   if (ended_.insert(job).second) std::ofstream(path_ / "ended", std::ios::app) << job << "\n";
 }
 
-Resources resources_here() {
+// A container has a device file for each GPU that it may use, and sees the host's others in /proc.
+std::vector<std::string> visible_gpus(const Environment& environment) {
+  std::vector<std::string> gpus;
+  if (const auto named = environment("CUDA_VISIBLE_DEVICES")) {
+    for (const std::string& name : split(*named, ',')) {
+      if (trim(name).empty() || trim(name).starts_with('-')) break;
+      gpus.emplace_back(trim(name));
+    }
+    return gpus;
+  }
+  if (std::getenv("CUDA_VISIBLE_DEVICES") != nullptr) return gpus;  // Set to nothing, it hides all.
+  constexpr std::string_view kPrefix = "nvidia";
   std::error_code none;
-  auto gpus = std::distance(fs::directory_iterator("/proc/driver/nvidia/gpus", none), fs::directory_iterator());
-  if (const auto visible = get_variable("CUDA_VISIBLE_DEVICES"))
-    gpus = std::min(gpus, std::ssize(split(*visible, ',')));
+  for (const fs::path& path : fs::directory_iterator("/dev", none)) {
+    const std::string name = path.filename();
+    if (name.starts_with(kPrefix) && parse_number<int>(name.substr(kPrefix.size()))) gpus.push_back(cat(gpus.size()));
+  }
+  return gpus;
+}
+
+Resources resources_here() {
   return {static_cast<int>(allowed_cores().size()), static_cast<std::int64_t>(net::available_memory(1) / kMiB),
-          static_cast<int>(gpus)};
+          static_cast<int>(visible_gpus().size())};
 }
 
 }  // namespace covey::cluster

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "base/environment.h"
 #include "cluster/records.h"
 #include "net/fd.h"
 
@@ -26,6 +27,9 @@ class Site {
   std::string id_;
   std::set<std::string> ended_;
 };
+
+/// The GPUs that this process may use, as CUDA_VISIBLE_DEVICES would name them.
+std::vector<std::string> visible_gpus(const Environment& environment = get_variable);
 
 /// All that this host has.
 Resources resources_here();

@@ -5,6 +5,7 @@
 #include "base/digest.h"
 #include "base/environment.h"
 #include "base/text.h"
+#include "cluster/site.h"
 #include "store/cache.h"
 
 namespace covey::cluster {
@@ -70,8 +71,9 @@ Variables variables_of(const Job& job, const Task& task, const Client& client, c
                                                                     : std::max(1, share)));
   variables.emplace("PYTHONUNBUFFERED", "1");
   if (request.each.gpus > 0) {
-    const std::vector<std::string> visible = split(get_variable("CUDA_VISIBLE_DEVICES").value_or(""), ',');
+    const std::vector<std::string> visible = visible_gpus();
     std::vector<std::string> own;
+    own.reserve(task.gpus.size());
     for (const int gpu : task.gpus) own.push_back(gpu < std::ssize(visible) ? visible[gpu] : cat(gpu));
     variables["CUDA_VISIBLE_DEVICES"] = join(own, ",");
   }

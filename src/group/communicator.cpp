@@ -17,7 +17,8 @@ constexpr std::size_t kLocalPartBytes = 64 * kKiB;
 constexpr std::size_t kLocalLanes = 4;
 
 void check(std::string_view call, const Buffer& buffer) {
-  if (buffer.device.type != Device::Type::cpu) fail(call, ": the buffer is on a GPU; only CPU memory is supported");
+  if (buffer.device.type != Device::Type::cpu)
+    fail(call, ": the buffer is on a GPU; collective calls take a copy in the host's memory");
   if (buffer.count > 0 && buffer.data == nullptr) fail(call, ": the buffer is null");
   if (reinterpret_cast<std::uintptr_t>(buffer.data) % size_of(buffer.dtype) != 0) {
     fail(call, ": the buffer is not aligned for ", name_of(buffer.dtype));

@@ -53,6 +53,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void close() const;
 
   [[nodiscard]] net::Engine& engine() const { return *engine_; }
+  [[nodiscard]] const std::shared_ptr<net::Engine>& shared_engine() const { return engine_; }
   [[nodiscard]] std::uint64_t context() const { return context_; }
   [[nodiscard]] int rank() const { return topology_.rank; }
   [[nodiscard]] int size() const { return topology_.size(); }

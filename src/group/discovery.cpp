@@ -45,11 +45,6 @@ std::string without_brackets(std::string_view host) {
   return std::string(host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host);
 }
 
-bool is_on(const Environment& environment, const std::string& name) {
-  constexpr std::array kWords = {"0", "false", "no", "off", "1", "true", "yes", "on"};
-  return parse_choice<std::size_t>(name, trim(environment(name).value_or("0")), kWords) >= kWords.size() / 2;
-}
-
 // Of "n[007-015,020],h2", it is "n007".
 std::string first_slurm_host(std::string_view list) {
   std::string host;
@@ -123,6 +118,11 @@ void set_endpoint(std::string_view endpoint, const std::string& source, GroupOpt
   net::Endpoint parsed = net::parse_endpoint(endpoint, source);
   options.address = std::move(parsed.host);
   options.port = parsed.port;
+}
+
+bool is_on(const Environment& environment, const std::string& name) {
+  constexpr std::array kWords = {"0", "false", "no", "off", "1", "true", "yes", "on"};
+  return parse_choice<std::size_t>(name, trim(environment(name).value_or("0")), kWords) >= kWords.size() / 2;
 }
 
 std::string key_from(const Environment& environment) {

@@ -17,6 +17,8 @@ GroupOptions discover_settings(const Environment& environment);
 
 /// COVEY_KEY, or the content of COVEY_KEY_FILE; empty if neither is set.
 std::string key_from(const Environment& environment);
+/// False if the variable is not set.
+bool is_on(const Environment& environment, const std::string& name);
 net::PortRange ports_from(const Environment& environment);
 
 /// Splits "host:port" or "[v6 address]:port" into `options`. `source` names it in errors.

@@ -5,6 +5,8 @@
 #include "base/elements.h"
 #include "kernels/reduce.h"
 
+#define COVEY_LANES HWY_INLINE
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/codec.cpp"
 #include <hwy/foreach_target.h>  // Compiles the next block once per instruction set.
@@ -18,18 +20,22 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::CappedTag<float, kCacheLine / sizeof(float)>;
 using Bytes = hn::Rebind<std::int8_t, Floats>;
 
+HWY_INLINE hn::Vec<Floats> splat(float value) { return hn::Set(Floats(), value); }
+
+#include "kernels/int8.inc"
+
 float quantise(const float* values, std::size_t count, std::int8_t* to) {
   const Floats tag;
-  auto largest = hn::Set(tag, 1e-30F);  // Keeps the scale's inverse finite.
+  auto largest = hn::Zero(tag);
   auto poison = hn::Zero(tag);
   for (std::size_t i = 0; i < count; i += hn::Lanes(tag)) {
     const auto value = hn::LoadU(tag, values + i);
     largest = hn::Max(largest, hn::Abs(value));
     poison = hn::Add(poison, hn::Sub(value, value));
   }
-  const float scale = hn::ReduceMax(tag, largest) / 127 + hn::ReduceSum(tag, poison);
+  const float scale = scale_for(hn::ReduceMax(tag, largest), hn::ReduceSum(tag, poison));
   for (std::size_t i = 0; i < count; i += hn::Lanes(tag)) {
-    const auto steps = hn::NearestInt(hn::Mul(hn::LoadU(tag, values + i), hn::Set(tag, 1 / scale)));
+    const auto steps = hn::NearestInt(in_steps(hn::LoadU(tag, values + i), scale));
     hn::StoreU(hn::DemoteTo(Bytes(), steps), Bytes(), to + i);
   }
   return scale;
@@ -39,7 +45,7 @@ void restore(const std::int8_t* from, float scale, std::size_t count, float* val
   const Floats tag;
   for (std::size_t i = 0; i < count; i += hn::Lanes(tag)) {
     const auto steps = hn::PromoteTo(hn::RebindToSigned<Floats>(), hn::LoadU(Bytes(), from + i));
-    hn::StoreU(hn::Mul(hn::ConvertTo(tag, steps), hn::Set(tag, scale)), tag, values + i);
+    hn::StoreU(from_steps(hn::ConvertTo(tag, steps), scale), tag, values + i);
   }
 }
 
@@ -52,7 +58,7 @@ namespace covey::kernels {
 HWY_EXPORT(quantise);
 HWY_EXPORT(restore);
 
-constexpr std::size_t kRun = 256;
+constexpr std::size_t kRun = kInt8Run;
 
 // The scales follow the values.
 std::size_t encoded_bytes(Compression form, std::size_t count) {

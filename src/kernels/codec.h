@@ -8,6 +8,8 @@
 /// to NaN.
 namespace covey::kernels {
 
+constexpr std::size_t kInt8Run = 256;
+
 std::size_t encoded_bytes(Compression form, std::size_t count);
 void encode(Compression form, const float* values, std::size_t count, std::byte* to);
 void decode(Compression form, const std::byte* from, std::size_t count, float* values);

@@ -1,11 +1,13 @@
 #include "kernels/update.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 
 #include "base/elements.h"
+#include "kernels/coefficients.h"
 #include "kernels/reduce.h"
+
+#define COVEY_LANES HWY_INLINE
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/update.cpp"
@@ -38,45 +40,30 @@ HWY_INLINE V store(V vector, std::byte* values, std::size_t i) {
   return vector;
 }
 
-// Several workers may apply the same update, so it uses nothing whose bits depend on the machine: no FMA, and no pow().
-template <class V>
-HWY_INLINE V add_product(V left, V right, V to) {
-  return hn::Add(to, hn::Mul(left, right));
-}
+#include "kernels/arithmetic.inc"
 
-template <class V>
-HWY_INLINE V subtract_product(V left, V right, V from) {
-  return hn::Sub(from, hn::Mul(left, right));
-}
-
-double power(double base, std::int64_t exponent) {
-  double result = 1;
-  for (; exponent > 0; exponent /= 2, base *= base) result *= exponent % 2 == 1 ? base : 1;
-  return result;
-}
-
-// values = keep * values + add
-template <class T, class V>
-HWY_INLINE V decay_and_add(std::byte* values, std::size_t i, T keep, V add) {
-  return store(add_product(load<T>(values, i), splat(keep), add), values, i);
-}
-
-// The loop that all rules share. `next(gradient, weight, index)` gives the new weight.
-template <class T, class Next>
-HWY_INLINE void fused_pass(const Rule& rule, const Gradient& gradient, const Weights& weights, Next next) {
+template <Rule::Kind kKind, class T>
+void fused_pass(const Rule& rule, const Gradient& gradient, const Weights& weights) {
   const double scale = rule.maximize ? -gradient.scale : gradient.scale;
-  const auto decay = static_cast<T>(rule.kind == Rule::Kind::adamw ? 0 : rule.weight_decay);
+  const Coefficients<T> with = coefficients_of<T>(rule, weights.step);
   const auto terms = gradient.terms;
   const auto replicas = weights.replicas;
+  const auto state = weights.state;
   std::byte* const own = weights.own;
+  const auto zero = hn::Zero(Tag<T>());
   for (std::size_t i = 0, count = gradient.count; i < count; i += hn::Lanes(Tag<T>())) {
     const auto weight = load<T>(own, i);
-    auto sum = hn::Zero(Tag<T>());
+    auto first = uses<kKind>(with, 0) ? load<T>(state[0], i) : zero;
+    auto second = uses<kKind>(with, 1) ? load<T>(state[1], i) : zero;
+    auto third = uses<kKind>(with, 2) ? load<T>(state[2], i) : zero;
+    auto sum = zero;
     for (const Term& term : terms) {
       sum = add_product(load<T>(term.values, i), splat(static_cast<T>(term.weight * scale)), sum);
     }
-    if (decay != 0) sum = add_product(weight, splat(decay), sum);
-    const auto updated = store(next(sum, weight, i), own, i);
+    const auto updated = store(next_weight<kKind>(with, sum, weight, first, second, third), own, i);
+    if (uses<kKind>(with, 0)) store(first, state[0], i);
+    if (uses<kKind>(with, 1)) store(second, state[1], i);
+    if (uses<kKind>(with, 2)) store(third, state[2], i);
     // Streaming spares the read that an ordinary store to another worker's memory would need first.
     for (std::byte* replica : replicas) hn::Stream(updated, Tag<T>(), reinterpret_cast<T*>(replica) + i);
   }
@@ -84,84 +71,13 @@ HWY_INLINE void fused_pass(const Rule& rule, const Gradient& gradient, const Wei
 }
 
 template <class T>
-void sgd(const Rule& rule, const Gradient& gradient, const Weights& weights) {
-  const bool first = weights.step == 1;
-  const auto lr = static_cast<T>(rule.lr);
-  const auto momentum = static_cast<T>(rule.momentum);
-  const auto take = static_cast<T>(first ? 1 : 1 - rule.dampening);
-  const bool nesterov = rule.nesterov;
-  std::byte* const velocity = weights.state[0];
-  fused_pass<T>(rule, gradient, weights, [=](auto g, auto weight, std::size_t i) HWY_ATTR {
-    if (momentum != 0) {
-      const auto moving = decay_and_add(velocity, i, momentum, hn::Mul(g, splat(take)));
-      g = nesterov ? add_product(moving, splat(momentum), g) : moving;
-    }
-    return subtract_product(g, splat(lr), weight);
-  });
-}
-
-template <class T>
-void adam(const Rule& rule, const Gradient& gradient, const Weights& weights) {
-  const double correction = std::sqrt(1 - power(rule.beta2, weights.step));
-  const auto rate = static_cast<T>(rule.lr * correction / (1 - power(rule.beta1, weights.step)));
-  const auto eps = static_cast<T>(rule.eps * correction);
-  const auto shrink = static_cast<T>(rule.kind == Rule::Kind::adamw ? 1 - rule.lr * rule.weight_decay : 1);
-  const auto beta1 = static_cast<T>(rule.beta1);
-  const auto beta2 = static_cast<T>(rule.beta2);
-  const auto take1 = static_cast<T>(1 - rule.beta1);
-  const auto take2 = static_cast<T>(1 - rule.beta2);
-  const bool amsgrad = rule.amsgrad;
-  const auto state = weights.state;
-  fused_pass<T>(rule, gradient, weights, [=](auto g, auto weight, std::size_t i) HWY_ATTR {
-    const auto mean = decay_and_add(state[0], i, beta1, hn::Mul(g, splat(take1)));
-    auto square = decay_and_add(state[1], i, beta2, hn::Mul(hn::Mul(g, splat(take2)), g));
-    if (amsgrad) square = store(hn::Max(square, load<T>(state[2], i)), state[2], i);
-    const auto direction = hn::Div(mean, hn::Add(hn::Sqrt(square), splat(eps)));
-    return subtract_product(direction, splat(rate), hn::Mul(weight, splat(shrink)));
-  });
-}
-
-template <class T>
-void adagrad(const Rule& rule, const Gradient& gradient, const Weights& weights) {
-  const auto rate = static_cast<T>(rule.lr / (1 + static_cast<double>(weights.step - 1) * rule.lr_decay));
-  const auto initial = static_cast<T>(weights.step == 1 ? rule.initial_accumulator_value : 0);
-  const auto eps = static_cast<T>(rule.eps);
-  std::byte* const squares = weights.state[0];
-  fused_pass<T>(rule, gradient, weights, [=](auto g, auto weight, std::size_t i) HWY_ATTR {
-    const auto sum = decay_and_add(squares, i, T{1}, add_product(g, g, splat(initial)));
-    return subtract_product(hn::Div(g, hn::Add(hn::Sqrt(sum), splat(eps))), splat(rate), weight);
-  });
-}
-
-template <class T>
-void rmsprop(const Rule& rule, const Gradient& gradient, const Weights& weights) {
-  const auto lr = static_cast<T>(rule.lr);
-  const auto alpha = static_cast<T>(rule.alpha);
-  const auto take = static_cast<T>(1 - rule.alpha);
-  const auto eps = static_cast<T>(rule.eps);
-  const auto momentum = static_cast<T>(rule.momentum);
-  const bool centered = rule.centered;
-  const auto state = weights.state;
-  fused_pass<T>(rule, gradient, weights, [=](auto g, auto weight, std::size_t i) HWY_ATTR {
-    auto square = decay_and_add(state[0], i, alpha, hn::Mul(hn::Mul(g, splat(take)), g));
-    if (centered) {
-      const auto mean = decay_and_add(state[2], i, alpha, hn::Mul(g, splat(take)));
-      square = subtract_product(mean, mean, square);
-    }
-    auto direction = hn::Div(g, hn::Add(hn::Sqrt(square), splat(eps)));
-    if (momentum != 0) direction = decay_and_add(state[1], i, momentum, direction);
-    return subtract_product(direction, splat(lr), weight);
-  });
-}
-
-template <class T>
 void update_as(const Rule& rule, const Gradient& gradient, const Weights& weights) {
   switch (rule.kind) {
-    case Rule::Kind::sgd: return sgd<T>(rule, gradient, weights);
+    case Rule::Kind::sgd: return fused_pass<Rule::Kind::sgd, T>(rule, gradient, weights);
     case Rule::Kind::adam:
-    case Rule::Kind::adamw: return adam<T>(rule, gradient, weights);
-    case Rule::Kind::adagrad: return adagrad<T>(rule, gradient, weights);
-    case Rule::Kind::rmsprop: return rmsprop<T>(rule, gradient, weights);
+    case Rule::Kind::adamw: return fused_pass<Rule::Kind::adam, T>(rule, gradient, weights);
+    case Rule::Kind::adagrad: return fused_pass<Rule::Kind::adagrad, T>(rule, gradient, weights);
+    case Rule::Kind::rmsprop: return fused_pass<Rule::Kind::rmsprop, T>(rule, gradient, weights);
     case Rule::Kind::none: return;
   }
 }

@@ -19,7 +19,8 @@ enum class Notice : std::uint8_t {
   read,     ///< Region, offset, length.
   bytes,    ///< The answer to `read`; empty if the range does not exist.
   release,  ///< The sender will read this region no more.
-  memory    ///< Comes with a descriptor of shared memory.
+  memory,   ///< Comes with a descriptor of shared memory.
+  note      ///< For the record of a run.
 };
 
 constexpr std::size_t kMaxNoticeBytes = kMiB;

@@ -125,6 +125,7 @@ void Engine::wait_locked(Lock& lock, const Operation& operation) {
     interruption = std::current_exception();
   }
   seconds_waited_ += seconds_since(began);
+  meter.add_wait(Meter::call, began, [&] { return describe(operation.call); });
   control_.set_inside_call(--waiters_ > 0);
   hand_to_progress_thread();
   if (interruption) std::rethrow_exception(interruption);
@@ -280,6 +281,7 @@ void Engine::log_stall(const Operation& operation, double seconds) {
 }
 
 void Engine::on_notice(int peer, Notice notice, std::string_view payload, Fd descriptor) {
+  if (notice == Notice::note) return deliver_note(payload);
   if (notice != Notice::goodbye && notice != Notice::abort) {
     return regions_.on_notice(peer, notice, payload, std::move(descriptor));
   }
@@ -292,6 +294,28 @@ void Engine::on_notice(int peer, Notice notice, std::string_view payload, Fd des
     fail_all(kind, std::string(payload.substr(payload.empty() ? 0 : 1)), false);
     peers_[peer].gone_at = Clock::now();
   }
+}
+
+void Engine::send_note(std::string_view note) {
+  if (note.size() > kMaxNoticeBytes) return;
+  rank_ == 0 ? deliver_note(note) : control_.send(0, Notice::note, note);
+}
+
+void Engine::deliver_note(std::string_view note) {
+  const Lock lock(mutex_);
+  if (note_reader_) note_reader_->hear(note);
+}
+
+void Engine::read_notes(std::shared_ptr<NoteReader> reader) {
+  const Lock lock(mutex_);
+  note_reader_.swap(reader);
+}
+
+Traffic Engine::take_traffic() {
+  const Lock lock(mutex_);
+  for (int peer = 0; peer < std::ssize(names_); ++peer)
+    meter.add_bytes(names_[rank_], names_[peer], router_.take_bytes_sent(peer));
+  return meter.take_traffic();
 }
 
 void Engine::abort(const std::string& reason) {
@@ -358,11 +382,17 @@ void Engine::close() {
     }
   }
   control_.stop();
+  if (note_reader_) note_reader_->settle(orderly ? "" : failure());
 }
 
 bool Engine::usable() {
   const Lock lock(mutex_);
   return !failure_;
+}
+
+std::string Engine::failure() {
+  const Lock lock(mutex_);
+  return failure_.value_or(Failure{}).reason;
 }
 
 double Engine::seconds_waited() {

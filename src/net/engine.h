@@ -7,6 +7,7 @@
 
 #include "net/control.h"
 #include "net/mesh.h"
+#include "net/meter.h"
 #include "net/regions.h"
 #include "net/router.h"
 
@@ -40,6 +41,16 @@ class Engine {
     virtual void close(Ending ending) = 0;
   };
 
+  /// Takes the notes that ranks send to rank 0.
+  class NoteReader {
+   public:
+    virtual ~NoteReader() = default;
+    /// It must not wait, since heartbeats share its thread.
+    virtual void hear(std::string_view note) = 0;
+    /// The process may end once this returns. `failure` is empty if there was none.
+    virtual void settle(const std::string& failure) = 0;
+  };
+
   Engine(Mesh mesh, Settings settings);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -63,7 +74,15 @@ class Engine {
   void fail_through_peer(const std::string& reason);
   void heed_interrupt();
 
+  /// It never waits, and a note that cannot be delivered is dropped.
+  void send_note(std::string_view note);
+  void read_notes(std::shared_ptr<NoteReader> reader);
+  /// The meter's, with this rank's own frames.
+  Traffic take_traffic();
+
   [[nodiscard]] bool usable();
+  /// Empty while it is usable.
+  [[nodiscard]] std::string failure();
   [[nodiscard]] bool is_inside_call() const { return control_.inside_call(); }
   [[nodiscard]] const Settings& settings() const { return settings_; }
   /// A numeric address that leads to that rank's host.
@@ -79,6 +98,7 @@ class Engine {
   [[nodiscard]] bool is_forked_copy() const;
 
   std::unique_ptr<Extension> extension;
+  Meter meter;
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -103,6 +123,7 @@ class Engine {
   void check_peers();
   void check_interrupt(Lock& lock);
   void check_for_region_wait(int peer);
+  void deliver_note(std::string_view note);
   void log_stall(const Operation& operation, double seconds);
   void on_notice(int peer, Notice notice, std::string_view payload, Fd descriptor);
   void fail_all(Failure::Kind kind, const std::string& reason, bool tell_peers = true);
@@ -124,6 +145,7 @@ class Engine {
   std::condition_variable poll_ended_;
   std::vector<PeerState> peers_;
   std::optional<Failure> failure_;
+  std::shared_ptr<NoteReader> note_reader_;
   std::vector<pollfd> entries_;
   Deadline next_probe_{0};
   int waiters_ = 0;

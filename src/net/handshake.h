@@ -10,7 +10,7 @@
 /// Both ends of every connection prove that they hold the job's key, without sending it.
 namespace covey::net {
 
-constexpr std::uint32_t kWireVersion = 1;
+constexpr std::uint32_t kWireVersion = 2;
 
 enum class Purpose : std::uint32_t { rendezvous, control, data, server, store };
 

@@ -9,9 +9,10 @@ namespace covey::net {
 Regions::Regions(Control& control, int rank, std::function<void(int)> check)
     : control_(control), rank_(rank), check_(std::move(check)) {}
 
-void Regions::expose(std::uint64_t id, std::shared_ptr<Memory> memory, const std::vector<int>& readers) {
+void Regions::expose(std::uint64_t id, std::shared_ptr<Memory> memory, const std::vector<int>& readers,
+                     Refresh refresh) {
   const std::scoped_lock lock(mutex_);
-  regions_[id] = {std::move(memory), {readers.begin(), readers.end()}};
+  regions_[id] = {std::move(memory), {readers.begin(), readers.end()}, std::move(refresh)};
 }
 
 void Regions::release(std::uint64_t id) {
@@ -73,9 +74,11 @@ void Regions::answer(int peer, std::string_view request) {
   const auto offset = reader.get<std::uint64_t>();
   const auto length = reader.get<std::uint64_t>();
   std::string_view bytes;
-  if (found != regions_.end()) {
-    const Memory& memory = *found->second.memory;
-    if (offset <= memory.size() && length <= memory.size() - offset) bytes = as_text({memory.data() + offset, length});
+  const Region* const region = found != regions_.end() ? &found->second : nullptr;
+  if (region != nullptr && offset <= region->memory->size() && length <= region->memory->size() - offset) {
+    const std::span range(region->memory->data() + offset, length);
+    if (region->refresh) region->refresh(offset, range);
+    bytes = as_text(range);
   }
   control_.send(peer, Notice::bytes, bytes);
 }

@@ -13,11 +13,14 @@ namespace covey::net {
 /// Memory that peers use without its holder's help: read through the control thread, or attached on the same host.
 class Regions {
  public:
+  /// Brings a range up to date before it is read, where the memory is only a copy. Any thread may call it.
+  using Refresh = std::function<void(std::size_t offset, std::span<std::byte> range)>;
+
   /// `check(peer)` is called during every wait, and throws once waiting for that peer is in vain.
   Regions(Control& control, int rank, std::function<void(int)> check);
 
   /// Lets `readers`, this rank among them, read `memory` until each has released `id`.
-  void expose(std::uint64_t id, std::shared_ptr<Memory> memory, const std::vector<int>& readers);
+  void expose(std::uint64_t id, std::shared_ptr<Memory> memory, const std::vector<int>& readers, Refresh refresh = {});
   void release(std::uint64_t id);
   void read(int peer, std::uint64_t id, std::size_t offset, std::span<std::byte> into);
   [[nodiscard]] bool may_be_read_by(int peer);
@@ -34,6 +37,7 @@ class Regions {
   struct Region {
     std::shared_ptr<Memory> memory;
     std::set<int> readers;
+    Refresh refresh;
   };
 
   void answer(int peer, std::string_view request);

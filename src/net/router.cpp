@@ -54,6 +54,7 @@ void Router::send(int peer, const Transfer& transfer) {
   header.tag = transfer.tag;
   header.bytes = transfer.bytes;
   Peer& target = peers_[peer];
+  target.bytes_sent += sizeof header + header.bytes;
   if (target.outgoing.empty() && target.link->write(header, transfer.data)) {
     finished_.push_back(transfer);
   } else {
@@ -78,6 +79,7 @@ void Router::put(int peer, std::uint64_t window, std::size_t offset, std::span<c
                              .context = window,
                              .tag = offset + at,
                              .bytes = std::min(kMaxPayload, bytes.size() - at)};
+    peers_[peer].bytes_sent += sizeof header + header.bytes;
     peers_[peer].outgoing.push_back({.header = header, .transfer = {.data = const_cast<std::byte*>(&bytes[at])}});
   }
 }

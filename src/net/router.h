@@ -3,6 +3,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "net/link.h"
@@ -75,6 +76,7 @@ class Router {
   /// Unlike the result of pump(), this does not count probes as progress.
   [[nodiscard]] std::uint64_t transfers_finished() const { return transfers_finished_; }
   [[nodiscard]] const std::vector<std::shared_ptr<Operation>>& operations() const { return operations_; }
+  std::size_t take_bytes_sent(int peer) { return std::exchange(peers_[peer].bytes_sent, 0); }
   [[nodiscard]] bool waits_for(int peer) const;
   [[nodiscard]] const Link* link(int peer) const { return peers_[peer].link.get(); }
 
@@ -101,6 +103,7 @@ class Router {
     std::deque<Early> early;
     std::optional<Landing> landing;
     bool unclaimed_head = false;
+    std::size_t bytes_sent = 0;
   };
 
   [[nodiscard]] bool wants_to_read(const Peer& peer, bool drain) const;

@@ -10,18 +10,14 @@
 namespace covey {
 namespace {
 
-std::string rounded(double value) { return cat(std::fixed, std::setprecision(value < 100 ? 1 : 0), value); }
+std::string rounded(double value) { return fixed(value, value < 100 ? 1 : 0); }
 
-std::string amount(double bytes) {
-  return bytes >= 1e9   ? rounded(bytes / 1e9) + " GB"
-         : bytes >= 1e6 ? rounded(bytes / 1e6) + " MB"
-                        : rounded(bytes / 1e3) + " kB";
-}
+using plan::amount;
 
 std::string setting(const PlanSummary& summary) {
   const std::string workers = cat(summary.workers, summary.workers == 1 ? " worker" : " workers");
   if (summary.link_rate == 0) return workers + (summary.seconds > 0 && summary.workers > 1 ? " on one host" : "");
-  return cat(workers, " at ", rounded(summary.link_rate * 8 / 1e6), " Mbit/s with ", plan::milliseconds(summary.delay),
+  return cat(workers, " at ", plan::link_rate(summary.link_rate), " with ", plan::milliseconds(summary.delay),
              " of delay");
 }
 
@@ -65,6 +61,14 @@ std::string PlanSummary::table() const {
   }
   return text;
 }
+
+std::string plan::amount(double bytes) {
+  return bytes >= 1e9   ? rounded(bytes / 1e9) + " GB"
+         : bytes >= 1e6 ? rounded(bytes / 1e6) + " MB"
+                        : rounded(bytes / 1e3) + " kB";
+}
+
+std::string plan::link_rate(double bytes) { return rounded(bytes * 8 / 1e6) + " Mbit/s"; }
 
 std::string plan::milliseconds(double seconds) { return rounded(seconds * 1e3) + " ms"; }
 

@@ -38,14 +38,21 @@ auto forward(Result (Strategy::*method)(Arguments...) const) {
   return [method](const Engine& engine, Arguments... arguments) { return (*engine.strategy.*method)(arguments...); };
 }
 
-// The array keeps the memory alive, so a model outlives its optimizer.
-nb::ndarray<nb::numpy, std::uint8_t, nb::ndim<1>> arena_bytes(const Engine& engine, std::size_t parameter,
-                                                              bool gradient) {
-  using Shared = std::shared_ptr<net::Memory>;
+// The array keeps the memory alive, so a model outlives its optimizer. `gpu` is its number, or negative for none.
+template <class... Framework>
+nb::ndarray<Framework..., std::uint8_t, nb::ndim<1>> arena_bytes(const Engine& engine, std::size_t parameter,
+                                                                 bool gradient, int gpu) {
+  using Shared = std::shared_ptr<std::byte>;
   const Arena& arena = engine.strategy->arena();
-  const Shared& memory = arena.memory(gradient ? Arena::gradients : Arena::weights);
+  const Shared memory = engine.strategy->memory(gradient ? Arena::gradients : Arena::weights);
   const nb::capsule owner(new Shared(memory), [](void* held) noexcept { delete static_cast<Shared*>(held); });
-  return {memory->data() + arena.offsets().at(parameter), {arena.parameter(parameter).bytes()}, owner};
+  return {memory.get() + arena.offsets().at(parameter),
+          {arena.parameter(parameter).bytes()},
+          owner,
+          {},
+          nb::dtype<std::uint8_t>(),
+          gpu < 0 ? nb::device::cpu::value : nb::device::cuda::value,
+          std::max(gpu, 0)};
 }
 
 // `settings` is a parameter group of torch.optim, with its betas taken apart.
@@ -70,6 +77,8 @@ void bind_values(nb::module_& module) {
   module.def("rule", &make_rule);
   nb::class_<TrainingOptions>(module, "TrainingOptions")
       .def("set", &set_setting)
+      .def_rw("out", &TrainingOptions::out)
+      .def_rw("trace", &TrainingOptions::trace)
       .def_prop_ro("is_synchronous", &is_synchronous)
       .def_prop_ro("is_federated",
                    [](const TrainingOptions& options) { return preset_of(options) == Preset::federated; });
@@ -116,7 +125,11 @@ void bind_sampler(nb::module_& module) {
 
 void bind_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
-      .def("arena_bytes", &arena_bytes)
+      .def("arena_bytes", &arena_bytes<nb::numpy>, nb::arg("parameter"), nb::arg("gradient"), nb::arg("gpu") = -1)
+      .def("arena_dlpack", &arena_bytes<>)
+      .def("is_on_gpu", forward(&Strategy::is_on_gpu))
+      .def("use_stream",
+           [](const Engine& engine, std::uintptr_t stream) { engine.strategy->use_stream(bytes_at(stream)); })
       .def("gradient_ready", forward(&Strategy::gradient_ready))
       .def("gradient_changed", forward(&Strategy::gradient_changed))
       .def("gradient_dropped", forward(&Strategy::gradient_dropped))
@@ -141,6 +154,7 @@ void bind_engine(nb::module_& module) {
       .def("set_samples", forward(&Strategy::set_samples), WithoutGil())
       .def("set_batch", forward(&Strategy::set_batch), nb::arg("rows"), nb::arg("total"), nb::arg("sampler").none())
       .def("set_loss", forward(&Strategy::set_loss))
+      .def("log", forward(&Strategy::add_value))
       .def("set_rules", forward(&Strategy::set_rules))
       .def("pass_weight", forward(&Strategy::pass_weight))
       .def("request_stop", forward(&Strategy::request_stop))
@@ -204,20 +218,19 @@ void bind_engine(nb::module_& module) {
       "engine",
       [](const Group& group, Tensors parameters, Tensors buffers, const TrainingOptions& options,
          bool has_local_batch_norm, bool overlap_forward, std::vector<LayerDescription> layers, std::size_t threads,
-         std::uint64_t seed, bool has_own_optimizer, bool can_redo_steps) {
+         std::uint64_t seed, bool has_own_optimizer, bool can_redo_steps, int gpu, std::uintptr_t stream) {
         return Engine{make_strategy(group,
-                                    {std::move(parameters),
-                                     std::move(buffers),
-                                     has_local_batch_norm,
-                                     overlap_forward,
-                                     std::move(layers),
-                                     threads,
-                                     seed,
-                                     has_own_optimizer,
-                                     {},
-                                     {},
-                                     false,
-                                     can_redo_steps},
+                                    {.parameters = std::move(parameters),
+                                     .buffers = std::move(buffers),
+                                     .has_local_batch_norm = has_local_batch_norm,
+                                     .overlap_forward = overlap_forward,
+                                     .layers = std::move(layers),
+                                     .threads = threads,
+                                     .seed = seed,
+                                     .has_own_optimizer = has_own_optimizer,
+                                     .can_redo_steps = can_redo_steps,
+                                     .device = {gpu < 0 ? Device::Type::cpu : Device::Type::cuda, gpu},
+                                     .stream = bytes_at(stream)},
                                     options)};
       },
       WithoutGil());

@@ -96,10 +96,11 @@ void Client::set_tick(std::function<void()> tick) {
   tick_ = std::move(tick);
 }
 
-void Client::wait(const std::function<bool()>& done, std::string_view during) {
-  while (true) {
+void Client::wait(const std::function<bool()>& done, std::string_view during, net::Meter::Cause cause) {
+  for (const auto began = Clock::now();;) {
     auto held = lock();
-    if (changed_.wait_for(held, Seconds(kTickSeconds), [&] { return failure_ || done(); }) && !failure_) return;
+    if (changed_.wait_for(held, Seconds(kTickSeconds), [&] { return failure_ || done(); }) && !failure_)
+      return engine_.meter.add_wait(cause, began, [&] { return during; });
     held.unlock();
     try {
       engine_.heed_interrupt();
@@ -146,6 +147,7 @@ void Client::close(bool orderly) {
 
 void Client::run() {
   std::vector<net::Channel*> channels;
+  channels.reserve(peers_.size());
   for (Peer& peer : peers_) channels.push_back(&peer.channel);
   try {
     for (Deadline next_tick(0);;) {
@@ -189,6 +191,7 @@ bool Client::send_one(Peer& peer) {
       --unfinished_[lane];
     }
     held.unlock();
+    engine_.meter.add_bytes(engine_.name(engine_.rank()), peer.name, sizeof message.head + message.text().size());
     peer.channel.send(std::move(message));
     return true;
   }
@@ -202,6 +205,7 @@ void Client::listen_to(Peer& peer) {
     try {
       message = peer.channel.receive();
       if (!message) break;
+      engine_.meter.add_bytes(peer.name, engine_.name(engine_.rank()), sizeof message->head + message->text().size());
       if (kind_of(*message) == Kind::answer) on_answer(peer, *message);
     } catch (const Error& error) {
       fail(peer.name, " sent ", error.what());

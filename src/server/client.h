@@ -53,7 +53,7 @@ class Client {
   void set_tick(std::function<void()> tick);
 
   /// Call these without the lock.
-  void wait(const std::function<bool()>& done, std::string_view during);
+  void wait(const std::function<bool()>& done, std::string_view during, net::Meter::Cause cause = net::Meter::server);
   void drain(Lane lane, std::string_view during);
   /// Throws after a failure.
   void check(std::string_view during);

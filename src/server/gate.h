@@ -46,7 +46,7 @@ class Gate {
   explicit Gate(const Spec& spec) : waiting_(spec.waiting), seats_(spec.seats) {}
   virtual ~Gate() = default;
 
-  void on(int seat, Signal signal, std::int64_t number, double now);
+  void on(int index, Signal signal, std::int64_t number, double now);
   /// No client is sampled from now on.
   void stop() { stopped_ = true; }
   std::vector<Verdict> decide(double now);

@@ -122,7 +122,7 @@ void Remote::ask(Signal signal, std::int64_t number, std::function<void(const Ve
 Verdict Remote::ask(Signal signal, std::int64_t number) {
   std::optional<Verdict> result;
   ask(signal, number, [&](const Verdict& verdict) { result = verdict; });
-  client_->wait([&] { return result.has_value(); }, "a wait for the other workers");
+  client_->wait([&] { return result.has_value(); }, "a wait for the other workers", net::Meter::gate);
   return result.value_or(Verdict{});
 }
 

@@ -24,7 +24,7 @@ class Rounds {
   Rounds(const Spec& spec, const Chunks& chunks, int server, Answer answer);
 
   Terms& terms(int seat) { return seats_[seat].terms; }
-  void push(int seat, Message request);
+  void push(int index, Message request);
   /// Any of `apply`, `pull` and `store`.
   Message serve(int seat, const Message& request);
   /// Rounds wait for it no longer. What it has pushed still counts.
@@ -52,7 +52,7 @@ class Rounds {
 
   [[nodiscard]] bool awaits(const Round& round, int seat) const;
   void close_if_complete(std::size_t chunk);
-  void close(std::size_t chunk, const Round& round);
+  void close(std::size_t index, const Round& round);
   [[nodiscard]] Sum add_up(const Chunk& chunk, const Round& round) const;
   [[nodiscard]] kernels::Gradient gradient_of(const Chunk& chunk, const Sum& sum) const;
   void update(std::size_t chunk, int seat, const kernels::Gradient& gradient);

@@ -12,7 +12,7 @@ class Shard {
   Shard(const Chunks& chunks, int server);
 
   /// A gradient with no terms is all zeros.
-  void update(std::size_t chunk, const Rule& rule, kernels::Gradient gradient);
+  void update(std::size_t index, const Rule& rule, kernels::Gradient gradient);
   /// What has changed since that version.
   [[nodiscard]] Message changes(std::size_t chunk, std::int64_t version) const;
   [[nodiscard]] Message read(std::size_t chunk, std::uint16_t slot) const;

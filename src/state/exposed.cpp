@@ -4,9 +4,13 @@
 
 namespace covey {
 
-Exposed::Exposed(std::shared_ptr<Communicator> communicator, std::uint64_t id, std::size_t bytes)
-    : communicator_(std::move(communicator)), id_(id), memory_(net::Memory::make_private(bytes)) {
-  communicator_->engine().regions().expose(id_, memory_, communicator_->members());
+Exposed::Exposed(std::shared_ptr<Communicator> communicator, std::uint64_t id, std::size_t bytes,
+                 net::Regions::Refresh refresh)
+    : communicator_(std::move(communicator)),
+      id_(id),
+      memory_(net::Memory::make_private(bytes)),
+      refresh_(std::move(refresh)) {
+  communicator_->engine().regions().expose(id_, memory_, communicator_->members(), refresh_);
 }
 
 Exposed::~Exposed() {
@@ -15,6 +19,7 @@ Exposed::~Exposed() {
 
 void Exposed::read(int rank, std::size_t offset, std::span<std::byte> into) const {
   if (rank == communicator_->rank()) {
+    if (refresh_) refresh_(offset, {data() + offset, into.size()});
     std::copy_n(data() + offset, into.size(), into.begin());
   } else {
     communicator_->engine().regions().read(communicator_->job_rank(rank), id_, offset, into);

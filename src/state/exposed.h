@@ -8,7 +8,8 @@ namespace covey {
 /// Memory of which every rank of a group has its own, and which any can read without its holder's help.
 class Exposed {
  public:
-  Exposed(std::shared_ptr<Communicator> communicator, std::uint64_t id, std::size_t bytes);
+  Exposed(std::shared_ptr<Communicator> communicator, std::uint64_t id, std::size_t bytes,
+          net::Regions::Refresh refresh = {});
   Exposed(const Exposed&) = delete;
   Exposed& operator=(const Exposed&) = delete;
   ~Exposed();
@@ -24,6 +25,7 @@ class Exposed {
   std::shared_ptr<Communicator> communicator_;
   std::uint64_t id_;
   std::shared_ptr<net::Memory> memory_;
+  net::Regions::Refresh refresh_;
 };
 
 }  // namespace covey

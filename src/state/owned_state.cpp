@@ -8,12 +8,12 @@
 namespace covey {
 
 OwnedState::OwnedState(std::shared_ptr<Communicator> communicator, std::uint64_t id, const Arena& arena,
-                       const Pieces& pieces)
+                       const Pieces& pieces, net::Regions::Refresh refresh)
     : OptimizerState(arena),
       rank_(communicator->rank()),
       updates_(arena.size()),
       pieces_(pieces),
-      memory_(std::move(communicator), id, kStateSlots * slot_stride(pieces.state_bytes[rank_])) {}
+      memory_(std::move(communicator), id, kStateSlots * slot_stride(pieces.state_bytes[rank_]), std::move(refresh)) {}
 
 std::size_t OwnedState::place(const Piece& piece, std::size_t slot) const {
   return slot * slot_stride(pieces_.state_bytes[piece.owner]) + piece.state_offset;

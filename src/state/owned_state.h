@@ -9,7 +9,8 @@ namespace covey {
 /// The optimizer's state for the pieces that this rank owns.
 class OwnedState final : public OptimizerState {
  public:
-  OwnedState(std::shared_ptr<Communicator> communicator, std::uint64_t id, const Arena& arena, const Pieces& pieces);
+  OwnedState(std::shared_ptr<Communicator> communicator, std::uint64_t id, const Arena& arena, const Pieces& pieces,
+             net::Regions::Refresh refresh = {});
 
   [[nodiscard]] std::array<std::byte*, kStateSlots> of(const Piece& piece) const;
 

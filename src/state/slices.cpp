@@ -19,10 +19,10 @@ std::size_t run_bytes(std::size_t row_bytes) {
 
 }  // namespace
 
-SliceMap deal_slices(std::size_t bytes, std::span<const double> shares) {
+SliceMap deal_slices(std::size_t bytes, std::span<const double> shares, std::size_t slice_bytes) {
   constexpr std::size_t kSlicesPerWorker = 16;
   const std::size_t even = round_up(bytes / (kSlicesPerWorker * shares.size()), kCacheLine);
-  SliceMap map{.slice_bytes = std::clamp(even, kCacheLine, kMaxSliceBytes)};
+  SliceMap map{.slice_bytes = slice_bytes > 0 ? slice_bytes : std::clamp(even, kCacheLine, kMaxSliceBytes)};
   // The next slice goes to whoever is furthest behind its share.
   std::vector<double> due(shares.size());
   for (std::size_t offset = 0; offset < bytes; offset += map.slice_bytes) {
@@ -34,12 +34,13 @@ SliceMap deal_slices(std::size_t bytes, std::span<const double> shares) {
   return map;
 }
 
-Pieces::Pieces(const Arena& arena, std::vector<Holding> by_parameter, std::span<const double> shares)
+Pieces::Pieces(const Arena& arena, std::vector<Holding> by_parameter, std::span<const double> shares,
+               std::size_t slice_bytes)
     : holdings(std::move(by_parameter)),
       of_parameter(arena.size()),
       owned_bytes(shares.size()),
       state_bytes(shares.size()) {
-  const SliceMap map = deal_slices(arena.bytes(), shares);
+  const SliceMap map = deal_slices(arena.bytes(), shares, slice_bytes);
   for (std::size_t index = 0; index < arena.size(); ++index) {
     const DType dtype = arena.parameter(index).dtype;
     const Holding& holding = holdings[index];

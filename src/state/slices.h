@@ -18,7 +18,8 @@ struct SliceMap {
 };
 
 /// Deals slices in stripes, so that every link has work throughout a backward pass, and in proportion to `shares`.
-SliceMap deal_slices(std::size_t bytes, std::span<const double> shares);
+/// `slice_bytes` is whole cache lines, or 0 for what suits a CPU.
+SliceMap deal_slices(std::size_t bytes, std::span<const double> shares, std::size_t slice_bytes = 0);
 
 /// What one owner updates in one go. Offsets and lengths are in bytes and are whole cache lines.
 struct Piece {
@@ -58,7 +59,8 @@ struct Holding {
 
 /// Every rank computes the same pieces, so each knows where any other keeps what.
 struct Pieces {
-  Pieces(const Arena& arena, std::vector<Holding> by_parameter, std::span<const double> shares);
+  Pieces(const Arena& arena, std::vector<Holding> by_parameter, std::span<const double> shares,
+         std::size_t slice_bytes = 0);
 
   /// A rank's pieces of a parameter that is not sliced lie end to end from this one on.
   [[nodiscard]] Piece first_of(std::size_t parameter, int rank) const;

@@ -32,6 +32,16 @@ std::size_t Tensor::count() const {
 
 std::string Tensor::type() const { return cat(name_of(dtype), " [", join(shape), "]"); }
 
+void move_tensors(std::span<Tensor> tensors, std::span<const std::span<std::byte>> places) {
+  if (places.size() != tensors.size()) fail("the model had ", tensors.size(), " buffers and now has ", places.size());
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    Tensor& tensor = tensors[index];
+    if (places[index].size() != tensor.bytes())
+      fail("buffer ", tensor.name, " was ", tensor.type(), " and has changed size");
+    tensor.data = places[index].data();
+  }
+}
+
 void copy_to_row_major(const Tensor& tensor, std::byte* to) {
   for_each_run(tensor, [&](std::size_t flat, std::size_t place, std::size_t length) {
     std::memcpy(to + flat, tensor.data + place, length);

@@ -23,6 +23,9 @@ struct Tensor {
   [[nodiscard]] std::string type() const;
 };
 
+/// For a model's buffers, which the framework may have put elsewhere.
+void move_tensors(std::span<Tensor> tensors, std::span<const std::span<std::byte>> places);
+
 /// Files hold elements in row-major order, whatever their order in memory.
 void copy_to_row_major(const Tensor& tensor, std::byte* to);
 void copy_from_row_major(const std::byte* from, const Tensor& tensor);

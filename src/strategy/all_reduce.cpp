@@ -19,6 +19,13 @@ constexpr std::int64_t kStepsBetweenHashes = 256;
 
 bool is_active(const Report& report) { return report.intent != Intent::finish; }
 
+std::unique_ptr<Owners> make_owners(Worker& worker, const LocalGradients& gradients, const ModelDescription& model,
+                                    const TrainingOptions& options) {
+  if (worker.is_resident) return make_gpu_owners(worker, options.compression);
+  if (has_plan(options) || !is_synchronous(options)) return make_peer_owners(worker, model.overlap_forward);
+  return make_server_owners(worker, gradients, model, options);
+}
+
 }  // namespace
 
 AllReduce::AllReduce(const Group& group, const ModelDescription& model, TrainingOptions options,
@@ -34,9 +41,7 @@ AllReduce::AllReduce(const Group& group, const ModelDescription& model, Training
       gradients_(worker_, options_.combine == Combine::mean),
       whole_layers_(worker_, gradients_),
       split_layers_(worker_, gradients_),
-      owners_(has_plan(options_) || !is_synchronous(options_)
-                  ? make_peer_owners(worker_, model.overlap_forward)
-                  : make_server_owners(worker_, gradients_, model, options_)),
+      owners_(make_owners(worker_, gradients_, model, options_)),
       tuner_(worker_, options_, model.overlap_forward),
       buffers_(group, model.buffers),
       rules_(arena_.size()),
@@ -145,6 +150,7 @@ void AllReduce::swap_reports(Intent intent, double next_samples) {
     reports_[rank] = Reader(as_text(std::as_bytes(std::span(messages_).subspan(rank * length)))).get<Report>();
     if (reports_[rank].has_gradients != 0 && !ledger.is_finite(rank)) reports_[rank].not_finite = 1;
   }
+  owners_->hear(reports_, gradient_forms_);
 }
 
 Contributions AllReduce::contributions(bool reduced) const {
@@ -185,6 +191,8 @@ StepResult AllReduce::serve_step(bool reduced) {
   check_replicas(worker_, reports_, steps_);
   std::ranges::transform(reports_, per_rank_.begin(),
                          [](const Report& report) { return report.not_finite != 0 ? 0 : report.samples; });
+  communicator_->engine().meter.add_lead(std::ranges::max(reports_, {}, &Report::busy).busy -
+                                         reports_[group_.rank()].busy);
   buffers_.merge(buffer_flags_, per_rank_);
   StepResult result = apply(reduced);
   gradients_.end_step();
@@ -317,6 +325,7 @@ void AllReduce::resume_from(const TrainingState& loaded) {
   steps_ = loaded.step;
   buffers_.remember();
   if (worker_.now().compressed) worker_.now().compressed->forget_errors();
+  owners_->forget_errors();
 }
 
 }  // namespace covey

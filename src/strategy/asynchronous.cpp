@@ -226,6 +226,7 @@ void Asynchronous::merge_buffers() {
   group.all_gather(own, samples);
   std::vector<std::uint8_t> flags(buffers_.size() * group.size());
   std::vector<std::span<const std::uint8_t>> by_rank;
+  by_rank.reserve(group.size());
   for (int rank = 0; rank < group.size(); ++rank)
     by_rank.push_back(std::span(flags).subspan(rank * buffers_.size(), buffers_.size()));
   buffers_.find_changed(std::span(flags).subspan(group.rank() * buffers_.size(), buffers_.size()));

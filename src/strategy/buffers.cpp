@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "base/elements.h"
-#include "base/text.h"
 
 namespace covey {
 namespace {
@@ -22,16 +21,6 @@ Buffers::Buffers(Group group, std::vector<Tensor> tensors)
   }
   gathered_ = net::Memory::make_private(bytes * group_.size());
   remember();
-}
-
-void Buffers::move(std::span<const std::span<std::byte>> places) {
-  if (places.size() != size()) fail("the model had ", size(), " buffers and now has ", places.size());
-  for (std::size_t index = 0; index < size(); ++index) {
-    Tensor& tensor = tensors_[index];
-    if (places[index].size() != tensor.bytes())
-      fail("buffer ", tensor.name, " was ", tensor.type(), " and has changed size");
-    tensor.data = places[index].data();
-  }
 }
 
 void Buffers::let_go() {

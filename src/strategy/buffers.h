@@ -16,7 +16,7 @@ class Buffers {
 
   [[nodiscard]] std::size_t size() const { return tensors_.size(); }
   [[nodiscard]] const std::vector<Tensor>& tensors() const { return tensors_; }
-  void move(std::span<const std::span<std::byte>> places);
+  void move(std::span<const std::span<std::byte>> places) { move_tensors(tensors_, places); }
   /// Works on its own copies from now on.
   void let_go();
   /// Takes the present values as agreed.

@@ -13,14 +13,14 @@ class Deltas {
   Deltas(std::byte* weights, const server::Mirror& mirror, const server::Chunks& chunks)
       : weights_(weights), mirror_(mirror), chunks_(chunks), snapshots_(net::Memory::make_private(chunks.bytes)) {}
 
-  void snapshot(std::size_t chunk);
+  void snapshot(std::size_t index);
   /// From the snapshot back to the mirror, which is the way that a gradient points.
-  [[nodiscard]] server::Message change(std::size_t chunk, double scale = 1) const;
-  void merge(std::size_t chunk);
+  [[nodiscard]] server::Message change(std::size_t index, double scale = 1) const;
+  void merge(std::size_t index);
   /// After a merge, lets a later answer be merged with no snapshot in between.
-  void rebase(std::size_t chunk);
+  void rebase(std::size_t index);
   /// Multiplies what the weights have gained since the snapshot, or since the mirror's values.
-  void scale_gains(std::size_t chunk, bool since_snapshot, double factor);
+  void scale_gains(std::size_t index, bool since_snapshot, double factor);
 
  private:
   void set_weights(const server::Chunk& chunk, const std::byte* base, const std::byte* since, double factor);

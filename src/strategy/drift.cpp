@@ -2,10 +2,15 @@
 
 #include "base/bytes.h"
 #include "base/digest.h"
+#include "strategy/gpu_arena.h"
 
 namespace covey {
 
 void hash_weights(const Worker& worker, Report& report) {
+  if (worker.is_resident) {
+    report.weights_hash = worker.gpu->hash_of_weights() | 1U;
+    return;
+  }
   const auto add = [](std::uint32_t& hash, std::span<const std::byte> bytes) {
     hash = static_cast<std::uint32_t>(mix(hash, checksum(as_text(bytes))));
   };

@@ -1,13 +1,11 @@
 #include "strategy/elastic.h"
 
 #include <cmath>
-#include <iomanip>
 #include <numeric>
 
 #include "base/log.h"
 #include "group/init.h"
 #include "group/on_rank.h"
-#include "plan/layout.h"
 #include "state/checkpoint_mirror.h"
 #include "strategy/agreement.h"
 
@@ -25,15 +23,10 @@ Group first_of(const Group& group, int count) {
 
 // A split layer has one copy, and a synchronous server's state too.
 TrainingOptions survivable(TrainingOptions options) {
-  const auto refuse = [](bool given, std::string_view what) {
-    if (given) fail(what, " cannot be used with --min, where the workers may change");
-  };
-  refuse(!options.shares.empty(), "shares");
-  refuse(!trim(options.mesh).empty(), "a mesh");
-  refuse(options.group_size > 1, "group_size");
-  for (const auto& [layer, choice] : options.layout)
-    refuse(lower(choice).starts_with("columns") || lower(choice).starts_with("rows"), cat("a split of ", layer));
-  if (plan::is_hybrid(options)) options.strategy = "auto";
+  constexpr std::string_view kWhere = "with --min, where the workers may change";
+  if (!options.shares.empty()) fail("shares cannot be used ", kWhere);
+  if (options.group_size > 1) fail("group_size cannot be used ", kWhere);
+  options = without_split_layers(std::move(options), kWhere);
   if (is_synchronous(options) && preset_of(options) == Preset::parameter_server) {
     options.strategy = "reduction-server";
     options.staleness = options.backup_workers = options.group_size = std::nullopt;
@@ -212,7 +205,7 @@ std::optional<StepResult> Elastic::stand_in() {
   take_part();
   for (std::optional<StepResult> result;;) {
     if (attempt([&] { result = inner_->stand_in(); }) && result) return count(*result);
-    if (broken_since_ && !turn_ && (result = settle_step(true))) return result;
+    if (auto settled = broken_since_ && !turn_ ? settle_step(true) : std::nullopt) return settled;
     if (!broken_since_ || turn_ == Turn::catch_up) break;
     if (!regroup({})) return std::nullopt;
     take_part();
@@ -298,7 +291,7 @@ std::string Elastic::enter(const Group& fresh, const Describe& describe) {
   if (group.rank() == 0) {
     log("going on with ", group.size(), group.size() == 1 ? " worker" : " workers", " from step ", progress_.steps + 1,
         roster.holders < group.size() ? cat(", ", group.size() - roster.holders, " of them new") : "", ", after ",
-        std::fixed, std::setprecision(2), seconds_since(broken_since_.value_or(Clock::now())), " s");
+        fixed(seconds_since(broken_since_.value_or(Clock::now())), 2), " s");
   }
   broken_since_.reset();
   // One who joins is further up in its program than those who have just come from a step.

@@ -2,7 +2,13 @@
 
 #include <numeric>
 
+#include "base/text.h"
+
 namespace covey {
+
+const std::byte* GradientExchange::offered(int /*rank*/, std::size_t /*parameter*/, const Piece& /*piece*/) {
+  fail("the workers' gradients are summed elsewhere");
+}
 
 Mail::Mail(std::shared_ptr<Communicator> communicator, std::uint64_t id, const Pieces& pieces)
     : communicator_(std::move(communicator)), id_(id), pieces_(pieces), drafts_begin_{0} {

@@ -11,7 +11,8 @@ class GradientExchange {
   /// Starts making this worker's gradient available. A later offer in the same step replaces an earlier one.
   virtual void offer(std::size_t parameter) = 0;
   /// What `rank` offered for a piece that this worker owns. Valid between the reports and the end of the step.
-  virtual const std::byte* offered(int rank, std::size_t parameter, const Piece& piece) = 0;
+  /// Only an exchange that ends in this worker's own memory has that.
+  virtual const std::byte* offered(int rank, std::size_t parameter, const Piece& piece);
 };
 
 /// Each owner's inbox has a place for every sender's part of each of its pieces. Keeping them apart until the update

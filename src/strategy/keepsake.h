@@ -9,7 +9,7 @@ namespace covey {
 class Keepsake {
  public:
   /// The model's `parameters` and memories become those of this arena.
-  explicit Keepsake(const ModelDescription& model);
+  explicit Keepsake(const ModelDescription& given);
 
   /// Where the framework's buffers are now. With none, its own copies stand in for them from now on.
   void move_buffers(std::span<const std::span<std::byte>> places);

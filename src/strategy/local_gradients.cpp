@@ -5,6 +5,7 @@
 
 #include "base/bytes.h"
 #include "kernels/reduce.h"
+#include "strategy/gpu_arena.h"
 
 namespace covey {
 
@@ -19,7 +20,9 @@ void LocalGradients::ready(std::size_t parameter, bool known_finite) {
   // A gradient that took several passes last time will probably change again, so sending it now would be a waste.
   // And while the planner watches, traffic would blur its timings.
   const bool held = holds_ > 0 || worker_.observer.watches;
-  if (++entry.passes >= entry.passes_last_step && !held && samples_ > 0) offer(parameter);
+  if (++entry.passes < entry.passes_last_step || held || samples_ == 0) return;
+  if (!worker_.gpu || worker_.is_resident) return offer(parameter);
+  worker_.gpu->stage_gradient(parameter, [this, parameter] { offer(parameter); });
 }
 
 void LocalGradients::recorded(std::size_t parameter) {
@@ -62,7 +65,9 @@ void LocalGradients::dropped(std::size_t parameter) {
 void LocalGradients::check(std::size_t parameter) {
   const Tensor& tensor = arena_.parameter(parameter);
   bool& finite = entries_[parameter].finite;
-  finite = finite || kernels::all_finite(tensor.dtype, arena_.gradient(parameter), tensor.count());
+  // The owners of a resident model check all of it at once.
+  finite =
+      finite || worker_.is_resident || kernels::all_finite(tensor.dtype, arena_.gradient(parameter), tensor.count());
 }
 
 // Checking here, while the gradient is still in the cache, spares the owners a second pass and names the culprit.
@@ -131,7 +136,9 @@ void LocalGradients::change_share(double samples, double share) {
     if (entries_[parameter].has_factors) worker_.now().ledger.scale_passes(parameter, ratio);
     if (!entries_[parameter].in_arena) continue;
     const Tensor& tensor = arena_.parameter(parameter);
-    if (ratio == 0) {
+    if (worker_.gpu) {
+      worker_.gpu->scale_gradient(parameter, ratio);
+    } else if (ratio == 0) {
       std::fill_n(arena_.gradient(parameter), tensor.bytes(), std::byte{});
     } else {
       kernels::divide(tensor.dtype, arena_.gradient(parameter), 1 / ratio, tensor.count());

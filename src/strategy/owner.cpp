@@ -6,19 +6,6 @@
 #include "kernels/reduce.h"
 
 namespace covey {
-namespace {
-
-bool counts(const Contributions& from, std::size_t rank, std::size_t parameter, GradientForm least) {
-  return from.forms[rank][parameter] >= least && (from.reduced || from.weights[rank] != 0);
-}
-
-Op op_for(const Contributions& from) {
-  if (from.reduced) return Op::sum;
-  if (from.combine == Combine::min) return Op::min;
-  return from.combine == Combine::max ? Op::max : Op::sum;
-}
-
-}  // namespace
 
 std::byte* Owner::Bench::room(std::size_t index, const Piece& piece) {
   if (rooms[index].count() < piece.bytes) rooms[index] = Matrix::allocate(1, piece.bytes, DType::uint8);
@@ -31,7 +18,7 @@ bool Owner::is_used(const Contributions& from, std::size_t parameter) {
   const auto has_it = [&](const auto& forms) { return forms[parameter] != kNoGradient; };
   if (from.reduced) return std::ranges::all_of(from.forms, has_it);
   for (std::size_t rank = 0; rank < from.weights.size(); ++rank) {
-    if (counts(from, rank, parameter, kFactorsAlone)) return true;
+    if (from.counts(rank, parameter, kFactorsAlone)) return true;
   }
   return false;
 }
@@ -58,7 +45,7 @@ void Owner::for_each_owned(const Contributions& from, std::size_t parameter, Bod
     Bench& bench = benches_[thread];
     bench.terms.clear();
     for (int rank = 0; !from.reduced && rank < std::ssize(from.weights); ++rank) {
-      if (!counts(from, rank, parameter, kInArena)) continue;
+      if (!from.counts(rank, parameter, kInArena)) continue;
       bench.terms.push_back({now.exchanges[parameter]->offered(rank, parameter, piece), from.weights[rank]});
     }
     if (has_factors || (from.reduced && holding.is_split())) {
@@ -71,7 +58,7 @@ void Owner::for_each_owned(const Contributions& from, std::size_t parameter, Bod
     }
     body(bench, index,
          kernels::Gradient{
-             .dtype = dtype, .count = piece.bytes / size_of(dtype), .op = op_for(from), .terms = bench.terms});
+             .dtype = dtype, .count = piece.bytes / size_of(dtype), .op = from.op(), .terms = bench.terms});
   });
 }
 

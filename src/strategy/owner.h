@@ -14,6 +14,14 @@ struct Contributions {
   std::span<const std::span<const std::uint8_t>> forms;  ///< A `GradientForm`, by rank and then by parameter.
   bool reduced = false;                                  ///< Each worker's own arena holds the combined gradient.
   std::span<const Report> reports;
+
+  [[nodiscard]] bool counts(std::size_t rank, std::size_t parameter, GradientForm least) const {
+    return forms[rank][parameter] >= least && (reduced || weights[rank] != 0);
+  }
+  [[nodiscard]] Op op() const {
+    if (reduced || (combine != Combine::min && combine != Combine::max)) return Op::sum;
+    return combine == Combine::min ? Op::min : Op::max;
+  }
 };
 
 /// One worker's work on the pieces that it owns.

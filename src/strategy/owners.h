@@ -13,12 +13,16 @@ class Owners {
 
   /// Adds to this worker's report, before each swap.
   virtual void describe(Report& /*own*/, std::span<const std::uint8_t> /*forms*/, std::span<const Rule> /*rules*/) {}
+  /// After each swap.
+  virtual void hear(std::span<const Report> /*reports*/, std::span<const std::span<const std::uint8_t>> /*forms*/) {}
   /// Writes the combined gradients to every worker's arena.
   virtual void publish_gradients(const Contributions& from) = 0;
   /// update() must follow.
   virtual double gradient_norm(const Contributions& from, std::span<const Rule> rules) = 0;
   virtual void update(const Contributions& from, std::span<const Rule> rules, double scale) = 0;
   virtual void end_step() {}
+  /// Those of compression, after a load.
+  virtual void forget_errors() {}
 
   virtual OptimizerState& state() = 0;
   /// Of this worker's own last update, for the planner.
@@ -33,7 +37,8 @@ class Owners {
 /// As torch.nn.utils.clip_grad_norm_ has it.
 inline double clipping_factor(double norm, double limit) { return std::min(1.0, limit / (norm + 1e-6)); }
 
-/// Both are collective.
+/// All are collective.
+std::unique_ptr<Owners> make_gpu_owners(Worker& worker, Compression compression);
 std::unique_ptr<Owners> make_peer_owners(Worker& worker, bool overlap_forward);
 std::unique_ptr<Owners> make_server_owners(Worker& worker, const LocalGradients& gradients,
                                            const ModelDescription& model, const TrainingOptions& options);

@@ -19,7 +19,8 @@ enum class Intent : std::uint8_t { next_pass, reduce, step_split_layers, step, f
 /// What a worker has of one parameter's gradient. One that is in the arena may have factors too.
 enum GradientForm : std::uint8_t { kNoGradient, kFactorsAlone, kInArena };
 
-enum ServerNews : std::uint8_t {
+/// Where gradients go in a fixed order: to servers, or through NCCL.
+enum GradientNews : std::uint8_t {
   kPushedEarly = 1,   ///< Some of its gradients left during the backward pass.
   kPushedStale = 2,   ///< And they have changed since.
   kEditedWeights = 4  ///< Its weights are no longer the servers'.
@@ -33,8 +34,8 @@ struct Report {
   std::uint8_t reduced = 0;      ///< Its arena holds the combined gradients.
   std::uint8_t accumulated = 0;  ///< Its gradients span passes whose shares may differ.
   std::uint8_t stop = 0;
-  std::uint8_t looked = 0;      ///< It asked for the combined gradients.
-  std::uint8_t of_servers = 0;  ///< `ServerNews` flags.
+  std::uint8_t looked = 0;  ///< It asked for the combined gradients.
+  std::uint8_t news = 0;    ///< `GradientNews` flags.
   std::uint32_t rules_hash = 0;
   std::uint32_t weights_hash = 0;
   std::uint64_t edits_hash = 0;                                    ///< Of what its caller has done to split parameters.

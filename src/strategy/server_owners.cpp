@@ -143,7 +143,7 @@ class ParameterServers final : public Summers {
     for (std::size_t parameter = 0; own.intent == Intent::step && parameter < arena_.size(); ++parameter) {
       if (rules[parameter].kind != Rule::Kind::none && prints_.has_changed(parameter)) edited_.push_back(parameter);
     }
-    if (!edited_.empty()) own.of_servers |= kEditedWeights;
+    if (!edited_.empty()) own.news |= kEditedWeights;
   }
 
   void update(const Contributions& from, std::span<const Rule> rules, double scale) override {
@@ -168,7 +168,7 @@ class ParameterServers final : public Summers {
   // As after load_state_dict(), or clamping. All workers make the same edits, so the first one's count.
   void store_edits(std::span<const Report> reports) {
     const auto editor =
-        std::ranges::find_if(reports, [](const Report& report) { return (report.of_servers & kEditedWeights) != 0; });
+        std::ranges::find_if(reports, [](const Report& report) { return (report.news & kEditedWeights) != 0; });
     if (editor == reports.end()) return;
     for (const std::size_t parameter : edited_) {
       prints_.take(parameter);

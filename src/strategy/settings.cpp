@@ -63,7 +63,7 @@ void parse_into(std::optional<T>& value, std::string_view name, std::string_view
     value = text;
   } else if (name == "staleness" && std::ranges::count(std::array{"unbounded", "inf", "none"}, lower(text)) > 0) {
     value = static_cast<T>(kUnbounded);
-  } else if (!(value = parse_number<T>(text))) {
+  } else if (value = parse_number<T>(text); !value) {
     fail(name, " is '", text, "'; it must be a ", std::is_integral_v<T> ? "whole number" : "number",
          name == "staleness" ? ", or unbounded" : "");
   }
@@ -74,6 +74,7 @@ void check_setting(const Setting& setting, const std::optional<T>& value, Preset
   if (!value) return;
   if (std::ranges::count(setting.presets, preset) == 0) {
     std::vector<std::string_view> names;
+    names.reserve(setting.presets.size());
     for (const Preset other : setting.presets) names.push_back(kPresetNames[static_cast<int>(other)]);
     fail(setting.name, " is a setting of ", join(names), ", and the strategy is ",
          kPresetNames[static_cast<int>(preset)]);
@@ -147,6 +148,16 @@ std::string describe_settings(const TrainingOptions& options) {
         setting.field);
   }
   return lines;
+}
+
+TrainingOptions without_split_layers(TrainingOptions options, std::string_view where) {
+  if (!trim(options.mesh).empty()) fail("a mesh cannot be used ", where);
+  for (const auto& [layer, choice] : options.layout) {
+    if (lower(choice).starts_with("columns") || lower(choice).starts_with("rows"))
+      fail("a split of ", layer, " cannot be used ", where);
+  }
+  if (preset_of(options) == Preset::hybrid) options.strategy = "auto";
+  return options;
 }
 
 void check_options(const TrainingOptions& options, int workers) {

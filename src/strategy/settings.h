@@ -35,6 +35,9 @@ void set_setting(TrainingOptions& options, std::string_view name, std::string_vi
 /// A line for each one that is set.
 std::string describe_settings(const TrainingOptions& options);
 
+/// Makes `auto` of `hybrid`, and refuses a mesh or a layout that splits. `where` ends the error.
+TrainingOptions without_split_layers(TrainingOptions options, std::string_view where);
+
 /// Refuses what the strategy has no use for, and what cannot be on that many workers.
 void check_options(const TrainingOptions& options, int workers);
 

@@ -9,6 +9,8 @@
 #include "group/discovery.h"
 #include "strategy/agreement.h"
 #include "strategy/elastic.h"
+#include "strategy/on_gpu.h"
+#include "strategy/recorder.h"
 
 namespace covey {
 namespace {
@@ -24,7 +26,20 @@ void refuse_aliases(std::span<const Tensor> parameters) {
   }
 }
 
+std::unique_ptr<Strategy> choose_strategy(const Group& group, const ModelDescription& model,
+                                          const TrainingOptions& options) {
+  if (trains_elastically(group, model, options)) return std::make_unique<Elastic>(group, model, options);
+  if (is_synchronous(options)) return std::make_unique<AllReduce>(group, model, options);
+  return make_asynchronous(group, model, options);
+}
+
 }  // namespace
+
+void Strategy::add_value(std::string_view name, double /*value*/) {
+  constexpr std::size_t kMaxNameBytes = 256;
+  if (name.empty() || name.size() > kMaxNameBytes)
+    fail("a logged value's name has ", name.size(), " bytes; it must have 1 to ", kMaxNameBytes);
+}
 
 Combine parse_combine(std::string_view name) {
   return parse_choice<Combine>("combine", name, std::array{"mean", "sum", "min", "max", "best"});
@@ -59,9 +74,11 @@ std::unique_ptr<Strategy> make_strategy(const Group& group, const ModelDescripti
   }
   check_same_model(group, summarise(model, options));
   net::keep_freed_memory();
-  if (trains_elastically(group, model, options)) return std::make_unique<Elastic>(group, model, options);
-  if (is_synchronous(options)) return std::make_unique<AllReduce>(group, model, options);
-  return make_asynchronous(group, model, options);
+  return recorded(group, options, [&] {
+    return on_its_device(group, model, options, [&](const ModelDescription& on_host, const TrainingOptions& fitted) {
+      return choose_strategy(group, on_host, fitted);
+    });
+  });
 }
 
 std::unique_ptr<Strategy> make_asynchronous(const Group& group, const ModelDescription& model,

@@ -21,6 +21,14 @@ class Strategy {
   virtual ~Strategy() = default;
 
   [[nodiscard]] virtual const Arena& arena() const = 0;
+  /// What the framework's tensors point into, at the arena's offsets: the arena itself, or its twin on a GPU.
+  [[nodiscard]] virtual std::shared_ptr<std::byte> memory(Arena::Half half) const {
+    return {arena().memory(half), arena().data(half)};
+  }
+  /// The adapter then leaves all layers to the framework, and names the stream that it computes on before a pass's
+  /// gradients and before each collective call.
+  [[nodiscard]] virtual bool is_on_gpu() const { return false; }
+  virtual void use_stream(void* /*stream*/) {}
   virtual WholeLayers& whole_layers() = 0;
   virtual SplitLayers& split_layers() = 0;
   [[nodiscard]] virtual PlanSummary plan(const std::optional<Cluster>& what_if) const = 0;
@@ -77,6 +85,10 @@ class Strategy {
   virtual void save(const std::filesystem::path& folder, TrainingState state) = 0;
   /// Collective. Returns the extra state.
   virtual std::string load(const std::filesystem::path& folder, TrainingState state) = 0;
+
+  /// For the record of the run, if there is one.
+  virtual void add_value(std::string_view name, double value);
+  [[nodiscard]] virtual Pace pace() const { return {}; }
 
   /// Null unless the job is elastic. What whole_layers() and split_layers() return then lasts for one generation.
   virtual Recovery* recovery() { return nullptr; }

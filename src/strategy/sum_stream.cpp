@@ -46,10 +46,6 @@ void SumStream::offer(std::size_t parameter) {
     push_next(offered_[left_ - 1], early_weight_, true);
 }
 
-const std::byte* SumStream::offered(int /*rank*/, std::size_t /*parameter*/, const Piece& /*piece*/) {
-  fail("the workers' gradients are summed by servers");
-}
-
 // With `copies`, the framework may write to the gradient again before it has left.
 void SumStream::push_next(bool has_gradient, double weight, bool copies) {
   const server::Chunks& chunks = remote_.chunks();
@@ -78,7 +74,7 @@ void SumStream::describe(Report& own, std::span<const std::uint8_t> forms) {
   bool holds = !stale_ && own.contributes() && own.samples == early_weight_;
   for (std::size_t parameter = left_; parameter < arena_.size(); ++parameter)
     holds = holds && pushed_[parameter] == (forms[parameter] != kNoGradient);
-  own.of_servers |= holds ? kPushedEarly : kPushedEarly | kPushedStale;
+  own.news |= holds ? kPushedEarly : kPushedEarly | kPushedStale;
 }
 
 void SumStream::begin_anew() {
@@ -89,8 +85,8 @@ void SumStream::begin_anew() {
 
 double SumStream::complete(const Contributions& from, int rank) {
   if (factor_) return *factor_;
-  const auto any_has = [&](ServerNews flag) {
-    return std::ranges::any_of(from.reports, [&](const Report& report) { return (report.of_servers & flag) != 0; });
+  const auto any_has = [&](GradientNews flag) {
+    return std::ranges::any_of(from.reports, [&](const Report& report) { return (report.news & flag) != 0; });
   };
   const bool by_samples = !from.reduced && goes_by_samples(from.weights, from.reports);
   if (any_has(kPushedStale) || (any_has(kPushedEarly) && !by_samples)) {

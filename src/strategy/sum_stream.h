@@ -17,7 +17,6 @@ class SumStream final : public GradientExchange {
   SumStream(const Arena& arena, const LocalGradients& gradients, server::Remote& remote, std::byte* sums, bool guesses);
 
   void offer(std::size_t parameter) override;
-  const std::byte* offered(int rank, std::size_t parameter, const Piece& piece) override;
 
   void describe(Report& own, std::span<const std::uint8_t> forms);
   /// Pushes what is left, once after each swap of reports. Returns the factor that makes the servers' mean the

@@ -47,6 +47,7 @@ std::unique_ptr<server::Remote> Topology::open(server::Spec spec, std::span<cons
 
 std::vector<server::Extent> extents_of(const Arena& arena, const ModelDescription& model) {
   std::vector<server::Extent> extents;
+  extents.reserve(arena.size());
   for (std::size_t index = 0; index < arena.size(); ++index)
     extents.push_back({arena.parameter(index).dtype, arena.parameter(index).bytes()});
   for (const LayerDescription& layer : model.layers) {

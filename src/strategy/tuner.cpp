@@ -45,7 +45,8 @@ void merge(plan::Use& all, const plan::Use& one, std::size_t parameters) {
 
 Tuner::Tuner(Worker& worker, const TrainingOptions& options, bool overlap_forward)
     : worker_(worker),
-      plans_(has_plan(options) && (lower(options.strategy) != "allreduce" || worker.group.size() == 1) &&
+      plans_(has_plan(options) && !worker.is_resident &&
+             (lower(options.strategy) != "allreduce" || worker.group.size() == 1) &&
              !plan::is_laid_out(worker.model, options)),
       profile_{.overlaps = overlap_forward,
                .may_choose = lower(options.strategy) != "allreduce",
@@ -155,7 +156,10 @@ std::string Tuner::choose_and_log() const {
 PlanSummary Tuner::summary(const std::optional<Cluster>& what_if) const {
   const bool measured = !profile_.machines.empty();
   if (!what_if) return plan::summarise(worker_.model, worker_.now().plan, measured ? &profile_ : nullptr);
-  if (!plans_) fail("only strategies auto and hybrid, with no mesh or layout, measure what a prediction needs");
+  if (!plans_)
+    fail(
+        "only strategies auto and hybrid, with no mesh or layout and not on GPUs alone, measure what a prediction "
+        "needs");
   if (!measured) fail("a prediction needs ", kWatchedSteps, " steps to measure; there have been ", steps_);
   const plan::Profile imagined = plan::imagine(profile_, *what_if);
   return plan::summarise(worker_.model, plan::choose(worker_.model, imagined), &imagined);

@@ -4,6 +4,7 @@
 
 #include "base/bytes.h"
 #include "plan/layout.h"
+#include "strategy/gpu_arena.h"
 #include "strategy/settings.h"
 #include "strategy/survey.h"
 
@@ -90,11 +91,13 @@ Worker::Worker(const Group& workers, const ModelDescription& description, const 
       communicator(workers.communicator()),
       number(communicator->next_optimizer()),
       threads(std::max<std::size_t>(1, description.threads)),
+      gpu(description.gpu),
+      is_resident(gpu && gpu->is_resident()),
       model(as_matrices(description)),
       arena(description.parameters, description.shared_weights, description.shared_gradients),
       replicas(communicator, mix(mix(communicator->context(), number), 0), arena),
       observer(communicator->engine(), arena.size()),
-      compression_(options.compression) {
+      compression_(is_resident ? Compression::none : options.compression) {
   plan::Plan first = plan::lay_out(model, options, group.size());
   // Reducers return the sum to every worker, and each updates the whole.
   if (preset_of(options) == Preset::reduction_server && group.size() > 1)
@@ -114,7 +117,8 @@ Worker::Worker(const Group& workers, const ModelDescription& description, const 
     first.shares = survey::shares_for_split_layers(group, threads, bytes);
   }
   arrangement_ = arrange(std::move(first));
-  for_whole_stretches([&](std::size_t offset, std::size_t bytes) { replicas.use_huge_pages(offset, bytes); });
+  if (!is_resident)
+    for_whole_stretches([&](std::size_t offset, std::size_t bytes) { replicas.use_huge_pages(offset, bytes); });
   fuses = survey::all_round_alike(group);  // Also the point after which every worker's windows are open.
   if (!description.has_same_weights) start_from_rank_zero(description.seed);
 }

@@ -6,6 +6,8 @@
 
 namespace covey {
 
+class GpuArena;
+
 /// What an adapter tells the core about a linear or embedding layer whose passes it reports.
 struct LayerDescription {
   std::string name;
@@ -31,6 +33,9 @@ struct ModelDescription {
   std::shared_ptr<net::Memory> shared_gradients;
   bool has_same_weights = false;  ///< On all workers, so none need be sent.
   bool can_redo_steps = false;    ///< The adapter does what `Recovery` asks of it.
+  Device device;                  ///< Of all parameters. Buffers may lie anywhere.
+  void* stream = nullptr;         ///< On which the framework computes there.
+  std::shared_ptr<GpuArena> gpu;  ///< Set by the core, in the description of such a model's copy on the host.
 };
 
 /// One worker's model, and where its plan puts it. The parts of a synchronous strategy share this.
@@ -51,6 +56,8 @@ class Worker {
   std::shared_ptr<Communicator> communicator;
   int number;  ///< Among the group's optimizers.
   std::size_t threads;
+  std::shared_ptr<GpuArena> gpu;  ///< Where the framework's tensors are, if not in the arena.
+  bool is_resident;               ///< A step does not touch the arena, but only that twin.
   plan::Model model;
   Arena arena;
   Replicas replicas;

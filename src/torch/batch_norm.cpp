@@ -25,7 +25,7 @@ std::span<double> doubles(const Tensor& tensor) {
 Tensor per_channel(const Tensor& values, const Tensor& input) {
   std::vector<std::int64_t> shape(input.dim(), 1);
   shape[1] = -1;
-  return values.to(input.scalar_type()).view(shape);
+  return values.to(input.device(), input.scalar_type()).view(shape);
 }
 
 std::vector<std::int64_t> all_but_channels(const Tensor& input) {
@@ -36,7 +36,7 @@ std::vector<std::int64_t> all_but_channels(const Tensor& input) {
 
 struct Moments : ::torch::CustomClassHolder {
   std::shared_ptr<SynchronisedBatchNorm> with;
-  Tensor mean;  // In float64, like the variance.
+  Tensor mean;  // In float64 on the CPU, like the variance.
   Tensor variance;
   double count = 0;
   double eps = 0;
@@ -58,7 +58,7 @@ struct Normalise : autograd::Function<Normalise> {
     const Tensor& output = outputs[0];
     const Tensor x = normalised(context->get_saved_variables()[0], moments);
     const auto dimensions = all_but_channels(x);
-    const Tensor sums = at::stack({output.sum(dimensions), (output * x).sum(dimensions)}).to(at::kDouble);
+    const Tensor sums = at::stack({output.sum(dimensions), (output * x).sum(dimensions)}).to(at::kCPU, at::kDouble);
     batch_norm::merge_gradient_sums(moments.with->group, moments.with->pass_weight(), moments.count, doubles(sums));
     const Tensor centred = (output - per_channel(sums[0], x)).addcmul_(x, per_channel(sums[1], x), -1);
     return {centred.mul_(per_channel((moments.variance + moments.eps).rsqrt(), x)), Tensor()};
@@ -112,15 +112,15 @@ Tensor normalise_batch(const Tensor& given, const OptionalTensor& weight, const 
     Tensor mean = at::zeros({channels});
     Tensor variance = at::zeros({channels});
     if (count > 0) std::tie(mean, variance) = at::batch_norm_update_stats(input, {}, {}, 0);
-    moments->mean = mean.to(at::kDouble);
-    moments->variance = variance.to(at::kDouble);
+    moments->mean = mean.to(at::kCPU, at::kDouble);
+    moments->variance = variance.to(at::kCPU, at::kDouble);
     moments->eps = eps;
     moments->count = batch_norm::merge_moments(moments->with->group, static_cast<double>(count), doubles(moments->mean),
                                                doubles(moments->variance));
     if (running_mean && running_mean->defined() && running_var) {
       const Tensor unbiased = moments->variance * (moments->count / (moments->count - 1));
-      running_mean->lerp_(moments->mean.to(running_mean->scalar_type()), momentum);
-      running_var->lerp_(unbiased.to(running_var->scalar_type()), momentum);
+      running_mean->lerp_(moments->mean.to(input.device(), running_mean->scalar_type()), momentum);
+      running_var->lerp_(unbiased.to(input.device(), running_var->scalar_type()), momentum);
     }
   }
   Tensor output = Normalise::apply(input, moments);

@@ -11,6 +11,9 @@
 #include "covey/torch.h"
 #include "torch/operators.h"
 
+// LibTorch's stable C interface has this where it has CUDA, and it needs none of CUDA's headers.
+extern "C" __attribute__((weak)) std::int32_t aoti_torch_get_current_cuda_stream(std::int32_t index, void** stream);
+
 namespace covey::torch {
 namespace {
 
@@ -20,7 +23,8 @@ using Named = std::vector<std::pair<std::string, at::Tensor>>;
 Tensor describe(const std::string& name, const at::Tensor& tensor) {
   if (mark_of(tensor).kind == Mark::Kind::unmade)
     return {.name = name, .dtype = core_dtype(name, tensor), .shape = tensor.sizes().vec()};
-  if (!tensor.is_cpu()) fail(name, " is on ", tensor.device(), "; only models on the CPU are supported");
+  if (!tensor.is_cpu() && !tensor.is_cuda())
+    fail(name, " is on ", tensor.device(), "; only CPUs and CUDA are supported");
   if (tensor.layout() != at::kStrided || !tensor.is_non_overlapping_and_dense()) {
     fail(name, " is sparse, expanded or a slice with gaps; make it contiguous");
   }
@@ -51,13 +55,30 @@ Named distinct(Named named) {
   return named;
 }
 
+at::Device device_of(const Named& parameters) {
+  const at::Device device = parameters.empty() ? at::kCPU : parameters[0].second.device();
+  for (const auto& [name, tensor] : parameters) {
+    if (tensor.device() != device)
+      fail(parameters[0].first, " is on ", device, " and ", name, " on ", tensor.device(), "; a worker has one device");
+  }
+  return device;
+}
+
+void* current_stream(const at::Device& device) {
+  void* stream = nullptr;
+  if (device.is_cuda() && (aoti_torch_get_current_cuda_stream == nullptr ||
+                           aoti_torch_get_current_cuda_stream(device.index(), &stream) != 0))
+    fail("LibTorch does not tell its CUDA stream; link libtorch_cuda");
+  return stream;
+}
+
 // The view keeps the memory alive, so the model outlives its optimizer.
-at::Tensor view_of(const Arena& arena, Arena::Half half, std::size_t index, at::ScalarType type) {
-  const Tensor& like = arena.parameter(index);
-  std::byte* const data = arena.data(half) + arena.offsets()[index];
-  const auto keeper = [memory = arena.memory(half)](void*) {};
-  return like.strides.empty() ? at::from_blob(data, like.shape, keeper, type)
-                              : at::from_blob(data, like.shape, like.strides, keeper, type);
+at::Tensor view_of(const Strategy& strategy, Arena::Half half, std::size_t index, const at::TensorOptions& options) {
+  const Tensor& like = strategy.arena().parameter(index);
+  std::byte* const data = strategy.memory(half).get() + strategy.arena().offsets()[index];
+  const auto keeper = [memory = strategy.memory(half)](void*) {};
+  return like.strides.empty() ? at::from_blob(data, like.shape, keeper, options, options.device())
+                              : at::from_blob(data, like.shape, like.strides, keeper, options, options.device());
 }
 
 std::vector<LayerDescription> find_layers(const nn::Module& model, const Named& parameters) {
@@ -126,9 +147,18 @@ void gather_weights(const nn::Module& model) {
   }
 }
 
-std::vector<Tensor> named_state(const nn::Module& model) {
+std::string load_weights(const Group& group, nn::Module& model, const std::filesystem::path& folder) {
+  const at::NoGradGuard no_grad;
   gather_weights(model);
-  return describe_all(all_named(model));
+  const Named named = all_named(model);
+  Named on_host = named;
+  for (auto& [name, tensor] : on_host) tensor = tensor.is_cpu() ? tensor : tensor.cpu();
+  TrainingState state{.model = describe_all(on_host)};
+  load_checkpoint(folder, group, state);
+  for (std::size_t index = 0; index < named.size(); ++index) {
+    if (!named[index].second.is_cpu()) named[index].second.copy_(on_host[index].second);
+  }
+  return state.extra;
 }
 
 Binding::Binding(const Group& group, nn::Module& model, const TrainingOptions& options) : named_(all_named(model)) {
@@ -143,6 +173,7 @@ Binding::Binding(const Group& group, nn::Module& model, const TrainingOptions& o
   gather_weights(model);
   const bool draws = std::ranges::any_of(
       parameters, [](const auto& named) { return mark_of(named.second).kind == Mark::Kind::unmade; });
+  device_ = device_of(parameters);
   strategy_ = make_strategy(
       group,
       {.parameters = describe_all(parameters),
@@ -151,20 +182,23 @@ Binding::Binding(const Group& group, nn::Module& model, const TrainingOptions& o
        .layers = find_layers(model, parameters),
        .threads = static_cast<std::size_t>(at::get_num_threads()),
        .seed = draws ? static_cast<std::uint64_t>(at::randint(1LL << 62, {}, at::kLong).item<std::int64_t>()) : 0,
-       .can_redo_steps = true},
+       .can_redo_steps = true,
+       .device = {device_.is_cuda() ? Device::Type::cuda : Device::Type::cpu, device_.index()},
+       .stream = current_stream(device_)},
       options);
 
-  const Arena& arena = strategy_->arena();
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     const at::Tensor& tensor = parameters[index].second;
     const auto place = std::make_shared<Place>(
         Place{.strategy = strategy_, .index = index, .parameter = tensor.unsafeGetTensorImpl()});
+    const auto view = [&](Arena::Half half, Mark::Kind kind) {
+      return intercepted(view_of(*strategy_, half, index, at::dtype(tensor.scalar_type()).device(device_)),
+                         strategy_->is_on_gpu() ? Mark() : Mark{kind, place});
+    };
     parameters_.push_back({.tensor = tensor,
                            .place = place,
-                           .weights = intercepted(view_of(arena, Arena::weights, index, tensor.scalar_type()),
-                                                  {Mark::Kind::weights, place}),
-                           .gradient = intercepted(view_of(arena, Arena::gradients, index, tensor.scalar_type()),
-                                                   {Mark::Kind::gradient, place})});
+                           .weights = view(Arena::weights, Mark::Kind::weights),
+                           .gradient = view(Arena::gradients, Mark::Kind::gradient)});
     tensor.set_data(parameters_.back().weights);
   }
   for (const auto& buffer : buffers) buffers_.push_back(buffer.second);
@@ -200,6 +234,7 @@ void Binding::hook(std::size_t index) {
   Parameter& parameter = parameters_[index];
   parameter.accumulator = ::torch::autograd::impl::grad_accumulator(parameter.tensor);
   const auto on_ready = [this, index](bool known_finite, bool from_elsewhere) {
+    strategy_->use_stream(current_stream(device_));
     if (from_elsewhere) strategy_->whole_layers().note_other_use(index);
     if (take_gradient(index)) strategy_->gradient_ready(index, known_finite);
   };
@@ -228,6 +263,7 @@ bool Binding::take_gradient(std::size_t index) {
 }
 
 void Binding::notice_changes() {
+  strategy_->use_stream(current_stream(device_));
   for (std::size_t index = 0; index < size(); ++index) {
     Parameter& parameter = parameters_[index];
     if (parameter.tensor.data_ptr() != parameter.weights.data_ptr()) {  // As after torch::load.

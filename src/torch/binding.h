@@ -7,9 +7,6 @@
 
 namespace covey::torch {
 
-/// The model's parameters and buffers under all their names, where they lie now.
-std::vector<Tensor> named_state(const ::torch::nn::Module& model);
-
 /// Ties a module's tensors to a strategy's arena, and tells the strategy what happens to their gradients.
 class Binding {
  public:
@@ -49,6 +46,7 @@ class Binding {
   bool take_gradient(std::size_t index);
 
   std::vector<std::pair<std::string, at::Tensor>> named_;
+  at::Device device_ = at::kCPU;
   std::vector<Parameter> parameters_;
   std::vector<at::Tensor> buffers_;
   std::vector<std::span<std::byte>> buffer_places_;

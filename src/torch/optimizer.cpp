@@ -58,7 +58,7 @@ struct Optimizer::State {
     while (!synchronous && strategy().stand_in()) continue;
     strategy().save(sigterm_folder, for_checkpoint("{}"));
     if (group.rank() == 0)
-      log("stopped on request after step ", strategy().steps(), "; saved to ", sigterm_folder.string());
+      covey::log("stopped on request after step ", strategy().steps(), "; saved to ", sigterm_folder.string());
     if (!federated) group.barrier();
     group.close();
     std::exit(kTerminatedStatus);
@@ -86,7 +86,7 @@ Optimizer::~Optimizer() {
     if (!engine.is_forked_copy() && (engine.usable() || state_->federated || state_->strategy().recovery() != nullptr))
       join();
   } catch (const std::exception& error) {
-    log(error.what());
+    covey::log(error.what());
   }
 }
 
@@ -155,15 +155,16 @@ Sampler& Optimizer::use_sampler(std::int64_t samples, SamplerOptions options) {
 }
 
 std::optional<Share> Optimizer::next_share() {
-  std::optional<Sampler>& sampler = state_->sampler;
-  if (!sampler) fail("next_share() needs use_sampler() first");
+  std::optional<Sampler>& given = state_->sampler;
+  if (!given) fail("next_share() needs use_sampler() first");
+  Sampler& sampler = *given;
   state_->recover_if_due();
   if (!state_->snapshots.before_batch()) return std::nullopt;
-  auto share = sampler->next();
+  auto share = sampler.next();
   if (!share) state_->snapshots.end_epoch();
   state_->binding.notice_changes();
   state_->strategy().set_batch(share ? static_cast<double>(share->indices.size()) : 0,
-                               share ? static_cast<double>(share->total) : 0, &*sampler);
+                               share ? static_cast<double>(share->total) : 0, &sampler);
   // A worker that had gone on to an evaluation's collective calls could not be brought back to stop with the others.
   if (!share && !state_->synchronous && !state_->sigterm_folder.empty()) join();
   return share;
@@ -203,6 +204,9 @@ void Optimizer::request_stop() { state_->strategy().request_stop(); }
 
 bool Optimizer::was_asked_to_stop() const { return state_->strategy().was_asked_to_stop(); }
 
+void Optimizer::log(std::string_view name, double value) { state_->strategy().add_value(name, value); }
+Pace Optimizer::pace() const { return state_->strategy().pace(); }
+
 double Optimizer::epsilon() const { return state_->strategy().epsilon(); }
 
 Optimizer distribute(const Group& group, ::torch::nn::Module& model, const Rule& rule, const TrainingOptions& options) {
@@ -226,12 +230,6 @@ Optimizer distribute(const Group& group, ::torch::nn::Module& model, const std::
   return Optimizer(std::move(state));
 }
 
-std::string load_weights(const Group& group, ::torch::nn::Module& model, const std::filesystem::path& folder) {
-  TrainingState state{.model = named_state(model)};
-  load_checkpoint(folder, group, state);
-  return state.extra;
-}
-
 Loader::Loader(Optimizer& optimizer, ::torch::Tensor inputs, ::torch::Tensor targets, SamplerOptions options)
     : optimizer_(&optimizer),
       sampler_(&optimizer.use_sampler(inputs.size(0), fitted(optimizer, inputs, std::move(options)))),
@@ -244,7 +242,7 @@ Loader::Loader(Optimizer& optimizer, ::torch::Tensor inputs, ::torch::Tensor tar
 // Federated clients that all have the same data divide it, as other workers do.
 SamplerOptions Loader::fitted(const Optimizer& optimizer, const ::torch::Tensor& inputs, SamplerOptions options) {
   if (!optimizer.state_->federated || options.own_data) return options;
-  const at::Tensor first = inputs.slice(0, 0, 64).contiguous();
+  const at::Tensor first = inputs.slice(0, 0, 64).contiguous().cpu();
   options.own_data = !is_alike_on_all(
       optimizer.state_->group,
       cat(inputs.size(0), std::string_view(static_cast<const char*>(first.data_ptr()), first.nbytes())));
@@ -255,7 +253,8 @@ Loader::Batch Loader::next() {
   const auto share = optimizer_->next_share();
   if (!share) return {};
   const at::Tensor indices = at::tensor(share->indices, at::kLong);
-  return {inputs_.index_select(0, indices), targets_.index_select(0, indices)};
+  return {inputs_.index_select(0, indices.to(inputs_.device())),
+          targets_.index_select(0, indices.to(targets_.device()))};
 }
 
 }  // namespace covey::torch

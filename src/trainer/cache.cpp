@@ -42,6 +42,7 @@ const Field& field_named(const Fields& row, const std::string& name, const std::
 Columns choose_fields(const Fields& row, const DataPlan& plan, const std::string& place) {
   Columns columns{.named = true};
   std::vector<std::string> taken;
+  taken.reserve(plan.ignored.size());
   for (const std::string& name : plan.ignored) taken.push_back(field_named(row, name, place).name);
   for (const std::string& name : plan.targets) columns.targets.push_back(field_named(row, name, place).name);
   for (const Field& field : row) {

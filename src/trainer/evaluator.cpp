@@ -22,7 +22,7 @@ void follow_run(Job job, const std::filesystem::path& out, const GroupOptions& o
   const Group alone = init({});
   Dataset data = load_dataset(job, alone);
   if (data.test.indices.empty()) fail(job.data.place, ": an evaluator needs a test file or a holdout");
-  Learner learner(job.model, data.encoding, 0);
+  Learner learner(job.model, data.encoding, 0, job.device);
   for (; checkpoint; checkpoint = follower.next(patience)) {
     learner.load_weights(checkpoint->folder);
     const Evaluation test = evaluate(alone, learner, data, job);

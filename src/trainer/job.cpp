@@ -96,12 +96,14 @@ void read_schedule(const Section& schedule, Job& job) {
 }
 
 void read_training(const Section& train, Job& job) {
-  Section::Keys keys = {
-      "epochs", "batch_size",      "accumulate",         "seed", "shuffle", "strategy",    "combine",
-      "shares", "sync_batch_norm", "save_every_seconds", "mesh", "layout",  "compression", "variable_batch"};
+  Section::Keys keys = {"epochs",          "batch_size",         "accumulate", "seed",
+                        "shuffle",         "strategy",           "combine",    "shares",
+                        "sync_batch_norm", "save_every_seconds", "mesh",       "layout",
+                        "compression",     "variable_batch",     "device"};
   std::ranges::copy(setting_names(), std::back_inserter(keys));
   train.allow(keys);
   job.train_place = train.place("");
+  job.device = train.choice<Processor>("device", {"cpu", "cuda", "auto"});
   job.epochs = train.integer("epochs", 1, 1, kMaxCount);
   job.accumulate = train.integer("accumulate", 1, 1, kMaxCount);
   job.save_every_seconds = train.number("save_every_seconds", 600);

@@ -13,6 +13,9 @@ namespace covey::trainer {
 
 enum class Task : std::uint8_t { classification, regression };
 
+/// `automatic` is a GPU where the worker has one.
+enum class Processor : std::uint8_t { cpu, cuda, automatic };
+
 struct ModelPlan {
   Task task = Task::classification;
   std::vector<Layer> layers;
@@ -48,6 +51,7 @@ struct Job {
   std::int64_t epochs_between_drops = 1;
   TrainingOptions training;
   SamplerOptions sampling;
+  Processor device = Processor::cpu;
   std::int64_t epochs = 1;
   std::int64_t accumulate = 1;
   bool variable_batch = false;

@@ -1,13 +1,15 @@
 #include "trainer/learner.h"
 
-#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/nn/modules/normalization.h>
 
+#include "base/text.h"
 #include "covey/torch.h"
+#include "net/address.h"
 
 namespace covey::trainer {
 namespace {
@@ -91,7 +93,18 @@ class Stack : public nn::Module {
   std::vector<std::pair<Shape, Step>> steps_;
 };
 
-void seed_generator(std::uint64_t seed) { at::Generator(at::detail::getDefaultCPUGenerator()).set_current_seed(seed); }
+void seed_generator(const at::Device& device, std::uint64_t seed) {
+  at::Generator(at::globalContext().defaultGenerator(device)).set_current_seed(seed);
+}
+
+at::Device device_for(Processor processor) {
+  if (processor != Processor::cpu && at::hasCUDA() && at::getNumGPUs() > 0) return {at::kCUDA, 0};
+  if (processor == Processor::cuda) {
+    fail("train.device is cuda, but LibTorch finds no GPU on ", net::host_name(),
+         "; it needs a build with CUDA and NVIDIA's driver. With device = \"auto\", workers without one use their CPU");
+  }
+  return at::kCPU;
+}
 
 }  // namespace
 
@@ -102,18 +115,21 @@ struct Learner::Parts {
     const Tensor inputs = at::empty(shape);
     encoding.gather_inputs(samples, indices, inputs.data_ptr<float>());
     if (model->is_training() != training) model->train(training);
-    return model->forward(inputs);
+    return model->forward(inputs.to(device));
   }
 
   Task task;
   const Encoding& encoding;
   std::shared_ptr<Stack> model;
+  at::Device device;
   std::unique_ptr<torch::Optimizer> optimizer;
 };
 
-Learner::Learner(const ModelPlan& plan, const Encoding& encoding, std::uint64_t seed) {
-  seed_generator(seed);
-  parts_ = std::make_unique<Parts>(Parts{plan.task, encoding, std::make_shared<Stack>(plan.layers)});
+Learner::Learner(const ModelPlan& plan, const Encoding& encoding, std::uint64_t seed, Processor processor) {
+  seed_generator(at::kCPU, seed);
+  parts_ =
+      std::make_unique<Parts>(Parts{plan.task, encoding, std::make_shared<Stack>(plan.layers), device_for(processor)});
+  if (parts_->device.is_cuda()) parts_->model->to(parts_->device);
 }
 
 Learner::~Learner() = default;
@@ -131,12 +147,13 @@ double Learner::backward(const Split& split, std::span<const std::int64_t> posit
                          std::uint64_t dropout_seed) {
   std::vector<std::int64_t> indices(positions.size());
   std::ranges::transform(positions, indices.begin(), [&](std::int64_t position) { return split.indices[position]; });
-  seed_generator(dropout_seed);
+  seed_generator(parts_->device, dropout_seed);
   const Tensor outputs = parts_->forward(*split.samples, indices, true);
   const std::int64_t width = parts_->task == Task::regression ? outputs.size(1) : 1;
-  const Tensor targets = at::empty({std::ssize(indices), width});
+  Tensor targets = at::empty({std::ssize(indices), width});
   float* to = targets.data_ptr<float>();
   for (const std::int64_t index : indices) to = std::copy_n(&split.targets[index * width], width, to);
+  targets = targets.to(parts_->device);
   // An empty share still runs both passes: synchronised batch norm needs every worker.
   const Tensor loss = indices.empty() ? outputs.sum()
                       : parts_->task == Task::regression
@@ -165,6 +182,9 @@ bool Learner::join() {
 
 double Learner::epsilon() const { return parts_->optimizer->epsilon(); }
 
+void Learner::log(std::string_view name, double value) { parts_->optimizer->log(name, value); }
+Pace Learner::pace() const { return parts_->optimizer->pace(); }
+
 void Learner::step_split_layers() { parts_->optimizer->step_split_layers(); }
 PlanSummary Learner::plan(const std::optional<Cluster>& what_if) const { return parts_->optimizer->plan(what_if); }
 
@@ -178,7 +198,7 @@ double Learner::learning_rate() const { return parts_->optimizer->learning_rate(
 
 std::vector<float> Learner::infer(const Samples& samples, std::span<const std::int64_t> indices) {
   const at::NoGradGuard no_grad;
-  const Tensor outputs = parts_->forward(samples, indices, false).contiguous();
+  const Tensor outputs = parts_->forward(samples, indices, false).contiguous().cpu();
   return {outputs.data_ptr<float>(), outputs.data_ptr<float>() + outputs.numel()};
 }
 

@@ -12,7 +12,7 @@ namespace covey::trainer {
 class Learner {
  public:
   /// The layers' shapes must have been fitted. `encoding` must outlive this.
-  Learner(const ModelPlan& plan, const Encoding& encoding, std::uint64_t seed);
+  Learner(const ModelPlan& plan, const Encoding& encoding, std::uint64_t seed, Processor processor = Processor::cpu);
   ~Learner();
 
   /// Collective. The sampler counts positions in the training split.
@@ -29,6 +29,8 @@ class Learner {
   /// Collective: all workers come to the same weights. Returns whether any was asked to stop.
   bool join();
   [[nodiscard]] double epsilon() const;
+  void log(std::string_view name, double value);
+  [[nodiscard]] Pace pace() const;
   [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if) const;
   /// Collective. Ends the optimizer, so that the model can be distributed anew.
   void leave();

@@ -39,6 +39,7 @@ void print_plan(const std::filesystem::path& job_file, std::span<const std::stri
   if (!options.mesh.empty() || !options.layout.empty() || !options.shares.empty()) {
     log("this is the planner's own choice; it leaves the job's mesh, layout and shares aside");
   }
+  if (job.device != Processor::cpu) log("this plan is for CPUs like this one; it leaves train.device aside");
   if (!has_plan(options)) fail(job.train_place, ": only strategies auto, hybrid and allreduce have a plan");
   options.mesh.clear();
   options.layout.clear();

@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <iomanip>
 #include <iostream>
 #include <utility>
 
@@ -12,16 +11,15 @@
 
 namespace covey::trainer {
 
-std::string fixed(double value, int digits) { return cat(std::fixed, std::setprecision(digits), value); }
-
 void Progress::say(const std::string& line) {
   if (!speaks_) return;
   if (std::exchange(line_is_open_, false)) std::cerr << "\x1b[K";
   std::cout << line << "\n" << std::flush;
 }
 
-void Progress::step(const std::string& epoch, std::int64_t done, std::int64_t total, double loss, double samples) {
-  constexpr std::int64_t kBarWidth = 20;
+void Progress::step(const std::string& epoch, std::int64_t done, std::int64_t total, double loss, double samples,
+                    const std::function<Pace()>& pace) {
+  constexpr std::int64_t kBarWidth = 10;
   constexpr double kSmoothing = 0.1;
   static const bool terminal = isatty(STDERR_FILENO) != 0;
   // Covey's launcher takes a line that ends in a carriage return as one to draw over.
@@ -32,12 +30,12 @@ void Progress::step(const std::string& epoch, std::int64_t done, std::int64_t to
   if (!speaks_ || seconds < (live ? 0.2 : 5)) return;
   seconds_per_step_ += (seconds / steps_since_ - seconds_per_step_) * (seconds_per_step_ == 0 ? 1 : kSmoothing);
   const std::int64_t filled = std::min(kBarWidth, kBarWidth * done / total);
-  const auto left =
-      static_cast<std::int64_t>(seconds_per_step_ * static_cast<double>(std::max<std::int64_t>(0, total - done)));
-  std::cerr << cat(terminal ? "\x1b[K" : "", "epoch ", epoch, " [", std::string(filled, '#'),
+  const auto [waiting, laggard] = pace();
+  std::cerr << cat(terminal ? "\x1b[K\x1b[?7l" : "", "epoch ", epoch, " [", std::string(filled, '#'),
                    std::string(kBarWidth - filled, '.'), "] loss ", fixed(loss, 4), "  ",
-                   fixed(samples_since_ / seconds, 0), " samples/s  ", left / 60, ":", std::setw(2), std::setfill('0'),
-                   left % 60, " left", live ? "\r" : "\n");
+                   fixed(samples_since_ / seconds, 0), " samples/s  ",
+                   duration(seconds_per_step_ * static_cast<double>(total - done)), " left  waiting ", percent(waiting),
+                   laggard.empty() ? "" : " for ", laggard, terminal ? "\x1b[?7h" : "", live ? "\r" : "\n");
   line_is_open_ = terminal;
   shown_ = Clock::now();
   steps_since_ = samples_since_ = 0;

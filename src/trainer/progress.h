@@ -1,8 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "base/time.h"
+#include "covey/training.h"
 
 namespace covey::trainer {
 
@@ -13,8 +15,9 @@ class Progress {
 
   void set_speaks(bool speaks) { speaks_ = speaks; }
   void say(const std::string& line);
-  /// `done` and `total` count the steps of the whole run.
-  void step(const std::string& epoch, std::int64_t done, std::int64_t total, double loss, double samples);
+  /// `done` and `total` count the steps of the whole run. `pace` is called when a line is due.
+  void step(const std::string& epoch, std::int64_t done, std::int64_t total, double loss, double samples,
+            const std::function<Pace()>& pace);
 
  private:
   bool speaks_;
@@ -24,8 +27,5 @@ class Progress {
   double samples_since_ = 0;
   double seconds_per_step_ = 0;
 };
-
-/// With so many digits after the point.
-std::string fixed(double value, int digits);
 
 }  // namespace covey::trainer

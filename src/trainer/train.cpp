@@ -38,11 +38,12 @@ class Run {
         data_(std::move(data)),
         out_(std::move(out)),
         record_{.model = job_.model.source, .encoding = data_.encoding},
-        learner_(job_.model, data_.encoding, job_.sampling.seed),
+        learner_(job_.model, data_.encoding, job_.sampling.seed, job_.device),
         joins_(joins),
         terms_(std::move(terms)),
         progress_(group_.rank() == 0 && !joins),
         samples_(data_.train.size(group_)) {
+    job_.training.out = out_;
     const std::int64_t samples = samples_;
     // Batch norm has no variance to divide by in a batch of one.
     job_.sampling.drop_last =
@@ -89,7 +90,8 @@ class Run {
       if (record_.epoch_samples > 0 || ending != Ending::exhausted) end_epoch();
       if (ending == Ending::exhausted) break;
     }
-    progress_.say(cat("done; the best and the latest checkpoint are in ", out_.string()));
+    progress_.say(cat("done; the best and the latest checkpoint are in ", out_.string(),
+                      ", and `covey report` shows how it went"));
     return 0;
   }
 
@@ -223,7 +225,7 @@ class Run {
     record_.epoch_loss += result.loss * result.samples;
     record_.epoch_samples += result.samples;
     progress_.step(cat(epoch() + 1, "/", job_.epochs), learner_.steps(), total_steps_,
-                   record_.epoch_loss / record_.epoch_samples, result.samples);
+                   record_.epoch_loss / record_.epoch_samples, result.samples, [&] { return learner_.pace(); });
   }
 
   [[noreturn]] void diverged() const {
@@ -253,6 +255,9 @@ class Run {
       words += cat("  epsilon ", fixed(epsilon, 3));
     }
     line.update({{"workers", group_.size()}, {"seconds", record_.seconds + seconds_since(saved_)}});
+    for (const char* name : {"train_loss", "test_loss", "test_accuracy", "test_rmse", "lr", "epsilon"}) {
+      if (line.contains(name)) learner_.log(name, line[name]);
+    }
     metrics_[epoch()] = line.dump();
     if (folder_) folder_->append_metrics(line);
     progress_.say(cat(words, "  ", fixed(line["seconds"], 1), " s"));

@@ -245,6 +245,9 @@ class _Events(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.model.stop_training = self.trainer.group.all_reduce(bool(self.model.stop_training), "max")
+        for name, value in (logs or {}).items():
+            if self.trainer.averager and isinstance(value, int | float):
+                self.trainer.averager.engine.log(name, value)
 
     def on_train_end(self, logs: Any = None) -> None:
         self.trainer.mend_drift()

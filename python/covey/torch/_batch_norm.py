@@ -13,13 +13,14 @@ from torch import Tensor
 def train(layer: _BatchNorm, input: Tensor, binding: Binding) -> Tensor:
     layer._check_input_dim(input)
     with torch.no_grad():
-        mean, variance = torch.zeros(2, input.shape[1], dtype=torch.float64)
+        mean, variance = torch.zeros(2, input.shape[1], dtype=torch.float64, device="cpu")
         if input.numel():
             wide = input if input.dtype == torch.float64 else input.float()
-            mean, variance = (moment.double() for moment in torch.batch_norm_update_stats(wide, None, None, 0.0))
+            mean, variance = torch.stack(torch.batch_norm_update_stats(wide, None, None, 0.0)).double().cpu()
         count = _core.merge_moments(
             binding.group._core, input.numel() // input.shape[1], mean.numpy(), variance.numpy()
         )
+        mean, variance = mean.to(input.device), variance.to(input.device)
         tracked, running_mean, running_variance = layer.num_batches_tracked, layer.running_mean, layer.running_var
         if (
             layer.track_running_stats
@@ -53,12 +54,14 @@ class _Normalise(torch.autograd.Function):
         of_input, of_weight, of_bias = torch.zeros_like(input), torch.zeros_like(scale), torch.zeros_like(scale)
         if input.numel():
             moments = mean.to(scale.dtype), variance.to(scale.dtype)
+            unsaved = scale.new_empty(0) if input.is_cuda else None
             of_input, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
-                gradient, input, scale, *moments, None, None, False, context.eps, [True] * 3
+                gradient, input, scale, *moments, unsaved, unsaved, False, context.eps, [True] * 3
             )
         binding.begin_pass()
-        means = torch.stack([of_bias, of_weight]).double()
+        means = torch.stack([of_bias, of_weight]).double().cpu()
         _core.merge_gradient_sums(binding.group._core, binding.engine.pass_weight(), context.count, means.numpy())
+        means = means.to(input.device)
 
         def per_channel(values: Tensor) -> Tensor:
             return values.to(input.dtype).view(-1, *[1] * (input.dim() - 2))

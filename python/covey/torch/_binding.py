@@ -9,7 +9,7 @@ from covey import _core
 from covey._group import Group
 from covey.torch import _batches, _linear, _watched
 from covey.torch._entry import Entry, entry_of, weakly
-from covey.torch._tensors import describe_all, plain_name
+from covey.torch._tensors import describe_all, device_of, plain_name
 from torch import Tensor, nn
 
 
@@ -48,6 +48,8 @@ class Binding:
         ]
         buffers = describe_all((full, getattr(module, name)) for full, module, name in self.buffer_places)
         seed = int(torch.randint(1 << 62, (), device="cpu")) if any(parameter.is_meta for _, parameter in named) else 0
+        self.device = device_of(named)
+        self.gpu = self.device.index if self.device.type == "cuda" else -1
         self.engine = _core.engine(
             group._core,
             describe_all(named),
@@ -60,6 +62,8 @@ class Binding:
             seed,
             not fused,
             True,
+            self.gpu,
+            self.current_stream(),
         )
         self.recovery = self.engine.recovery()
         steps_with_others |= self.recovery is not None and options.is_synchronous
@@ -85,6 +89,9 @@ class Binding:
     @property
     def split_layers(self) -> _core.SplitLayers:
         return self.engine.split_layers()
+
+    def current_stream(self) -> int:
+        return 0 if self.gpu < 0 else torch.cuda.current_stream(self.gpu).cuda_stream
 
     def follow_plan(self) -> None:
         for entry in self.entries:
@@ -139,6 +146,8 @@ class Binding:
         entry = self.by_index[index]
         if entry.take_gradient():
             self.has_new_gradients = True
+            if self.gpu >= 0:
+                self.engine.use_stream(self.current_stream())
             self.engine.gradient_ready(index, entry.finite_at == entry.version)
 
     def end_pass(self) -> None:
@@ -193,6 +202,7 @@ class Binding:
 
     def notice_gradients(self) -> None:
         """Catches up with gradients that were cleared, edited or assigned outside a backward pass."""
+        self.engine.use_stream(self.current_stream())
         for entry in self.entries:
             gradient = entry.parameter.grad
             if gradient is not None and gradient is not entry.guard and not self.engine.has_gradient(entry.index):

@@ -52,7 +52,11 @@ def load(folder: Folder, model: nn.Module, optimizer: Optimizer | None = None, l
     """
     tensors, _ = _split_state(model)
     if optimizer is None:
-        _core.load_weights(Path(folder), _job.init()._core, describe_all(tensors))
+        on_host = [(name, tensor.cpu() if tensor.is_cuda else tensor) for name, tensor in tensors]
+        _core.load_weights(Path(folder), _job.init()._core, describe_all(on_host))
+        for (_, tensor), (_, values) in zip(tensors, on_host, strict=True):
+            if values is not tensor:
+                tensor.detach().copy_(values.detach())
         return
     _require_distributed(optimizer)
     optimizer._prepare()

@@ -24,7 +24,7 @@ def encode(value: Any, tensors: list[Tensor]) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Tensor):
-        tensors.append(value.detach().contiguous())
+        tensors.append(value.detach().contiguous().cpu())
         return {"tensor": [str(value.dtype).removeprefix("torch."), list(value.shape)]}
     if isinstance(value, Mapping):
         pairs = [[encode(key, tensors), encode(item, tensors)] for key, item in value.items()]
@@ -45,7 +45,7 @@ def decode(value: Any, tensors: list[Tensor]) -> Any:
     if kind == "float":
         return float(content)
     if kind == "tensor":
-        tensors.append(torch.empty(content[1], dtype=getattr(torch, content[0])))
+        tensors.append(torch.empty(content[1], dtype=getattr(torch, content[0]), device="cpu"))
         return tensors[-1]
     if kind in _MAPPINGS:
         return _MAPPINGS[kind]({decode(key, tensors): decode(item, tensors) for key, item in content})

@@ -31,7 +31,7 @@ def without_rows(batch: Any) -> Any:
 
 def arrays_in(batch: Any) -> list[Any]:
     if isinstance(batch, torch.Tensor):
-        return [batch.detach().double().numpy()]
+        return [batch.detach().double().cpu().numpy()]
     if isinstance(batch, np.ndarray | str | bytes | int | float):
         return [batch]
     items = (

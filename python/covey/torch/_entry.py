@@ -54,8 +54,13 @@ class Entry:
     def view(self, *, gradient: bool) -> Tensor:
         dtype, shape, strides = self.layout
         with torch.inference_mode(False), torch.device("cpu"):
-            memory = self.binding.engine.arena_bytes(self.index, gradient)
-            flat = torch.frombuffer(memory, dtype=dtype) if memory.size else torch.empty(0, dtype=dtype)
+            engine = self.binding.engine
+            if not shape.numel():
+                flat = torch.empty(0, dtype=dtype, device=self.binding.device)
+            elif engine.is_on_gpu():
+                flat = torch.from_dlpack(engine.arena_dlpack(self.index, gradient, self.binding.gpu)).view(dtype)
+            else:
+                flat = torch.frombuffer(engine.arena_bytes(self.index, gradient), dtype=dtype)
             return flat.as_strided(shape, strides).detach()
 
     def take_gradient(self) -> bool:
@@ -90,10 +95,10 @@ class Entry:
     def return_to_arena(self) -> None:
         """After something has replaced the parameter's memory."""
         parameter, (dtype, shape, _) = self.parameter, self.layout
-        if (parameter.dtype, parameter.shape, parameter.device.type) != (dtype, shape, "cpu"):
+        if (parameter.dtype, parameter.shape, parameter.device) != (dtype, shape, self.binding.device):
             raise _core.Error(
-                f"{self.name} was {dtype} {list(shape)} at distribute() and is now {parameter.dtype} "
-                f"{list(parameter.shape)} on {parameter.device}; convert the model first"
+                f"{self.name} was {dtype} {list(shape)} on {self.binding.device} at distribute() and is now "
+                f"{parameter.dtype} {list(parameter.shape)} on {parameter.device}; convert or move the model first"
             )
         values = parameter.detach()  # First, since this gathers a split parameter into the arena.
         parameter.data = self.view(gradient=False).copy_(values)

@@ -95,7 +95,7 @@ def install(layers: Iterable[nn.Linear | nn.Embedding], batch_norms: list[nn.Mod
     for norm in batch_norms if (binding.group.size > 1 or binding.recovery) else []:
         _synchronised[norm] = weakref.ref(binding)
         norm.forward = types.MethodType(_Norm.forward, norm)
-    for layer in layers:
+    for layer in [] if binding.engine.is_on_gpu() else layers:
         entry = entry_of(layer.weight)
         if not entry or entry.binding is not binding:
             continue

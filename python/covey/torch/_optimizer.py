@@ -3,6 +3,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -89,8 +90,13 @@ class Optimizer(torch.optim.Optimizer):
         self._binding.engine.set_samples(float(samples))
 
     def set_loss(self, loss: float | Tensor) -> None:
-        """This worker's loss in this step, which `combine="best"` needs."""
+        """This worker's loss in this step. `combine="best"` needs it, and a recorded run shows all workers' mean."""
         self._binding.engine.set_loss(loss.item() if isinstance(loss, Tensor) else loss)
+
+    def log(self, **values: float | Tensor) -> None:
+        """Adds rank 0's values, as in `log(accuracy=0.9)`, to the record of the run. With none it does nothing."""
+        for name, value in values.items():
+            self._binding.engine.log(name, value.item() if isinstance(value, Tensor) else float(value))
 
     def reduce_gradients(self) -> None:
         """Makes `.grad` the global gradient. Only gradients that you assigned yourself need this."""
@@ -291,6 +297,8 @@ def distribute(
     layout: Mapping[str, str] | None = None,
     compression: str | None = None,
     group: Group | None = None,
+    out: str | os.PathLike[str] = "",
+    trace: bool = False,
     **settings: float | str | None,
 ) -> tuple[Model, Optimizer]:
     """Collective. Changes the model and the optimizer in place, and returns them. All start from rank 0's weights.
@@ -309,6 +317,8 @@ def distribute(
         layout: Choices by layers' names, in place of the planner's, such as {"fc1": "columns", "fc2": "rows"}.
         compression: "bfloat16" or "int8". It is lossy.
         group: By default `covey.init()`.
+        out: The folder in which rank 0 records the run, for `covey report` and TensorBoard. By default COVEY_OUT.
+        trace: Adds a timeline of all workers, for Perfetto.
         settings: A strategy's own, such as `staleness` or `local_steps`.
     """
     _refuse_the_unsupported(model, optimizer)
@@ -330,6 +340,7 @@ def distribute(
         str(compression).removeprefix("torch."),
     )
     _settings.apply(options, settings)
+    options.out, options.trace = os.fspath(out or ""), bool(trace)
     batch_norms, has_local_batch_norm = _layers.split_batch_norms(model, synchronise=sync_batch_norm)
     if batch_norms and not options.is_synchronous:
         raise _core.Error(

@@ -25,7 +25,8 @@ def rule_of(kind: str, group: dict[str, Any]) -> _core.Rule:
 
 def _blank(entry: Entry) -> Tensor:
     dtype, shape, strides = entry.layout
-    return torch.empty_strided(shape, strides, dtype=torch.float64 if dtype == torch.float64 else torch.float32)
+    wide = torch.float64 if dtype == torch.float64 else torch.float32
+    return torch.empty_strided(shape, strides, dtype=wide, device="cpu")
 
 
 class SlicedState(Mapping[Tensor, dict[str, Tensor]]):

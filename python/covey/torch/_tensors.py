@@ -21,8 +21,8 @@ def describe(name: str, tensor: Tensor) -> _core.Tensor:
     """The description holds an address, so the tensor must outlive its use. On the meta device that is 0."""
     if nn.parameter.is_lazy(tensor):
         raise _core.Error(f"{name} belongs to a lazy layer; run one forward pass first")
-    if not (tensor.is_cpu or tensor.is_meta):
-        raise _core.Error(f"{name} is on {tensor.device}; only models on the CPU are supported")
+    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
+        raise _core.Error(f"{name} is on {tensor.device}; only CPUs and CUDA are supported")
     if tensor.layout != torch.strided or not _is_dense(tensor):
         raise _core.Error(f"{name} is sparse, expanded or a slice with gaps; make it contiguous")
     dtype = "uint8" if tensor.dtype == torch.bool else str(tensor.dtype).removeprefix("torch.")
@@ -36,6 +36,15 @@ def describe(name: str, tensor: Tensor) -> _core.Tensor:
 
 def describe_all(named: Iterable[tuple[str, Tensor]]) -> list[_core.Tensor]:
     return [describe(name, tensor) for name, tensor in named]
+
+
+def device_of(named: Iterable[tuple[str, Tensor]]) -> torch.device:
+    """Layers on the meta device are made on the CPU."""
+    examples = {torch.device("cpu") if tensor.is_meta else tensor.device: name for name, tensor in named}
+    if len(examples) > 1:
+        places = " and ".join(f"{name} is on {device}" for device, name in examples.items())
+        raise _core.Error(f"{places}; a worker has one device")
+    return next(iter(examples), torch.device("cpu"))
 
 
 def _is_dense(tensor: Tensor) -> bool:

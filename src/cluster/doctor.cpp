@@ -1,0 +1,244 @@
+#include "cluster/doctor.h"
+
+#include <csignal>
+
+#include "base/digest.h"
+#include "base/text.h"
+#include "cluster/client.h"
+#include "cluster/hosts.h"
+#include "cluster/visit.h"
+#include "group/discovery.h"
+#include "plan/words.h"
+
+namespace covey::cluster {
+namespace {
+
+using nlohmann::json;
+using enum Finding::Status;
+
+constexpr std::size_t kMaxHosts = 256;
+constexpr double kLongestTimeout = 10;
+constexpr double kCallTimeout = 3;
+
+struct Patient {
+  std::string host;  // Empty for this one.
+  int number = 0;
+  std::unique_ptr<Visit> visit;
+  json facts;
+  std::vector<std::string> addresses;
+
+  [[nodiscard]] std::string name() const { return host.empty() ? "localhost" : host; }
+};
+
+Finding explain_silence(const Patient& patient) {
+  constexpr int kNotFound = 127;
+  constexpr int kUnknownVerb = 2;
+  const std::string host = patient.name();
+  const std::string& words = patient.visit->last_complaint();
+  const auto status = patient.visit->status();
+  const auto says = [&](std::string_view part) { return lower(words).find(part) != std::string::npos; };
+  if (status == kNotFound) {
+    return {"version", host, fault, cat("Covey does not start there: ", words),
+            cat("install it at ", own_executable().string(), ", or on the PATH that `ssh ", host, " COMMAND` gets")};
+  }
+  if (status == kUnknownVerb) return {"version", host, fault, "it has an older Covey", "install this release there"};
+  const std::string remedy =
+      says("resolve")             ? "check the name's spelling, or give the host's address"
+      : says("permission denied") ? cat("Covey cannot type a password: run `ssh-copy-id ", host, "`")
+      : says("host key")          ? cat("run `ssh ", host, "` once, and check the key that it shows")
+      : says("refused")           ? "start an ssh server there, such as Debian's openssh-server"
+                                  : "check that it is on, on this network, and that its firewall lets ssh in";
+  return {"ssh", host, fault, words.empty() ? "it does not answer" : words, remedy};
+}
+
+class Doctor {
+ public:
+  Doctor(const std::vector<std::string>& hosts, std::string version, std::function<void(const Finding&)> report)
+      : version_(std::move(version)), report_(std::move(report)) {
+    if (hosts.size() > kMaxHosts) fail("that is ", hosts.size(), " hosts; the doctor takes ", kMaxHosts, " at a time");
+    for (const Placement& place : place_workers(hosts, 0)) {
+      if (place.local_rank == 0) patients_.push_back({place.host, place.host_index});
+    }
+    first_ = patients_[0].host;
+  }
+
+  void run() {
+    const Signals ignored{SIGPIPE};
+    const std::string challenge = to_hex(random_bytes(16));
+    json greeting = {
+        {"key", to_hex(random_bytes(32))},    {"challenge", challenge},           {"tls", settings_.tls},
+        {"first_port", settings_.first_port}, {"last_port", settings_.last_port}, {"is_alone", patients_.size() == 1}};
+    const double timeout = std::min(settings_.timeout, kLongestTimeout);
+    for (Patient& patient : patients_) {
+      patient.visit = std::make_unique<Visit>(patient.host, timeout);
+      greeting["number"] = patient.number;
+      patient.visit->ask(greeting);
+    }
+    const Deadline deadline(2 * timeout);
+    std::erase_if(patients_, [&](Patient& patient) { return !admit(patient, deadline); });
+    check_keys(challenge);
+    std::erase_if(patients_, [&](const Patient& patient) { return !has_port(patient); });
+    check_links();
+  }
+
+ private:
+  bool admit(Patient& patient, Deadline deadline) {
+    const auto facts = patient.visit->answer(deadline);
+    if (!facts) return report_(explain_silence(patient)), false;
+    patient.facts = *facts;
+    const std::string version = facts->at("version");
+    if (version != version_ || facts->at("wire") != net::kWireVersion) {
+      report_({"version", patient.name(), fault,
+               cat("it has Covey ", version, " with wire version ", facts->at("wire"), ", and this is ", version_,
+                   " with ", net::kWireVersion),
+               "install the same release on every host"});
+      return false;
+    }
+    report_({"host", patient.name(), ok,
+             cat("Covey ", version, ", ", facts->at("cores"), " cores, ", facts->at("memory_mib"), " MiB, ",
+                 facts->at("gpus"), " GPUs")});
+    patient.addresses = facts->at("addresses");
+    patient.addresses.insert(patient.addresses.begin(),
+                             patient.host.empty() ? net::host_name() : network_name(patient.host));
+    return true;
+  }
+
+  void check_keys(const std::string& challenge) const {
+    const std::string own = find_cluster_key();
+    std::string holder = "this host";
+    std::string proof = own.empty() ? "" : to_hex(hmac_sha256(own, challenge));
+    for (const Patient& patient : patients_) {
+      if (!proof.empty()) break;
+      proof = patient.facts.value("key", "");
+      holder = patient.name();
+    }
+    const std::string remedy =
+        cat("copy the key of ", holder, " to ~/.local/state/covey/key there, or set COVEY_KEY alike");
+    for (const Patient& patient : patients_) {
+      const std::string theirs = patient.facts.value("key", "");
+      if (patient.facts.contains("key_problem")) {
+        report_({"key", patient.name(), fault, patient.facts["key_problem"], "mend that file, or remove it"});
+      } else if (theirs == proof) {
+        report_({"key", patient.name(), ok,
+                 proof.empty() ? "none is set; `covey run` makes one for each job" : "it has the key"});
+      } else if (theirs.empty()) {
+        report_({"key", patient.name(), warning, "it has none, which only `covey run` can do without", remedy});
+      } else {
+        report_({"key", patient.name(), fault, cat("it has another key than ", holder), remedy});
+      }
+    }
+  }
+
+  [[nodiscard]] bool has_port(const Patient& patient) const {
+    if (patient.facts.contains("port")) return true;
+    report_({"ports", patient.name(), fault, "every port of COVEY_PORTS is taken",
+             "end what holds them, or widen the range"});
+    return false;
+  }
+
+  // In each round every host sends to one other and receives from one, as in a step.
+  void check_links() {
+    constexpr double kMeasuringSeconds = 30;
+    std::vector<Finding> links;
+    for (std::size_t distance = 1; distance < patients_.size(); ++distance) {
+      const auto called_by = [&](std::size_t index) -> const Patient& {
+        return patients_[(index + distance) % patients_.size()];
+      };
+      double patience = 0;
+      for (std::size_t index = 0; index < patients_.size(); ++index) {
+        const Patient& called = called_by(index);
+        patients_[index].visit->ask({{"hosts", called.addresses},
+                                     {"number", called.number},
+                                     {"port", called.facts["port"]},
+                                     {"timeout", kCallTimeout}});
+        patience = std::max(patience, 2 * kCallTimeout * static_cast<double>(called.addresses.size()));
+      }
+      const Deadline deadline(patience + kMeasuringSeconds);
+      for (std::size_t index = 0; index < patients_.size(); ++index) {
+        const auto found = patients_[index].visit->answer(deadline);
+        if (!found) return report_(explain_silence(patients_[index]));
+        judge_call(patients_[index], called_by(index), *found, links);
+      }
+    }
+    double best = 0;
+    for (const Finding& finding : links) best = std::max(best, finding.link.value_or(net::LinkQuality{}).rate);
+    std::ranges::sort(links, {}, &Finding::subject);
+    for (Finding& finding : links) report_(judge_speed(std::move(finding), best));
+  }
+
+  void judge_call(const Patient& caller, const Patient& called, const json& found, std::vector<Finding>& links) const {
+    const std::string subject = cat(caller.name(), " to ", called.name());
+    if (found.contains("problem")) {
+      const std::string remedy =
+          settings_.first_port > 0
+              ? cat("let TCP ports ", settings_.first_port, " to ", settings_.last_port, " in at ", called.name())
+              : cat("let a range of TCP ports in at ", called.name(), ", and name it, as in COVEY_PORTS=29500-29520");
+      return report_({"connection", subject, fault, found["problem"], remedy});
+    }
+    if (found.contains("name_problem") && called.host == first_) {
+      report_({"name", subject, fault,
+               cat("workers call the first host by name, which fails: ", found["name_problem"].get<std::string>()),
+               cat("add `", found.at("address").get<std::string>(), " ", called.addresses[0], "` to /etc/hosts on ",
+                   caller.name(), ", or give the host by that address")});
+    }
+    links.push_back({.check = "link",
+                     .subject = cat(called.name(), " to ", caller.name()),
+                     .link = net::LinkQuality{found.at("rate"), found.at("delay")}});
+  }
+
+  static Finding judge_speed(Finding finding, double best) {
+    constexpr double kGigabit = 125e6;
+    constexpr double kStalled = 1e3;
+    constexpr double kLongDelay = 2e-3;
+    const auto [rate, delay] = finding.link.value_or(net::LinkQuality{});
+    finding.detail = cat(plan::link_rate(rate), ", ", fixed(1e3 * delay, 2), " ms");
+    const auto advise = [&](Finding::Status status, std::string remedy) {
+      finding.status = status;
+      finding.remedy = std::move(remedy);
+    };
+    if (rate < kStalled) {
+      advise(fault, "small packets pass and large ones do not: give both ends and all between them the same MTU");
+    } else if (rate < kGigabit / 4) {
+      advise(warning,
+             rate < best / 4
+                 ? "other links are much faster: check this one's cable and switch port, or avoid Wi-Fi"
+                 : "use a gigabit cable, or strategy local-sgd; `covey plan --link` tells what a job would gain");
+    } else if (delay > kLongDelay) {
+      advise(warning, "a step waits for several such delays: avoid Wi-Fi and VPNs, or use a larger batch");
+    }
+    return finding;
+  }
+
+  GroupOptions settings_ = discover_settings(get_variable);
+  std::string version_;
+  std::function<void(const Finding&)> report_;
+  std::vector<Patient> patients_;
+  std::string first_;
+};
+
+}  // namespace
+
+void examine(const std::vector<std::string>& hosts, const std::string& version,
+             const std::function<void(const Finding&)>& report) {
+  Doctor(hosts, version, report).run();
+}
+
+Finding examine_cluster(const std::string& url) {
+  try {
+    const Client client(url, cluster_secret(false));
+    client.check_key(false);
+    const std::size_t nodes = client.nodes().size();
+    if (nodes == 0)
+      return {"cluster", "store", warning, "it has no agents", "start `covey agent --cluster URL` on each host"};
+    return {"cluster", "store", ok,
+            cat("it takes this host's key, and has ", nodes, nodes == 1 ? " agent" : " agents")};
+  } catch (const store::Unavailable& error) {
+    return {"cluster", "store", fault, error.what(),
+            "start the first `covey agent` or Ignite there, and let its port in"};
+  } catch (const Error& error) {
+    return {"cluster", "store", fault, error.what(),
+            "give this host the cluster's key, and the same --tls as its agents"};
+  }
+}
+
+}  // namespace covey::cluster

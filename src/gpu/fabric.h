@@ -1,0 +1,55 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <set>
+
+#include "gpu/gpu.h"
+#include "group/communicator.h"
+
+namespace covey::gpu {
+
+/// NCCL between the ranks of a group, on their side lanes.
+///
+/// NCCL's kernels wait for ever, and so would a framework whose stream follows them. So a thread watches: when the
+/// job fails it ends them, and when they fail or stall it fails the job.
+class Fabric {
+ public:
+  /// Collective.
+  Fabric(const Group& group, Gpu& gpu);
+  Fabric(const Fabric&) = delete;
+  Fabric& operator=(const Fabric&) = delete;
+  ~Fabric();
+
+  /// Every rank makes the same calls at about the same time, and lists what passes between two ranks in the same order.
+  void exchange(std::span<const Transfer> transfers);
+  /// Waits for the side lane.
+  void finish();
+
+ private:
+  struct Pending {
+    Gpu::Mark mark;
+    std::set<int> peers;
+  };
+
+  void call(const std::function<Fault()>& action, double patience);
+  void drop_finished();
+  void count_progress();
+  void watch();
+  [[nodiscard]] std::string find_trouble();
+  void end();
+
+  std::shared_ptr<Communicator> communicator_;
+  Gpu& gpu_;
+  std::mutex mutex_;
+  std::condition_variable ended_;
+  void* fabric_ = nullptr;
+  bool is_over_ = false;
+  bool is_in_call_ = false;
+  std::deque<Pending> pending_;
+  Clock::time_point progressed_;
+  std::thread counter_;  // Apart, since a query can block behind a call that waits for the very kernel to be ended.
+  std::thread watcher_;
+};
+
+}  // namespace covey::gpu

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "kernels/rule.h"
+
+namespace covey::kernels {
+
+/// A rule's settings as one update uses them, for arithmetic in `T`. The numbered ones belong to the slots of state.
+template <class T>
+struct Coefficients {
+  Rule::Kind kind = Rule::Kind::none;
+  bool uses[kStateSlots] = {};  // No std::array, whose methods a GPU cannot call.
+  bool nesterov = false;
+  T decay = 0;
+  T shrink = 1;
+  T rate = 0;
+  T eps = 0;
+  T keep1 = 0;
+  T take1 = 0;
+  T keep2 = 0;
+  T take2 = 0;
+  T initial = 0;
+};
+
+/// `step` counts this update.
+template <class T>
+Coefficients<T> coefficients_of(const Rule& rule, std::int64_t step);
+
+}  // namespace covey::kernels

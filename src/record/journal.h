@@ -1,0 +1,63 @@
+#pragma once
+
+#include <condition_variable>
+#include <filesystem>
+#include <thread>
+
+#include "covey/plan.h"
+#include "net/engine.h"
+#include "record/note.h"
+
+namespace covey::record {
+
+/// Rank 0's files about a run: the journal itself, TensorBoard's events and the trace. A thread of its own writes
+/// them, so no caller waits for a disk; and if that fails, training goes on without them.
+class Journal final : public net::Engine::NoteReader {
+ public:
+  static constexpr const char* kFile = "run.jsonl";
+  static constexpr int kVersion = 1;
+
+  /// Writes nothing before start().
+  Journal(std::filesystem::path folder, bool traces, std::string own_host);
+  Journal(const Journal&) = delete;
+  Journal& operator=(const Journal&) = delete;
+  ~Journal() override;
+
+  /// `step` is how many were taken before.
+  void start(std::int64_t step, const std::string& strategy, const std::vector<std::string>& workers);
+  void add_scalar(std::int64_t step, std::string_view name, double value);
+  void add_plan(const PlanSummary& plan);
+  /// `lost` is the seconds of training that it cost.
+  void add_change(std::int64_t step, const std::vector<std::string>& workers, const std::string& reason, double lost);
+
+  void hear(std::string_view note) override;
+  void settle(const std::string& failure) override;
+
+  /// Over the last few seconds.
+  [[nodiscard]] Pace pace() const;
+
+ private:
+  struct Files;
+  using Task = std::function<void(Files&)>;
+
+  void post(Task task);
+  void run();
+  void take(Files& files, const Note& note, double heard_at);
+
+  std::filesystem::path folder_;
+  bool traces_;
+  std::string own_host_;
+  std::unique_ptr<Files> files_;  // The thread's own.
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<Task> tasks_;
+  Efforts recent_;
+  std::uint64_t posted_ = 0;
+  std::uint64_t written_ = 0;
+  bool has_started_ = false;
+  bool hurries_ = false;
+  bool ends_ = false;
+  std::thread thread_;
+};
+
+}  // namespace covey::record

@@ -1,0 +1,240 @@
+#include "strategy/gpu_exchange.h"
+
+#include "kernels/codec.h"
+#include "state/shares.h"
+
+namespace covey {
+namespace {
+
+using gpu::Gpu;
+using gpu::Kernel;
+
+std::size_t choose_slice_bytes(std::size_t bytes, std::size_t ranks) {
+  constexpr std::size_t kMaxStripes = 16;
+  const std::size_t stripes = ranks == 1 ? 1 : std::clamp<std::size_t>(bytes / (4 * kMiB), 1, kMaxStripes);
+  return round_up(ceil_div(bytes + 1, stripes * ranks), kCacheLine);
+}
+
+// Neighbouring parts travel as one. Both ends must agree on that, so it goes by the parts and not by their addresses.
+class Transfers {
+ public:
+  void add(const GpuExchange::Part& part, gpu::Transfer transfer) {
+    const auto [found, is_first] = latest_.try_emplace({transfer.peer, transfer.sends});
+    auto& [previous, index] = found->second;
+    if (!is_first && previous + 1 == &part) {
+      all_[index].bytes += transfer.bytes;
+    } else {
+      index = all_.size();
+      all_.push_back(transfer);
+    }
+    previous = &part;
+  }
+
+  [[nodiscard]] const std::vector<gpu::Transfer>& all() const { return all_; }
+
+ private:
+  std::vector<gpu::Transfer> all_;
+  std::map<std::pair<int, bool>, std::pair<const GpuExchange::Part*, std::size_t>> latest_;
+};
+
+}  // namespace
+
+GpuExchange::GpuExchange(Worker& worker, Compression form)
+    : worker_(worker),
+      twin_(*worker.gpu),
+      gpu_(twin_.gpu()),
+      rank_(worker.group.rank()),
+      form_(worker.group.size() > 1 ? form : Compression::none),
+      slice_bytes_(choose_slice_bytes(worker.arena.bytes(), worker.group.size())),
+      pieces_(worker.arena, worker.now().pieces.holdings, normalise_shares({}, worker.group.size()), slice_bytes_),
+      is_wanted_(worker.arena.size()),
+      is_offered_(worker.arena.size()) {
+  constexpr std::size_t kAlignment = 16;
+  std::vector<std::size_t> inboxes(worker.group.size());
+  std::size_t all_encoded = 0;
+  for (std::size_t parameter = 0; parameter < worker.arena.size(); ++parameter) {
+    for (const Piece& piece : pieces_.of_parameter[parameter]) {
+      const std::size_t bytes = form_ == Compression::none
+                                    ? piece.bytes
+                                    : round_up(kernels::encoded_bytes(form_, piece.bytes / sizeof(float)), kAlignment);
+      if (piece.offset >= borders_.size() * slice_bytes_ * inboxes.size()) borders_.push_back(parts_.size());
+      parts_.push_back({parameter, piece, all_encoded, bytes, inboxes[piece.owner]});
+      all_encoded += bytes;
+      inboxes[piece.owner] += bytes;
+    }
+  }
+  held_ = borders_.size();
+  borders_.push_back(parts_.size());
+  if (worker.group.size() == 1) return;
+  inbox_bytes_ = inboxes[rank_];
+  inbox_ = gpu_.allocate((inboxes.size() - 1) * inbox_bytes_);
+  if (form_ != Compression::none) encoded_ = gpu_.allocate(all_encoded);
+  if (form_ != Compression::none) errors_ = gpu_.allocate(worker.arena.bytes());
+  fabric_ = std::make_unique<gpu::Fabric>(worker.group, gpu_);
+  courier_ = std::make_unique<gpu::Courier>(worker.group);
+}
+
+gpu::Job GpuExchange::job_on(const Part& part) const {
+  const DType dtype = worker_.arena.parameter(part.parameter).dtype;
+  return {.count = part.piece.bytes / size_of(dtype), .dtype = dtype};
+}
+
+std::span<const GpuExchange::Part> GpuExchange::parts_of(std::size_t stripe) const {
+  return std::span(parts_).subspan(borders_[stripe], borders_[stripe + 1] - borders_[stripe]);
+}
+
+gpu::Term GpuExchange::term_of(int rank, const Part& part, double weight) const {
+  if (rank == rank_) return {twin_.at(Arena::gradients, part.piece.offset), weight};
+  return {inbox_.get() + (rank < rank_ ? rank : rank - 1) * inbox_bytes_ + part.inbox_offset, weight, form_};
+}
+
+gpu::Term GpuExchange::encoded(const Part& part, double weight) const {
+  return {encoded_.get() + part.encoded_offset, weight, form_};
+}
+
+std::byte* GpuExchange::changes_of(const Part& part) const {
+  return errors_ ? errors_.get() + part.piece.offset : nullptr;
+}
+
+void GpuExchange::offer(std::size_t parameter) {
+  if (!fabric_) return;
+  is_offered_[parameter] = true;
+  const std::vector<Piece>& pieces = pieces_.of_parameter[parameter];
+  if (!pieces.empty() && pieces.back().offset >= held_ * slice_bytes_ * worker_.group.size()) is_stale_ = true;
+  const auto is_there = [&](const Part& part) { return is_offered_[part.parameter] || !is_wanted_[part.parameter]; };
+  while (held_ > 0 && std::ranges::all_of(parts_of(held_ - 1), is_there)) release_stripe();
+}
+
+void GpuExchange::release_stripe() {
+  courier_->add([this, stripe = --held_, written = gpu_.mark(Gpu::caller)] {
+    gpu_.follow(Gpu::side, written);
+    send_stripe(stripe);
+  });
+}
+
+void GpuExchange::send_stripe(std::size_t stripe) {
+  Transfers transfers;
+  for (const Part& part : parts_of(stripe)) {
+    if (!is_wanted_[part.parameter]) continue;
+    const auto add = [&](const gpu::Term& term, int peer, bool sends) {
+      transfers.add(part, {const_cast<std::byte*>(term.values), part.encoded_bytes, peer, sends});
+    };
+    if (part.piece.owner == rank_) {
+      for (int peer = 0; peer < worker_.group.size(); ++peer) {
+        if (peer != rank_) add(term_of(peer, part, 1), peer, false);
+      }
+      continue;
+    }
+    add(encoded_ ? encoded(part, 1) : term_of(rank_, part, 1), part.piece.owner, true);
+    if (encoded_) encode(part, {term_of(rank_, part, 1), {changes_of(part)}});
+  }
+  gpu_.launch(Gpu::side, Kernel::encode, jobs_);
+  fabric_->exchange(transfers.all());
+}
+
+void GpuExchange::encode(const Part& part, std::initializer_list<gpu::Term> terms) {
+  gpu::Job job = job_on(part);
+  job.target = encoded_.get() + part.encoded_offset;
+  job.form = form_;
+  jobs_.add(job, terms);
+}
+
+void GpuExchange::add_to(std::byte* target, const Part& part, std::initializer_list<gpu::Term> terms) {
+  gpu::Job job = job_on(part);
+  job.target = target;
+  std::vector<gpu::Term> all = {{target}};
+  all.insert(all.end(), terms);
+  jobs_.add(job, all);
+}
+
+void GpuExchange::finish_round() {
+  while (held_ > 0) release_stripe();
+  gpu_.wait_until([&] { return courier_->is_idle(); });
+  held_ = borders_.size() - 1;
+  is_offered_.assign(is_offered_.size(), false);
+  is_stale_ = false;
+}
+
+void GpuExchange::describe(Report& own) const {
+  own.news |= (held_ < borders_.size() - 1 ? kPushedEarly : 0) | (is_stale_ ? kPushedStale : 0);
+}
+
+void GpuExchange::hear(std::span<const Report> reports, std::span<const std::span<const std::uint8_t>> forms) {
+  if (!fabric_) return;
+  const auto any_has = [&](std::uint8_t flag) {
+    return std::ranges::any_of(reports, [&](const Report& report) { return (report.news & flag) != 0; });
+  };
+  if (any_has(kPushedEarly)) finish_round();
+  has_arrived_ = any_has(kPushedEarly) && !any_has(kPushedStale) && std::ranges::none_of(reports, &Report::reduced);
+  has_kept_errors_ = false;
+  for (std::size_t parameter = 0; parameter < is_wanted_.size(); ++parameter) {
+    if (is_wanted_[parameter] ||
+        std::ranges::all_of(forms, [&](const auto& of) { return of[parameter] == kNoGradient; }))
+      continue;
+    is_wanted_[parameter] = true;
+    has_arrived_ = false;
+  }
+  if (least_intent(reports) != Intent::finish) return;
+  fabric_->finish();
+  worker_.fence();  // Nobody ends NCCL while another may still be receiving.
+}
+
+void GpuExchange::deliver(const Contributions& from) {
+  if (fabric_ && !from.reduced && !std::exchange(has_arrived_, true)) finish_round();
+  gpu_.follow_other(Gpu::side);
+  if (errors_ && !from.reduced && !std::exchange(has_kept_errors_, true)) keep_errors(from);
+}
+
+void GpuExchange::keep_errors(const Contributions& from) {
+  const auto is_void = [](const Report& report) { return report.not_finite != 0 || report.reduced != 0; };
+  if (std::ranges::any_of(from.reports, is_void)) return;
+  for (const Part& part : parts_) {
+    if (part.piece.owner != rank_ && from.counts(rank_, part.parameter, kInArena))
+      add_to(changes_of(part), part, {term_of(rank_, part, 1), encoded(part, -1)});
+  }
+  gpu_.launch(Gpu::side, Kernel::combine, jobs_);
+}
+
+void GpuExchange::spread(std::byte* memory, bool is_encoded, const GpuArena::Chosen& is_new) {
+  for (std::size_t stripe = 0; stripe + 1 < borders_.size(); ++stripe) {
+    Transfers transfers;
+    for (const Part& part : parts_of(stripe)) {
+      const bool sends = part.piece.owner == rank_;
+      for (int peer = 0; peer < worker_.group.size() && is_new(part.parameter); ++peer) {
+        if (peer == rank_ || (!sends && peer != part.piece.owner)) continue;
+        transfers.add(part, {memory + (is_encoded ? part.encoded_offset : part.piece.offset),
+                             is_encoded ? part.encoded_bytes : part.piece.bytes, peer, sends});
+      }
+    }
+    fabric_->exchange(transfers.all());
+  }
+}
+
+void GpuExchange::publish(Arena::Half half, const GpuArena::Chosen& is_new) {
+  if (encoded_ && half == Arena::weights) {
+    // The owner takes the same lossy change as the others do.
+    for (const Part& part : parts_) {
+      if (part.piece.owner == rank_ && is_new(part.parameter)) encode(part, {{changes_of(part)}});
+    }
+    gpu_.launch(Gpu::side, Kernel::encode, jobs_);
+    spread(encoded_.get(), true, is_new);
+    for (const Part& part : parts_) {
+      if (!is_new(part.parameter)) continue;
+      add_to(twin_.at(half, part.piece.offset), part, {encoded(part, 1)});
+      if (part.piece.owner == rank_) add_to(changes_of(part), part, {encoded(part, -1)});
+    }
+    gpu_.launch(Gpu::side, Kernel::combine, jobs_);
+  } else if (fabric_) {
+    spread(twin_.at(half, 0), false, is_new);
+  }
+  gpu_.follow_other(Gpu::caller);
+}
+
+void GpuExchange::forget_errors() {
+  if (!errors_) return;
+  gpu::Jobs clearing;
+  clearing.add({errors_.get(), worker_.arena.bytes() / sizeof(float)}, {});
+  gpu_.launch(Gpu::caller, Kernel::combine, clearing);
+}
+
+}  // namespace covey

@@ -1,0 +1,252 @@
+#include "strategy/on_gpu.h"
+
+#include <set>
+
+#include "base/log.h"
+#include "group/discovery.h"
+#include "strategy/gpu_arena.h"
+#include "strategy/gpu_buffers.h"
+#include "strategy/wrapper.h"
+
+namespace covey {
+namespace {
+
+using gpu::Gpu;
+
+// The strategy within sees a model in the host's memory. Before each of its collective calls that gets what has
+// changed on the GPU, and afterwards the GPU gets what the call has changed.
+class OnGpu final : public Wrapper, public Recovery {
+ public:
+  OnGpu(const Group& group, ModelDescription model, const TrainingOptions& options, const std::shared_ptr<Gpu>& gpu,
+        bool resident, const MakeStrategy& make)
+      : group_(group),
+        twin_(std::make_shared<GpuArena>(gpu, model.parameters, resident)),
+        buffers_(*gpu, model.buffers),
+        is_synchronous_(is_synchronous(options)),
+        has_own_optimizer_(model.has_own_optimizer),
+        is_trained_(model.parameters.size()) {
+    gpu->finish(Gpu::caller);
+    std::vector<std::vector<std::byte>> values;
+    for (Tensor& parameter : model.parameters) {
+      std::byte* const copy = values.emplace_back(parameter.bytes()).data();
+      gpu->copy_now(copy, std::exchange(parameter.data, copy), parameter.bytes());
+    }
+    model.buffers = buffers_.copies();
+    model.gpu = twin_;
+    inner_ = make(model, options);
+    twin_->attach(arena());
+    put_everything();
+  }
+  ~OnGpu() override { inner_.reset(); }
+
+  [[nodiscard]] std::shared_ptr<std::byte> memory(Arena::Half half) const override { return twin_->memory(half); }
+  [[nodiscard]] bool is_on_gpu() const override { return true; }
+  void use_stream(void* stream) override { twin_->gpu().use_stream(stream); }
+
+  void gradient_ready(std::size_t parameter, bool known_finite) override {
+    twin_->forget_copy(parameter);
+    inner_->gradient_ready(parameter, known_finite);
+  }
+  void gradient_changed(std::size_t parameter) override {
+    twin_->forget_copy(parameter);
+    inner_->gradient_changed(parameter);
+  }
+  void gradient_dropped(std::size_t parameter) override {
+    twin_->forget_copy(parameter);
+    inner_->gradient_dropped(parameter);
+  }
+
+  void set_rules(std::vector<Rule> rules) override {
+    for (std::size_t parameter = 0; parameter < std::min(rules.size(), is_trained_.size()); ++parameter)
+      is_trained_[parameter] = is_trained_[parameter] || rules[parameter].kind != Rule::Kind::none;
+    inner_->set_rules(std::move(rules));
+  }
+  void move_buffers(std::span<const std::span<std::byte>> places) override { buffers_.move(places); }
+
+  void reduce_gradients() override {
+    const bool is_news = !twin_->is_resident() && !gradients_are_reduced();
+    if (is_news) fetch_gradients();
+    inner_->reduce_gradients();
+    if (is_news) put_gradients();
+  }
+
+  StepResult step() override {
+    if (!twin_->is_resident()) twin_->fetch_gradients([&](std::size_t parameter) { return has_gradient(parameter); });
+    return around_step([&] { return inner_->step(); }, true);
+  }
+
+  std::optional<StepResult> stand_in() override {
+    const bool may_regroup = recovery() != nullptr;
+    const auto step = [&] {
+      if (may_regroup) twin_->unpin();
+      return inner_->stand_in();
+    };
+    return around_step(step, !may_regroup);
+  }
+
+  void retire() override {
+    retired_ = true;
+    inner_->retire();
+  }
+
+  void save(const std::filesystem::path& folder, TrainingState state) override {
+    if (group_.rank() != 0) return;
+    fetch_everything();
+    // NCCL's kernels leave anything behind when they are ended.
+    if (twin_->is_resident() && group_.size() > 1) group_.communicator()->engine().check("save()");
+    const GpuBuffers others = point_to_host(state.model);
+    inner_->save(folder, std::move(state));
+  }
+
+  std::string load(const std::filesystem::path& folder, TrainingState state) override {
+    fetch_everything();
+    GpuBuffers others = point_to_host(state.model);
+    std::string extra = inner_->load(folder, std::move(state));
+    others.put_changed();
+    put_everything();
+    return extra;
+  }
+
+  Recovery* recovery() override { return inner_->recovery() != nullptr ? this : nullptr; }
+  [[nodiscard]] bool must_recover() const override { return inner_->recovery()->must_recover(); }
+  void take_part() override { inner_->recovery()->take_part(); }
+  [[nodiscard]] bool is_current() const override { return inner_->recovery()->is_current(); }
+  std::string recover(const Describe& describe) override {
+    fetch_everything();
+    forget_gradients();
+    twin_->unpin();
+    std::string snapshot = inner_->recovery()->recover(describe);
+    put_everything();
+    return snapshot;
+  }
+
+ private:
+  template <class Step>
+  std::invoke_result_t<Step> around_step(Step step, bool only_trained_change) {
+    const bool shares_buffers = !retired_ && (!twin_->is_resident() || group_.size() > 1);
+    const bool was_reduced = gradients_are_reduced();
+    if (!twin_->is_resident()) fetch_weights();
+    if (shares_buffers) buffers_.fetch();
+    auto result = step();
+    if (shares_buffers) buffers_.put_changed();
+    if (twin_->is_resident()) return result;
+    if (has_own_optimizer_ && !was_reduced) put_gradients();
+    forget_gradients();
+    twin_->put(Arena::weights, [&](std::size_t parameter) {
+      inner_->wait_for_weights(parameter);
+      return is_trained_[parameter] || !is_synchronous_ || !only_trained_change;
+    });
+    return result;
+  }
+
+  void fetch_gradients() {
+    twin_->fetch_gradients([&](std::size_t parameter) { return has_gradient(parameter); });
+    twin_->gpu().finish(Gpu::side);
+  }
+
+  // The caller may then change them in ways that nobody sees, so they are fetched again.
+  void put_gradients() {
+    twin_->put(Arena::gradients, [&](std::size_t parameter) { return has_gradient(parameter); });
+    forget_gradients();
+  }
+
+  void forget_gradients() {
+    for (std::size_t parameter = 0; parameter < arena().size(); ++parameter) twin_->forget_copy(parameter);
+  }
+
+  void fetch_weights() {
+    twin_->fetch_weights();
+    if (!twin_->is_resident()) twin_->gpu().finish(Gpu::side);
+  }
+
+  void fetch_everything() {
+    fetch_weights();
+    buffers_.fetch();
+  }
+
+  void put_everything() {
+    twin_->put(Arena::weights, [](std::size_t) { return true; });
+    buffers_.put_changed();
+    twin_->gpu().finish(Gpu::caller);
+  }
+
+  // Returns copies of those that are neither in the arena nor buffers, such as another optimizer's parameters.
+  GpuBuffers point_to_host(std::vector<Tensor>& tensors) {
+    const std::byte* const weights = twin_->at(Arena::weights, 0);
+    const auto is_in_arena = [&](const Tensor& tensor) {
+      return !std::less<>()(tensor.data, weights) && std::less<>()(tensor.data, weights + arena().bytes());
+    };
+    std::vector<Tensor> rest = tensors;
+    std::erase_if(
+        rest, [&](const Tensor& tensor) { return is_in_arena(tensor) || buffers_.copy_of(tensor.data) != nullptr; });
+    GpuBuffers others(twin_->gpu(), std::move(rest));
+    for (Tensor& tensor : tensors) {
+      std::byte* const buffer = buffers_.copy_of(tensor.data);
+      tensor.data = is_in_arena(tensor) ? arena().data(Arena::weights) + (tensor.data - weights)
+                    : buffer != nullptr ? buffer
+                                        : others.copy_of(tensor.data);
+    }
+    return others;
+  }
+
+  Group group_;
+  std::shared_ptr<GpuArena> twin_;
+  GpuBuffers buffers_;
+  bool is_synchronous_;
+  bool has_own_optimizer_;
+  std::vector<bool> is_trained_;
+  bool retired_ = false;
+};
+
+struct Seat {
+  std::uint8_t has_gpu = 0;
+  std::uint8_t may_use_nccl = 0;
+  gpu::Identity identity{};
+};
+
+// Empty if it can be resident.
+std::string_view reason_to_stage(std::span<const Seat> seats, const ModelDescription& model,
+                                 const TrainingOptions& options) {
+  std::set<gpu::Identity> gpus;
+  for (const Seat& seat : seats) gpus.insert(seat.identity);
+  const auto is_float32 = [](const Tensor& parameter) { return parameter.dtype == DType::float32; };
+  if (!has_plan(options)) return "the strategy works in the hosts' memory";
+  if (seats.size() == 1) return "";
+  if (std::ranges::count(seats, 0, &Seat::has_gpu) > 0) return "some workers have no GPU";
+  if (gpus.size() < seats.size()) return "some workers share a GPU";
+  if (std::ranges::count(seats, 0, &Seat::may_use_nccl) > 0) return "COVEY_NCCL is 0, or TLS is on, which NCCL lacks";
+  if (!options.layout.empty()) return "there is a layout";
+  if (options.compression != Compression::none && !std::ranges::all_of(model.parameters, is_float32))
+    return "only some parameters are float32 and can be compressed";
+  return "";
+}
+
+}  // namespace
+
+std::unique_ptr<Strategy> on_its_device(const Group& group, const ModelDescription& model,
+                                        const TrainingOptions& options, const MakeStrategy& make) {
+  const std::shared_ptr<Communicator>& communicator = group.communicator();
+  const auto gpu = Gpu::open(model.device, [weak = std::weak_ptr(communicator)] {
+    if (const auto alive = weak.lock()) alive->engine().heed_interrupt();
+  });
+  const bool is_elastic = communicator->job && communicator->job->is_elastic();
+  const bool may_use_nccl =
+      !communicator->engine().settings().tls && (!get_variable("COVEY_NCCL") || is_on(get_variable, "COVEY_NCCL"));
+  const std::array own = {Seat{gpu != nullptr, may_use_nccl, gpu ? gpu->identity() : gpu::Identity{}}};
+  std::vector<Seat> seats(group.size());
+  group.all_gather(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(seats)));
+  if (std::ranges::all_of(seats, [](const Seat& seat) { return seat.has_gpu == 0; })) return make(model, options);
+
+  if (model.has_own_optimizer && is_synchronous(options) && std::ranges::count(seats, 0, &Seat::has_gpu) > 0)
+    fail(
+        "this optimizer would round differently on a GPU and on a CPU; to mix them, use SGD, Adam, AdamW, Adagrad or "
+        "RMSprop");
+  const TrainingOptions fitted = without_split_layers(options, "on a GPU");
+  const std::string_view reason = is_elastic ? "the job is elastic" : reason_to_stage(seats, model, options);
+  if (group.rank() == 0 && !reason.empty()) log("gradients and weights pass through the hosts' memory, since ", reason);
+  if (!gpu) return make(model, fitted);
+  gpu->use_stream(model.stream);
+  return std::make_unique<OnGpu>(group, model, fitted, gpu, reason.empty(), make);
+}
+
+}  // namespace covey
