@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import plans
+import recording
 import strategies
 from timing import Row, in_turn, on_hosts, output_of, python_step, step_times
 
@@ -83,6 +84,7 @@ SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "elastic": cluster.elastic_cost,
     "kills": cluster.kills,
     "agents": cluster.agents,
+    "recording": recording.overhead,
     "memory": memory,
     "shared-memory": shared_memory,
     "ethernet": ethernet,
@@ -99,7 +101,7 @@ def main() -> None:
     print("| | Covey (range) | peer | peer / Covey | target |\n|---|---|---|---|---|")
     for name in arguments.suites or SUITES:
         if (
-            name not in ("cpp-step", "python", "hogwild", "elastic", "kills", "memory", "shared-memory")
+            name not in ("cpp-step", "python", "hogwild", "elastic", "kills", "recording", "memory", "shared-memory")
             and os.geteuid() != 0
         ):
             print(f"| {name}: not run, since test hosts need root | | | | |")

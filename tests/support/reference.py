@@ -1,6 +1,7 @@
 """Beside its part of the job, each rank trains a *reference*: the same model on the whole batch, in plain PyTorch."""
 
 import copy
+import os
 
 import covey.torch
 
@@ -9,6 +10,7 @@ from torch import nn
 
 group = covey.init()
 RANK, SIZE = group.rank, group.size
+DEVICE = os.environ["TEST_DEVICES"].split(",")[RANK] if "TEST_DEVICES" in os.environ else "cpu"
 
 
 def net():
@@ -26,7 +28,7 @@ def batch(seed, rows=11):
 
 
 def own(*tensors):
-    return [tensor.tensor_split(SIZE)[RANK] for tensor in tensors]
+    return [tensor.tensor_split(SIZE)[RANK].to(DEVICE) for tensor in tensors]
 
 
 def loss(model, x, y):
@@ -36,7 +38,7 @@ def loss(model, x, y):
 def assert_like(actual, expected, tolerance=1e-9):
     """Close to the reference, and the same bits as on rank 0."""
     actual, expected = (dict(side.state_dict()) for side in (actual, expected))
-    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0, check_device=False)
     for name, tensor in actual.items():
         assert torch.equal(tensor, group.broadcast(tensor.clone(memory_format=torch.contiguous_format))), name
 
@@ -48,7 +50,7 @@ class Pair:
         torch.manual_seed(0)
         self.expected = make_model().to(dtype)
         self.theirs = make_optimizer(self.expected.parameters())
-        model = copy.deepcopy(self.expected)
+        model = copy.deepcopy(self.expected).to(DEVICE)
         for parameter in model.parameters():
             parameter.data += RANK  # Rank 0's weights must win.
         self.model, self.optimizer = covey.torch.distribute(model, make_optimizer(model.parameters()), **options)

@@ -1,0 +1,169 @@
+"""Every rank of a job runs these, on the device that TEST_DEVICES gives it. test_gpu.py starts them."""
+
+import gc
+import os
+from functools import partial
+from pathlib import Path
+
+import covey.torch
+import pytest
+from reference import DEVICE, RANK, SIZE, Pair, assert_like, batch, group, loss, net, own
+
+import torch
+from torch import nn
+
+ADAMW = partial(torch.optim.AdamW, lr=0.01)
+IS_MIXED = "-" in os.environ["TEST_GPUS"]
+UNFUSED = [] if IS_MIXED else [torch.optim.NAdam]
+
+
+def with_batch_norm():
+    return nn.Sequential(nn.Linear(6, 40, bias=False), nn.BatchNorm1d(40), nn.Tanh(), nn.Linear(40, 3))
+
+
+def test_the_models_are_where_the_test_says():
+    assert Pair().optimizer._binding.engine.is_on_gpu() == (os.environ["TEST_GPUS"].split(",")[RANK] != "-")
+
+
+@pytest.mark.parametrize("make", [ADAMW, partial(torch.optim.RMSprop, lr=1e-3, momentum=0.5), *UNFUSED])
+def test_weights_and_state_match_one_process(make):
+    pair = Pair(make_optimizer=make).train(5)
+    pair.check()
+    if RANK == SIZE - 1:
+        states = (optimizer.state_dict()["state"] for optimizer in (pair.optimizer, pair.theirs))
+        torch.testing.assert_close(*states, atol=1e-9, rtol=0, check_device=False, check_dtype=False)
+
+
+def test_a_model_of_several_stripes_with_a_frozen_layer():
+    def wide():
+        model = nn.Sequential(nn.Linear(6, 1100), nn.Tanh(), nn.Linear(1100, 1000), nn.Tanh(), nn.Linear(1000, 3))
+        model[2].bias.requires_grad_(False)
+        return model
+
+    pair = Pair(wide).train(2)
+    for model in (pair.model, pair.expected):
+        model[2].bias.requires_grad_(True)
+    pair.optimizer.zero_grad()
+    pair.train(2).check()
+
+
+def test_passes_of_unequal_shares_add_up():
+    pair = Pair()
+    for step in range(3):
+        for rows in (7, 2, 11)[: 1 + step]:
+            pair.backward(*batch(step, rows))
+        pair.step()
+    pair.check()
+
+
+@pytest.mark.parametrize("how", ["clip_norm", "all ranks", "one rank", "data"])
+def test_clipping_sees_the_global_gradient(how):
+    pair = Pair(clip_norm=0.1 if how == "clip_norm" else None)
+    for step in range(3):
+        pair.backward(*batch(step))
+        looks = how != "clip_norm" and (how != "one rank" or RANK == SIZE - 1)
+        for model in [pair.expected] + [pair.model] * looks:
+            if how == "data":
+                model[0].weight.grad.data.mul_(0.5)
+            else:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        pair.step()
+    pair.check()
+
+
+def test_one_gradient_that_is_not_finite_makes_all_skip():
+    pair = Pair().train(2)
+    (loss(pair.model, *own(*batch(0))) * (torch.nan if RANK == 0 else 1)).backward()
+    pair.optimizer.step()
+    pair.optimizer.zero_grad()
+    assert not pair.optimizer.applied
+    pair.train(1).check()
+
+
+def test_weights_that_the_loop_changes_stay_changed():
+    pair = Pair().train(2)
+    for model in (pair.model, pair.expected):
+        model[2].weight.data.mul_(0.5)
+    pair.train(2).check()
+
+
+@pytest.mark.parametrize("make", [ADAMW, *UNFUSED])
+def test_a_rank_with_fewer_batches_stands_in(make):
+    pair = Pair(make_optimizer=make).train(2)
+    for step in range(2):
+        x, y = batch(step)
+        if RANK == 0:
+            loss(pair.model, x.to(DEVICE), y.to(DEVICE)).backward()
+            pair.optimizer.step()
+            pair.optimizer.zero_grad()
+        loss(pair.expected, x, y).backward()
+        pair.theirs.step()
+        pair.theirs.zero_grad()
+    pair.optimizer.join()
+    pair.check()
+
+
+def test_a_checkpoint_holds_buffers_and_state_and_opens_on_a_cpu():
+    folder = Path(os.environ["TEST_FOLDER"], "saved")
+    pair = Pair(with_batch_norm, ADAMW, sync_batch_norm=True).train(3)
+    covey.torch.save(folder, pair.model, pair.optimizer)
+    for device in ("cpu", DEVICE):
+        covey.torch.load(folder, plain := with_batch_norm().double().to(device))
+        assert_like(plain, pair.expected)
+    resumed = Pair(with_batch_norm, ADAMW, sync_batch_norm=True)
+    covey.torch.load(folder, resumed.model, resumed.optimizer)
+    resumed.expected, resumed.theirs = pair.expected, pair.theirs
+    resumed.train(2).check()
+
+
+@pytest.mark.parametrize(("form", "tolerance"), [("bfloat16", 1e-4), ("int8", 5e-4)])
+def test_compression_stays_close_and_keeps_replicas_alike(form, tolerance):
+    Pair(dtype=torch.float32, compression=form).train(8, lambda model, x, y: loss(model, x.float(), y)).check(tolerance)
+
+
+@pytest.mark.parametrize(
+    "options", [{"strategy": "reduction-server"}, {"strategy": "parameter-server"}, {"layout": {"2": "factors"}}]
+)
+def test_other_exact_ways(options):
+    Pair(**options).train(4).check()
+
+
+@pytest.mark.parametrize(
+    "options", [{"strategy": "local-sgd", "local_steps": 2}, {"strategy": "downpour", "server_lr": 0.005}]
+)
+def test_asynchronous_strategies_learn(options):
+    pair = Pair(**options)
+    x, y = (tensor.to(DEVICE) for tensor in batch(0))
+    before = loss(pair.model, x, y).item()
+    for _ in range(20):
+        loss(pair.model, x, y).backward()
+        pair.optimizer.step()
+        pair.optimizer.zero_grad()
+    pair.optimizer.join()
+    assert loss(pair.model, x, y).item() < 0.9 * before
+    assert_like(pair.model, pair.model)
+
+
+def test_a_backward_pass_on_one_rank_alone_holds_nothing_up():
+    pair = Pair().train(2)
+    if RANK == 0:
+        loss(pair.model, *own(*batch(0))).backward()
+        Pair(group=group.subgroup([0]))
+        gc.collect()  # Freeing its memory waits for the whole GPU.
+        pair.optimizer.zero_grad()
+    group.barrier()
+    pair.train(2).check()
+
+
+def test_what_cannot_be_is_refused_by_name():
+    if IS_MIXED:
+        with pytest.raises(covey.Error, match="would round differently"):
+            Pair(make_optimizer=torch.optim.NAdam)
+    with pytest.raises(covey.Error, match="a split of 2 cannot be used on a GPU"):
+        Pair(net, strategy="hybrid", layout={"2": "columns"})
+
+
+def test_collective_calls_take_tensors_on_the_device():
+    values = torch.full((3,), RANK + 1.0, device=DEVICE)
+    assert group.all_gather(values).device == values.device
+    assert group.all_reduce(values).tolist() == [SIZE * (SIZE + 1) / 2] * 3
