@@ -1,5 +1,9 @@
 find_package(GTest CONFIG REQUIRED)
 
+if(NOT COVEY_SANITIZE)
+  add_compile_options(-O0)  # Optimising these takes longer than running them.
+endif()
+
 file(GLOB core_sources CONFIGURE_DEPENDS core/*.cpp)
 add_executable(core_tests ${core_sources})
 target_link_libraries(core_tests PRIVATE covey_strategy covey_cluster hwy::hwy GTest::gmock GTest::gtest_main)

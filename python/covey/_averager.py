@@ -13,8 +13,8 @@ Gradients = list[NDArray[Any] | None]
 class Averager:
     """The workers' gradients, weighted by their samples, for a framework that runs its own optimizer."""
 
-    def __init__(self, group: Group, variables: Sequence[Any], strategy: str = "allreduce") -> None:
-        """Collective. Of the variables, only the shapes and types matter."""
+    def __init__(self, group: Group, variables: Sequence[Any], strategy: str = "allreduce", steps: int = 0) -> None:
+        """Collective. Of the variables, only the shapes and types matter. `steps` were taken before."""
         wide = [getattr(variable.dtype, "name", variable.dtype) == "float64" for variable in variables]
         blanks = [
             np.zeros(tuple(v.shape), np.float64 if w else np.float32) for v, w in zip(variables, wide, strict=True)
@@ -25,7 +25,7 @@ class Averager:
         ]
         strategy = "allreduce" if strategy.lower() in ("auto", "hybrid") else strategy  # It has no layers to plan.
         options = _core.training_options(strategy, "mean", 0, False, [], "", [], "none")
-        self.engine = _core.engine(group._core, tensors, [], options, False, False, [], 1, 0, True, False, -1, 0)
+        self.engine = _core.engine(group._core, tensors, [], options, False, False, [], 1, 0, True, False, steps, -1, 0)
         self._slots = [
             self.engine.arena_bytes(index, True).view(blank.dtype).reshape(blank.shape)
             for index, blank in enumerate(blanks)

@@ -31,17 +31,18 @@ struct Patient {
 };
 
 Finding explain_silence(const Patient& patient) {
-  constexpr int kNotFound = 127;
+  constexpr int kOfSsh = 255;
   constexpr int kUnknownVerb = 2;
   const std::string host = patient.name();
   const std::string& words = patient.visit->last_complaint();
   const auto status = patient.visit->status();
   const auto says = [&](std::string_view part) { return lower(words).find(part) != std::string::npos; };
-  if (status == kNotFound) {
-    return {"version", host, fault, cat("Covey does not start there: ", words),
-            cat("install it at ", own_executable().string(), ", or on the PATH that `ssh ", host, " COMMAND` gets")};
-  }
   if (status == kUnknownVerb) return {"version", host, fault, "it has an older Covey", "install this release there"};
+  if (status && status != kOfSsh) {
+    return {"version", host, fault, cat("Covey does not start there: ", words),
+            cat("install a build for that machine at ", own_executable().string(), ", or on the PATH that `ssh ", host,
+                " COMMAND` gets")};
+  }
   const std::string remedy =
       says("resolve")             ? "check the name's spelling, or give the host's address"
       : says("permission denied") ? cat("Covey cannot type a password: run `ssh-copy-id ", host, "`")
@@ -49,6 +50,10 @@ Finding explain_silence(const Patient& patient) {
       : says("refused")           ? "start an ssh server there, such as Debian's openssh-server"
                                   : "check that it is on, on this network, and that its firewall lets ssh in";
   return {"ssh", host, fault, words.empty() ? "it does not answer" : words, remedy};
+}
+
+Finding unreadable_key(const std::string& host, const std::string& problem) {
+  return {"key", host, fault, problem, "mend that file, or remove it"};
 }
 
 class Doctor {
@@ -104,7 +109,12 @@ class Doctor {
   }
 
   void check_keys(const std::string& challenge) const {
-    const std::string own = find_cluster_key();
+    std::string own;
+    try {
+      own = find_cluster_key();
+    } catch (const Error& error) {
+      if (std::ranges::count(patients_, "", &Patient::host) == 0) report_(unreadable_key("this host", error.what()));
+    }
     std::string holder = "this host";
     std::string proof = own.empty() ? "" : to_hex(hmac_sha256(own, challenge));
     for (const Patient& patient : patients_) {
@@ -117,7 +127,7 @@ class Doctor {
     for (const Patient& patient : patients_) {
       const std::string theirs = patient.facts.value("key", "");
       if (patient.facts.contains("key_problem")) {
-        report_({"key", patient.name(), fault, patient.facts["key_problem"], "mend that file, or remove it"});
+        report_(unreadable_key(patient.name(), patient.facts["key_problem"]));
       } else if (theirs == proof) {
         report_({"key", patient.name(), ok,
                  proof.empty() ? "none is set; `covey run` makes one for each job" : "it has the key"});

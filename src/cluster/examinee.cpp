@@ -69,6 +69,20 @@ json call(const json& request, const net::Secret& secret) {
   return found;
 }
 
+// A thread for each caller, since one behind a link that drops large packets keeps its own for long.
+void serve(net::Acceptor& acceptor) {
+  while (true) {
+    auto caller = acceptor.next(Deadline(kMeasuringSeconds), {});
+    if (!caller) continue;
+    std::thread([socket = std::move(caller->socket)] {
+      try {
+        net::be_measured(socket, Deadline(kMeasuringSeconds));
+      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the end that measures reports it.
+      }
+    }).detach();
+  }
+}
+
 }  // namespace
 
 int run_examinee(std::string_view version) {
@@ -84,16 +98,10 @@ int run_examinee(std::string_view version) {
     listeners.push_back(std::move(listener));
   }
   const auto acceptor = std::make_shared<net::Acceptor>(std::move(listeners), secret, hello_to(first));
-  net::start_background_thread([acceptor] {
-    while (true) try {
-        if (const auto caller = acceptor->next(Deadline(kMeasuringSeconds), {}))
-          net::be_measured(caller->socket, Deadline(kMeasuringSeconds));
-      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the end that measures reports it.
-      }
-  }).detach();
+  net::start_background_thread([acceptor] { serve(*acceptor); }).detach();
   answer(found);
   while (std::getline(std::cin, line)) answer(call(json::parse(line), secret));
-  std::_Exit(0);  // The thread may be in OpenSSL, which exit() would take apart.
+  std::_Exit(0);  // A thread may be in OpenSSL, which exit() would take apart.
 }
 
 }  // namespace covey::cluster

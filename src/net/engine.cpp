@@ -382,7 +382,7 @@ void Engine::close() {
     }
   }
   control_.stop();
-  if (note_reader_) note_reader_->settle(orderly ? "" : failure());
+  if (note_reader_) note_reader_->settle(orderly ? "" : failure(), ending == Ending::peer_fault);
 }
 
 bool Engine::usable() {

@@ -48,7 +48,7 @@ class Engine {
     /// It must not wait, since heartbeats share its thread.
     virtual void hear(std::string_view note) = 0;
     /// The process may end once this returns. `failure` is empty if there was none.
-    virtual void settle(const std::string& failure) = 0;
+    virtual void settle(const std::string& failure, bool is_of_a_peer) = 0;
   };
 
   Engine(Mesh mesh, Settings settings);

@@ -52,7 +52,7 @@ struct Leaving {
 void leave(int status, void* argument) {
   const std::unique_ptr<Leaving> leaving(static_cast<Leaving*>(argument));
   try {
-    if (status != 0) leaving->group.abort(cat("it exited with status ", status));
+    if (status != 0 && status != kTerminatedStatus) leaving->group.abort(cat("it exited with status ", status));
     while (status == 0 && leaving->strategy && leaving->strategy->stand_in()) continue;
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): this rank's work is done, and the others report their own
                             // errors.

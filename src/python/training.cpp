@@ -218,7 +218,8 @@ void bind_engine(nb::module_& module) {
       "engine",
       [](const Group& group, Tensors parameters, Tensors buffers, const TrainingOptions& options,
          bool has_local_batch_norm, bool overlap_forward, std::vector<LayerDescription> layers, std::size_t threads,
-         std::uint64_t seed, bool has_own_optimizer, bool can_redo_steps, int gpu, std::uintptr_t stream) {
+         std::uint64_t seed, bool has_own_optimizer, bool can_redo_steps, std::int64_t earlier_steps, int gpu,
+         std::uintptr_t stream) {
         return Engine{make_strategy(group,
                                     {.parameters = std::move(parameters),
                                      .buffers = std::move(buffers),
@@ -229,6 +230,7 @@ void bind_engine(nb::module_& module) {
                                      .seed = seed,
                                      .has_own_optimizer = has_own_optimizer,
                                      .can_redo_steps = can_redo_steps,
+                                     .earlier_steps = earlier_steps,
                                      .device = {gpu < 0 ? Device::Type::cpu : Device::Type::cuda, gpu},
                                      .stream = bytes_at(stream)},
                                     options)};

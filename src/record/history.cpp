@@ -34,8 +34,12 @@ class Replay {
     if (kind == "scalar") run_.failure.clear();
     if (kind == "failure" && run_.failure.empty()) happened("Failed: " + (run_.failure = line.at("reason")));
     if (kind == "start") happened(cat(step == 0 ? "Started with " : "Resumed with ", list_workers()));
+    // A change says the same and more.
+    if (kind == "change" && lost_at_ == run_.happenings.size()) run_.happenings.pop_back();
+    if (kind == "lost") happened("Interrupted: " + line.at("reason").get<std::string>());
+    if (kind == "lost" || kind == "change" || kind == "start")
+      lost_at_ = kind == "lost" ? std::optional(run_.happenings.size()) : std::nullopt;
     if (kind != "change") return;
-    if (!std::exchange(run_.failure, {}).empty()) run_.happenings.pop_back();  // The others outlived it.
     run_.workers = line.at("workers");
     run_.seconds_lost += line.at("lost").get<double>();
     happened(cat("Went on with ", list_workers(), ", after ", fixed(line["lost"], 2),
@@ -76,6 +80,7 @@ class Replay {
   }
 
   History& run_;
+  std::optional<std::size_t> lost_at_;
   double began_ = 0;
   double latest_ = std::numeric_limits<double>::infinity();
 };

@@ -55,13 +55,13 @@ struct Journal::Files {
   Clock::time_point began = Clock::now();
 };
 
-Journal::Journal(std::filesystem::path folder, bool traces, std::string own_host)
-    : folder_(std::move(folder)), traces_(traces), own_host_(std::move(own_host)), files_(std::make_unique<Files>()) {
+Journal::Journal(std::filesystem::path folder, bool traces, bool outlives_peers)
+    : folder_(std::move(folder)), traces_(traces), outlives_peers_(outlives_peers), files_(std::make_unique<Files>()) {
   thread_ = net::start_background_thread([this] { run(); });
 }
 
 Journal::~Journal() {
-  settle("");
+  settle("", false);
   {
     const std::scoped_lock lock(mutex_);
     ends_ = true;
@@ -80,7 +80,7 @@ void Journal::start(std::int64_t step, const std::string& strategy, const std::v
     if (has_lines) files.lines->add("\n");  // A writer that was killed may have left half a line.
     files.add(line);
     files.events.emplace(folder_, line["time"].get<double>(), step == 0 ? 0 : step + 1);
-    if (traces_) files.trace.emplace(folder_, own_host_);
+    if (traces_) files.trace.emplace(folder_, net::host_name());
   };
   const std::scoped_lock lock(mutex_);
   tasks_.insert(tasks_.begin(), open);  // A quicker worker's notes may be waiting.
@@ -141,11 +141,11 @@ Pace Journal::pace() const {
   return pace_of(recent_);
 }
 
-void Journal::settle(const std::string& failure) {
+void Journal::settle(const std::string& failure, bool is_of_a_peer) {
   constexpr double kPatienceSeconds = 10;
-  post([failure](Files& files) {
+  post([failure, kind = is_of_a_peer && outlives_peers_ ? "lost" : "failure"](Files& files) {
     for (const auto& [worker, note] : files.gathered) files.add_gathered(worker);
-    if (!failure.empty()) files.add(line_of("failure", {{"reason", failure}}));
+    if (!failure.empty()) files.add(line_of(kind, {{"reason", failure}}));
   });
   std::unique_lock lock(mutex_);
   hurries_ = true;

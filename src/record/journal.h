@@ -17,8 +17,8 @@ class Journal final : public net::Engine::NoteReader {
   static constexpr const char* kFile = "run.jsonl";
   static constexpr int kVersion = 1;
 
-  /// Writes nothing before start().
-  Journal(std::filesystem::path folder, bool traces, std::string own_host);
+  /// Writes nothing before start(). With `outlives_peers`, the job does not end when another worker fails.
+  Journal(std::filesystem::path folder, bool traces, bool outlives_peers);
   Journal(const Journal&) = delete;
   Journal& operator=(const Journal&) = delete;
   ~Journal() override;
@@ -31,7 +31,7 @@ class Journal final : public net::Engine::NoteReader {
   void add_change(std::int64_t step, const std::vector<std::string>& workers, const std::string& reason, double lost);
 
   void hear(std::string_view note) override;
-  void settle(const std::string& failure) override;
+  void settle(const std::string& failure, bool is_of_a_peer) override;
 
   /// Over the last few seconds.
   [[nodiscard]] Pace pace() const;
@@ -46,7 +46,7 @@ class Journal final : public net::Engine::NoteReader {
 
   std::filesystem::path folder_;
   bool traces_;
-  std::string own_host_;
+  bool outlives_peers_;
   std::unique_ptr<Files> files_;  // The thread's own.
   mutable std::mutex mutex_;
   std::condition_variable changed_;

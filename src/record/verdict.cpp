@@ -39,7 +39,11 @@ std::string verdict_on(const History& run) {
     return cat("Changes of workers cost ", percent(run.seconds_lost / run.seconds),
                " of the time: leave out hosts that keep failing, or lower COVEY_TIMEOUT.");
   }
-  if (run.efforts.size() == 1 && transfer < kMuch)
+  if (run.efforts.size() == 1 && run.strategy == "federated" && transfer + waiting >= kMuch) {
+    return cat("The chief waits for its clients for ", percent(transfer + waiting),
+               " of the time: try more local_steps, or set round_seconds.");
+  }
+  if (run.efforts.size() == 1 && transfer + waiting < kMuch)
     return "One worker's computing limits this run: try a second machine, and see `covey plan` for what it would gain.";
   if (const Pace pace = pace_of(run.efforts); !pace.laggard.empty() && 2 * waiting > transfer) {
     return cat(

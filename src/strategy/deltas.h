@@ -16,11 +16,11 @@ class Deltas {
   void snapshot(std::size_t index);
   /// From the snapshot back to the mirror, which is the way that a gradient points.
   [[nodiscard]] server::Message change(std::size_t index, double scale = 1) const;
-  void merge(std::size_t index);
+  void merge(std::size_t chunk);
   /// After a merge, lets a later answer be merged with no snapshot in between.
   void rebase(std::size_t index);
   /// Multiplies what the weights have gained since the snapshot, or since the mirror's values.
-  void scale_gains(std::size_t index, bool since_snapshot, double factor);
+  void scale_gains(std::size_t chunk, bool since_snapshot, double factor);
 
  private:
   void set_weights(const server::Chunk& chunk, const std::byte* base, const std::byte* since, double factor);

@@ -90,6 +90,8 @@ class LocalSgd final : public Asynchronous {
 
   void land() {
     if (!flight_) return;
+    remote_->client().wait([&] { return flight_->unanswered.has_value(); }, "a wait for a round of local-sgd",
+                           net::Meter::gate);
     remote_->client().wait([&] { return flight_->unanswered == 0U; }, "a round of local-sgd");
     const auto flight = std::move(flight_);
     if (flight->late) {  // It was not waited for, so its change goes with its next round.

@@ -22,8 +22,9 @@ constexpr std::size_t kSpansInANote = 2000;
 // nobody waits for one, whatever the strategy.
 class Recorder final : public Wrapper {
  public:
-  Recorder(Group group, TrainingOptions options, const std::function<std::unique_ptr<Strategy>()>& make)
-      : group_(std::move(group)), options_(std::move(options)) {
+  Recorder(Group group, TrainingOptions options, std::int64_t earlier_steps,
+           const std::function<std::unique_ptr<Strategy>()>& make)
+      : group_(std::move(group)), options_(std::move(options)), earlier_steps_(earlier_steps) {
     const auto& job = group_.communicator()->job;
     if (!job || !job->joins) attach();
     try {
@@ -58,12 +59,14 @@ class Recorder final : public Wrapper {
 
   void add_value(std::string_view name, double value) override {
     Strategy::add_value(name, value);
-    if (start()) journal_->add_scalar(steps(), name, value);
+    if (start()) journal_->add_scalar(step_number(), name, value);
   }
 
   [[nodiscard]] Pace pace() const override { return journal_ ? journal_->pace() : Pace{}; }
 
  private:
+  [[nodiscard]] std::int64_t step_number() const { return earlier_steps_ + steps(); }
+
   // To the engine of this generation.
   void attach() {
     engine_ = group_.communicator()->shared_engine();
@@ -73,7 +76,9 @@ class Recorder final : public Wrapper {
       has_started_ = false;
       return;
     }
-    if (!journal_) journal_ = std::make_shared<record::Journal>(options_.out, options_.trace, net::host_name());
+    const auto& job = group_.communicator()->job;
+    const bool outlives_peers = (job && job->is_elastic()) || preset_of(options_) == Preset::federated;
+    if (!journal_) journal_ = std::make_shared<record::Journal>(options_.out, options_.trace, outlives_peers);
     engine_->read_notes(journal_);
     // Rank 0 stays in the job until all have let go of this, which they do after their last note.
     engine_->regions().expose(kRegion, net::Memory::make_private(0), group_.communicator()->members());
@@ -95,7 +100,7 @@ class Recorder final : public Wrapper {
   // No sooner than there is something to write, so that the steps of a checkpoint count. False except on rank 0.
   bool start(std::int64_t new_steps = 0) {
     if (!journal_ || std::exchange(has_started_, true)) return static_cast<bool>(journal_);
-    journal_->start(steps() - new_steps, lower(options_.strategy), workers());
+    journal_->start(step_number() - new_steps, lower(options_.strategy), workers());
     add_plan();
     return true;
   }
@@ -112,7 +117,7 @@ class Recorder final : public Wrapper {
       result = step();
     } catch (const Error& error) {
       send_note();
-      if (start()) journal_->settle(error.what());
+      if (start()) journal_->settle(error.what(), false);
       throw;
     }
     if (result && !result->committed) return result;
@@ -133,7 +138,7 @@ class Recorder final : public Wrapper {
     if (engine_) engine_->meter.set_mode(Meter::Mode::off);
     attach();
     note_.effort.add({.steps = 1, .waiting = lost});
-    if (start(1) && !reason.empty()) journal_->add_change(steps(), workers(), reason, lost);
+    if (start(1) && !reason.empty()) journal_->add_change(step_number(), workers(), reason, lost);
     began_ = Clock::now();
     first_gradient_.reset();
   }
@@ -159,10 +164,10 @@ class Recorder final : public Wrapper {
   }
 
   void add_span(std::string name, Clock::time_point began, Clock::time_point ended, bool is_wait) {
-    if (++spans_ == kMaxSpans && journal_) log("the trace is full after step ", steps());
+    if (++spans_ == kMaxSpans && journal_) log("the trace is full after step ", step_number());
     if (spans_ >= kMaxSpans) return;
     note_.spans.push_back(
-        {std::move(name), record::seconds_on_clock(began), record::seconds_on_clock(ended), steps(), is_wait});
+        {std::move(name), record::seconds_on_clock(began), record::seconds_on_clock(ended), step_number(), is_wait});
   }
 
   // A point is a mean over the last hundredth of the run so far, or over ten seconds.
@@ -175,9 +180,10 @@ class Recorder final : public Wrapper {
       samples_ += result->samples;
     }
     const double seconds = seconds_since(curve_began_);
-    if (curve_steps_ == 0 || (result && curve_steps_ < steps() / kPointsInARun && seconds < kLongestSeconds)) return;
-    if (samples_ > 0) journal_->add_scalar(steps(), "loss", losses_ / samples_);
-    journal_->add_scalar(steps(), record::kSecondsPerStep, seconds / static_cast<double>(curve_steps_));
+    if (curve_steps_ == 0 || (result && curve_steps_ < step_number() / kPointsInARun && seconds < kLongestSeconds))
+      return;
+    if (samples_ > 0) journal_->add_scalar(step_number(), "loss", losses_ / samples_);
+    journal_->add_scalar(step_number(), record::kSecondsPerStep, seconds / static_cast<double>(curve_steps_));
     losses_ = samples_ = 0;
     curve_steps_ = 0;
     curve_began_ = Clock::now();
@@ -197,6 +203,7 @@ class Recorder final : public Wrapper {
 
   Group group_;
   TrainingOptions options_;
+  std::int64_t earlier_steps_;
   std::shared_ptr<net::Engine> engine_;  // Null until a worker that joins has taken a step.
   std::shared_ptr<record::Journal> journal_;
   bool has_started_ = false;
@@ -214,7 +221,7 @@ class Recorder final : public Wrapper {
 
 }  // namespace
 
-std::unique_ptr<Strategy> recorded(const Group& group, const TrainingOptions& options,
+std::unique_ptr<Strategy> recorded(const Group& group, const ModelDescription& model, const TrainingOptions& options,
                                    const std::function<std::unique_ptr<Strategy>()>& make) {
   const Communicator& communicator = *group.communicator();
   TrainingOptions own = options;
@@ -230,7 +237,7 @@ std::unique_ptr<Strategy> recorded(const Group& group, const TrainingOptions& op
   std::error_code error;
   if (group.rank() == 0) fs::create_directories(own.out, error);
   if (error) fail("cannot create ", own.out, ": ", error.message());
-  return std::make_unique<Recorder>(group, std::move(own), make);
+  return std::make_unique<Recorder>(group, std::move(own), model.earlier_steps, make);
 }
 
 }  // namespace covey

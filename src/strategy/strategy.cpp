@@ -74,7 +74,7 @@ std::unique_ptr<Strategy> make_strategy(const Group& group, const ModelDescripti
   }
   check_same_model(group, summarise(model, options));
   net::keep_freed_memory();
-  return recorded(group, options, [&] {
+  return recorded(group, model, options, [&] {
     return on_its_device(group, model, options, [&](const ModelDescription& on_host, const TrainingOptions& fitted) {
       return choose_strategy(group, on_host, fitted);
     });

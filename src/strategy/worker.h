@@ -31,11 +31,12 @@ struct ModelDescription {
   bool has_own_optimizer = false;  ///< The adapter gives no rules, and updates the weights after each step.
   std::shared_ptr<net::Memory> shared_weights;  ///< Another worker's, to use in place of this one's own.
   std::shared_ptr<net::Memory> shared_gradients;
-  bool has_same_weights = false;  ///< On all workers, so none need be sent.
-  bool can_redo_steps = false;    ///< The adapter does what `Recovery` asks of it.
-  Device device;                  ///< Of all parameters. Buffers may lie anywhere.
-  void* stream = nullptr;         ///< On which the framework computes there.
-  std::shared_ptr<GpuArena> gpu;  ///< Set by the core, in the description of such a model's copy on the host.
+  bool has_same_weights = false;   ///< On all workers, so none need be sent.
+  bool can_redo_steps = false;     ///< The adapter does what `Recovery` asks of it.
+  std::int64_t earlier_steps = 0;  ///< For the record: those that the framework's own optimizer has taken.
+  Device device;                   ///< Of all parameters. Buffers may lie anywhere.
+  void* stream = nullptr;          ///< On which the framework computes there.
+  std::shared_ptr<GpuArena> gpu;   ///< Set by the core, in the description of such a model's copy on the host.
 };
 
 /// One worker's model, and where its plan puts it. The parts of a synchronous strategy share this.

@@ -110,6 +110,7 @@ def test_a_rank_that_dies_is_named():
     assert "rank 1 " in errors
 
 
+@pytest.mark.slow
 def test_an_elastic_job_outlives_a_gpu():
     elastic = job("0,0", "python3", "-c", LOOP, "0", options=["--min", 1, "--restarts", 0])
     assert elastic.stdout.split()[-1] == job("0", "python3", "-c", LOOP, "none").stdout.split()[-1]

@@ -100,6 +100,7 @@ def test_a_job_waits_for_room_and_each_task_learns_its_place(cluster, source):
     assert "no job has the id or name" in cluster.covey("attach", job, status=1).stderr
 
 
+@pytest.mark.slow
 def test_failed_tasks_start_again_up_to_the_limit(cluster, source):
     cluster.add_agents(0, cores=2)
     script = 'echo try; [ $RANK = 0 ] && exec sleep 600; echo x >>tries; [ $(wc -l <tries) -ge "$0" ] || exit 7'
@@ -152,6 +153,7 @@ def test_a_job_file_with_an_evaluator_gives_the_result_of_one_process(cluster, j
     assert "yes" in run("covey", "predict", results / "export", job_file.parent / "table.csv").stdout
 
 
+@pytest.mark.slow
 def test_a_job_moves_to_other_nodes_and_resumes_without_the_chief_s_disk(cluster, source, tmp_path):
     (slow := tmp_path / "slow").touch()
     cluster.add_agents(0, cores=0).add_agents(1)
@@ -200,6 +202,7 @@ def test_the_first_agent_needs_no_set_up(start, source, tmp_path):
     assert "[1] 2" in run("covey", "submit", source, "--attach", "--", "printenv", "WORLD_SIZE", env=variables).stdout
 
 
+@pytest.mark.slow
 def test_while_the_embedded_store_is_down_jobs_train_on_and_changes_wait(start, source, tmp_path):
     (slow := tmp_path / "slow").touch()
     cluster = Cluster(start, tmp_path, **QUICK).add_agents(0, cores=0).add_agents(1, 2)
@@ -252,6 +255,7 @@ print("gradient", -float(weight.numpy()) / 4)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [DDP, MIRRORED], ids=["DDP", "MultiWorkerMirroredStrategy"])
 def test_other_frameworks_own_strategies_across_hosts(start, make_hosts, source, tmp_path, script):
     cluster = Cluster(start, tmp_path, hosts=make_hosts(2)).add_agents(0, 1)
@@ -260,6 +264,7 @@ def test_other_frameworks_own_strategies_across_hosts(start, make_hosts, source,
     assert output.count("gradient 2.0") == 2
 
 
+@pytest.mark.slow
 def test_a_python_evaluator_exports_the_best_checkpoint(start, source, tmp_path):
     (source / "train.py").write_text(f"""
 import covey.torch, pathlib, time, torch

@@ -1,16 +1,17 @@
 """The GoogleTest programs, and the installed package."""
 
+from itertools import product
+
 import covey.torch
 import pytest
 from jobs import ROOT, run
+from marks import slow_but
 
 import torch
 from torch import nn
 
 
-@pytest.mark.parametrize(
-    "preset", ["release", *(pytest.param(name, marks=pytest.mark.slow) for name in ("asan", "tsan"))]
-)
+@pytest.mark.parametrize("preset", slow_but("release", every=["release", "asan", "tsan"]))
 def test_core(preset):
     run(ROOT / "dev", "build", preset)
     # The sanitizers' shadow memory needs a fixed layout on kernels with much address randomisation.
@@ -18,8 +19,10 @@ def test_core(preset):
     assert "[  PASSED  ]" in done.stdout
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3, 4, 5])
-@pytest.mark.parametrize("transport", ["auto", "tcp"])
+@pytest.mark.parametrize(
+    ("workers", "transport"),
+    slow_but((1, "auto"), (2, "auto"), (3, "tcp"), every=product(range(1, 6), ["auto", "tcp"])),
+)
 def test_training_matches_one_libtorch_process(workers, transport):
     done = run("covey", "run", "-n", workers, "--", "torch_tests", env={"COVEY_TRANSPORT": transport})
     assert done.stdout.count("[  PASSED  ]") == workers

@@ -47,13 +47,21 @@ def test_a_firewall_a_wrong_name_and_a_host_that_is_off(doctor):
     assert "`10.78.0.1 host0`" in found["name", "host2 to localhost"]
 
 
+@pytest.mark.slow
+def test_a_link_that_drops_large_packets_spoils_no_other(doctor):
+    doctor.hosts.filter(1, "ip saddr 10.78.0.3 meta length > 1000 drop")
+    [(link, remedy)] = faults(doctor()).items()
+    assert link == ("link", "host2 to host1")
+    assert "MTU" in remedy
+
+
 OTHER_VERSION = r"""printf '\036{"version": "0.0.1", "wire": 1}\n'"""
 
 
 @pytest.mark.parametrize(
     ("there", "check", "remedy"),
     [
-        ("no-such-covey", "version", "install it at"),
+        ("no-such-covey", "version", "install a build"),
         ("exit 2", "version", "install this release"),
         (OTHER_VERSION, "version", "the same release"),
         ("echo 'desk: Permission denied (publickey).' >&2; exit 255", "ssh", "ssh-copy-id desk"),

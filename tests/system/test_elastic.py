@@ -53,6 +53,7 @@ def test_the_chief_dies_between_backward_and_update_and_is_replaced(start, tmp_p
     assert_as_one_process(tmp_path, output, norm=True)
 
 
+@pytest.mark.slow
 def test_under_its_minimum_the_job_waits_for_a_fresh_worker(start, tmp_path):
     """With an optimizer that is not fused, clipping, two passes to a step, and range() for the epochs."""
     settings = {"kind": "Adamax", "accumulate": 2, "loop": "range"}
@@ -136,14 +137,11 @@ def test_a_worker_that_keeps_failing_ends_the_job_with_its_status(tmp_path):
     assert done.stderr.count("it starts again") == 2
 
 
-def slow_but(*quick, every):
-    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in every]
-
-
 STRATEGIES = ["downpour", "parameter-server", "hogwild", "distributed-hogwild", "local-sgd"]
 
 
-@pytest.mark.parametrize("strategy", slow_but("local-sgd", every=STRATEGIES))
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_asynchronous_strategies_lose_a_worker_and_take_in_another(start, tmp_path, strategy):
     settings = {"faults": [[0, 20, "update", "SIGKILL"]], "hold": [21, 3], "strategy": strategy}
     settings |= {"staleness": 2} if strategy == "parameter-server" else {}
@@ -156,7 +154,8 @@ def test_asynchronous_strategies_lose_a_worker_and_take_in_another(start, tmp_pa
     assert float(losses[0]) < 0.3
 
 
-@pytest.mark.parametrize("staleness", slow_but(0, every=[0, 2]))
+@pytest.mark.slow
+@pytest.mark.parametrize("staleness", [0, 2])
 def test_a_lost_server_is_restored(start, tmp_path, staleness):
     settings = {"hold": [10, 99], "strategy": "parameter-server", "staleness": staleness}
     job = launch(start, tmp_path, "-n", 2, "--min", 2, "--servers", 1, **settings)

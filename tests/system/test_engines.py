@@ -49,9 +49,8 @@ def test_srun(start, make_hosts, tmp_path):
     assert_trains_on_two(hosts.on(0, "srun", "-N", 2, "-n", 2), tmp_path, variables)
 
 
-@pytest.mark.parametrize(
-    "workers", [3, pytest.param(2, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [2, 3, 4])
 def test_the_collectives_over_mpi(workers, tmp_path):
     variables = MPI | {"TEST_FOLDER": tmp_path}
     assert (
@@ -68,6 +67,7 @@ def test_training_over_mpi_s_own_tcp():
     assert done.stdout.count("[  PASSED  ]") == 2
 
 
+@pytest.mark.slow
 def test_training_with_tls():
     done = run("covey", "run", "-n", 3, "--tls", "--transport", "tcp", "--", "torch_tests")
     assert done.stdout.count("[  PASSED  ]") == 3

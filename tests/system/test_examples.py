@@ -3,6 +3,7 @@ import os
 import numpy as np
 import pytest
 from jobs import ROOT, run
+from marks import slow_but
 from PIL import Image
 
 
@@ -21,11 +22,14 @@ def last_number(line):
     return float(line.split()[-1])
 
 
-@pytest.mark.parametrize("name", ["fashion_mnist_torch.py", "fashion_mnist_keras.py"])
+@pytest.mark.parametrize(
+    "name", slow_but("fashion_mnist_torch.py", every=["fashion_mnist_torch.py", "fashion_mnist_keras.py"])
+)
 def test_fashion_mnist(example, name):
     assert last_number(example(name, os.environ["FASHION_MNIST"], "--samples", 5000)[-1]) > 0.7
 
 
+@pytest.mark.slow
 def test_resnet50(example, tmp_path):
     random = np.random.default_rng(0)
     for index in range(13):
@@ -36,6 +40,7 @@ def test_resnet50(example, tmp_path):
     assert line.endswith("on 5 images")
 
 
+@pytest.mark.slow
 def test_distilgpt2(example, tmp_path):
     (tmp_path / "text").write_text("".join(f"Worker {n} trains{' and trains' * n}.\n" for n in range(9)))
     first, second = example("distilgpt2.py", "text")
@@ -43,5 +48,6 @@ def test_distilgpt2(example, tmp_path):
     assert (tmp_path / "runs" / "distilgpt2" / "model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_dqn_learns_to_balance(example):
     assert last_number(example("dqn.py")[-1]) >= 195

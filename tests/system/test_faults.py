@@ -57,6 +57,7 @@ def test_a_broken_link_is_named_by_all(make_hosts, start, rule):
         assert "rank 1 (host1)" in output or "rank 2 (host2)" in output
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_of_a_save_leaves_the_old_or_the_new_checkpoint(tmp_path):
     found = []
     for point in itertools.count(1):

@@ -78,6 +78,7 @@ def test_a_loaded_table_is_what_pyignite_reads_and_trains_as_its_file(ignite, pe
     torch.testing.assert_close(from_cache, train(tmp_path, "file", file, "standardize = true"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_loaded_images(ignite, peer, name, tmp_path):
     images = np.random.default_rng(0).integers(256, size=(600, 4, 5), dtype=np.uint8)
     np.save(tmp_path / "x.npy", images)
@@ -149,6 +150,7 @@ def test_write_access_to_ignite_runs_nothing_and_read_access_shows_nothing(ignit
     assert not (tmp_path / "forged").exists()
 
 
+@pytest.mark.slow
 def test_login_and_tls(start, tmp_path):
     (work := tmp_path / "ignite0").mkdir()
     for name in ("own", "other"):

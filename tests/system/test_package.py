@@ -27,6 +27,7 @@ def check_a_job(environment):
     assert [f" 2.0 {environment.parent}" in line for line in lines] == [True, True]
 
 
+@pytest.mark.slow
 def test_a_wheel_carries_what_it_needs(environment, tmp_path):
     # With the release build's flags and depth of folder, ccache has most of it already.
     settings = ["-Cbuild-dir=build/wheel", "-Ccmake.define.COVEY_DEVELOPER=ON"]

@@ -7,6 +7,7 @@ import textwrap
 import numpy as np
 import pytest
 from jobs import ROOT, free_port, rank_variables, run
+from marks import slow_but
 from safetensors.torch import load_file
 
 import torch
@@ -78,6 +79,7 @@ def test_plan_answers_for_machines_that_are_not_there(job):
     assert "no link rate" in run("covey", "plan", job, "--link", "fast", status=1).stderr
 
 
+@pytest.mark.slow
 def test_train_leaves_out_a_host_that_slows_it_down(job, make_hosts, start):
     run(*train(job, "alone"))
     hosts = make_hosts(2)
@@ -89,7 +91,7 @@ def test_train_leaves_out_a_host_that_slows_it_down(job, make_hosts, start):
     torch.testing.assert_close(weights(job, "two"), weights(job, "alone"))
 
 
-@pytest.mark.parametrize("strategy", ["auto", "hybrid"])
+@pytest.mark.parametrize("strategy", slow_but("hybrid", every=["auto", "hybrid"]))
 def test_the_interfaces_carry_the_bytes_of_the_plan(strategy, make_hosts, start):
     script = f"""
     import pathlib
@@ -115,6 +117,7 @@ def test_the_interfaces_carry_the_bytes_of_the_plan(strategy, make_hosts, start)
     assert float(output.split("ratio")[1].split()[0]) == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.slow
 def test_hybrid_splits_no_layer_whose_gradient_the_loop_has_read(make_hosts, start):
     script = """
     model = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256))
@@ -136,6 +139,7 @@ def start_two(start, script, *variables):
     return [start(*python(script), env=rank_variables(rank, 2, port) | own) for rank, own in enumerate(variables)]
 
 
+@pytest.mark.slow
 def test_unlike_processors_keep_the_same_bits(start):
     script = """
     model = nn.Sequential(nn.Linear(50, 70), nn.Tanh(), nn.Linear(70, 9))
@@ -164,6 +168,7 @@ def test_a_rank_that_runs_a_split_layer_alone_gets_an_error(start):
         assert "every rank must run every forward and backward pass" in process.finish(1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can make control groups")
 def test_four_workers_train_under_a_cap_that_one_cannot_meet():
     """The weights alone are 384 MiB, and with gradients and AdamW's state four times that."""

@@ -7,6 +7,7 @@ import textwrap
 import covey.torch
 import pytest
 from jobs import ROOT, free_port, rank_variables, run
+from marks import slow_but
 from safetensors.torch import load_file
 
 import torch
@@ -23,13 +24,13 @@ def rank_tests(*names):
     ("names", "workers", "transport"),
     [
         ("training data", 2, "auto"),
-        ("training data", 3, "tcp"),
+        pytest.param("training data", 3, "tcp", marks=SLOW),
         ("layouts tuning", 2, "auto"),
-        ("layouts", 4, "tcp"),
+        pytest.param("layouts", 4, "tcp", marks=SLOW),
         pytest.param("layouts tuning", 3, "tcp", marks=SLOW),
         pytest.param("layouts", 4, "auto", marks=SLOW),
         ("collectives", 3, "auto"),
-        ("models", 2, "tcp"),
+        pytest.param("models", 2, "tcp", marks=SLOW),
         pytest.param("models", 3, "auto", marks=SLOW),
         pytest.param("data", 8, "auto", marks=SLOW),
     ],
@@ -41,7 +42,7 @@ def test_on_every_rank(names, workers, transport, tmp_path):
 
 
 @pytest.mark.parametrize("workers", [2, pytest.param(3, marks=SLOW)])
-@pytest.mark.parametrize("back_end", ["tensorflow", "torch"])
+@pytest.mark.parametrize("back_end", slow_but("torch", every=["tensorflow", "torch"]))
 def test_keras_under_tf_config(back_end, workers, start):
     cluster = {"worker": [f"localhost:{free_port()}" for _ in range(workers)]}
     configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in range(workers)]
@@ -152,12 +153,13 @@ def test_sigterm_saves(script, start, tmp_path):
         """,
         with_model=True,
     )
-    job = start("covey", "run", "-n", 2, "--", "python", path, cwd=tmp_path)
+    job = start("covey", "run", "-n", 2, "--out", "run", "--", "python", path, cwd=tmp_path)
     job.wait_for("ready", 2)
     job.send_signal(signal.SIGTERM)
     job.finish(143)
     manifest = json.loads((tmp_path / "saved" / "manifest.json").read_text())
     assert manifest["data"]["offset"] == 2 * manifest["step"] > 0
+    assert "failed" not in run("covey", "report", tmp_path / "run").stdout
 
 
 def stored_model():

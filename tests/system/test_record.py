@@ -14,7 +14,7 @@ LOOP = """
 import os, sys, time, torch, covey.torch
 strategy, delay, width, dies = sys.argv[1], float(sys.argv[2]), int(sys.argv[3]), sys.argv[4:]
 model = torch.nn.Linear(4, width)
-settings = {"staleness": 1} if strategy == "parameter-server" else {}
+settings = {"parameter-server": {"staleness": 1}, "auto": {}, "allreduce": {}}.get(strategy, {"local_steps": 4})
 _, optimizer = covey.torch.distribute(model, torch.optim.SGD(model.parameters(), lr=0.1), strategy, **settings)
 while optimizer.steps < 20:
     model(torch.ones(4)).square().mean().backward()
@@ -141,11 +141,32 @@ def test_traffic_is_what_the_links_carried_and_clocks_are_aligned(make_hosts, st
     assert_steps_overlap(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_workers_that_do_not_step_together_are_recorded_with_their_servers(tmp_path):
     found = record(tmp_path, "parameter-server", 0.1, 3, options=["--servers", 1])
     assert [worker["steps"] for worker in found["workers"]] == [20, 20]
     assert "rank 1 " in found["verdict"]
     assert sum("server" in link["to"] for link in found["links"]) == 2
+
+
+@pytest.mark.slow
+def test_a_slow_worker_under_local_sgd_is_named(tmp_path):
+    assert "wait for rank 1 " in record(tmp_path, "local-sgd", 0.1, 3)["verdict"]
+
+
+@pytest.mark.slow
+def test_a_federated_job_that_outlives_a_client_has_not_failed(tmp_path):
+    assert "failed" not in record(tmp_path, "federated", 0, 3, 1, options=["--min", 1])["verdict"]
+
+
+@pytest.mark.slow
+def test_a_second_fit_of_keras_continues_the_record(tmp_path):
+    script = "import keras, numpy, covey.keras; model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])\n"
+    script += "model.compile('sgd', 'mse'); covey.keras.distribute(model)\n"
+    script += "for _ in range(2): model.fit(numpy.ones((12, 2)), numpy.ones(12), batch_size=4, verbose=0)"
+    run("covey", "run", "-n", 2, "--out", tmp_path, "--", "python", "-c", script, env={"KERAS_BACKEND": "torch"})
+    assert [step for step, _ in scalars(tmp_path, "loss")] == [3, 6]
+    assert report(tmp_path)["steps"] == 6
 
 
 def test_a_failure_is_on_record(tmp_path):
@@ -154,6 +175,7 @@ def test_a_failure_is_on_record(tmp_path):
     assert re.search("Failed: .*rank 1 .* has died", found["events"][-1]["text"])
 
 
+@pytest.mark.slow
 def test_a_lost_chief_s_successor_takes_the_record_over(tmp_path):
     found = record(tmp_path, "auto", 0.05, 3, 0, options=["--min", 1, "--restarts", 0])
     assert found["steps"] == 20
@@ -161,7 +183,7 @@ def test_a_lost_chief_s_successor_takes_the_record_over(tmp_path):
 
 
 def test_a_job_file_s_progress_line_names_a_slow_worker_and_its_run_resumes(start, tmp_path):
-    (tmp_path / "rows.csv").write_text("".join(f"{row % 7},{row % 7 > 3:d}\n" for row in range(2000)))
+    (tmp_path / "rows.csv").write_text("".join(f"{row % 7},{row % 7 > 3:d}\n" for row in range(30_000)))
     layers = (
         '[{ type = "linear", units = 512 }, "relu", { type = "linear", units = 512 }, { type = "linear", units = 2 }]'
     )
@@ -169,7 +191,7 @@ def test_a_job_file_s_progress_line_names_a_slow_worker_and_its_run_resumes(star
         f'[data]\ntrain = "rows.csv"\n[model]\nlayers = {layers}\n[train]\nbatch_size = 900'
     )
     train = ["covey", "train", "job.toml", "-n", 2, "--set", "train.shares=[1, 30]", "--set"]
-    job = start(*train, "train.epochs=100000", cwd=tmp_path)
+    job = start(*train, "train.epochs=1000", cwd=tmp_path)
     job.wait_for("% for rank 1 ")
     job.terminate()
     assert re.search(r"loss [\d.]+  \d+ samples/s  [\d:]+ left  waiting \d+% for rank 1 \(.*\)\n", job.finish(143))

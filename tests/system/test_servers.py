@@ -7,6 +7,7 @@ import textwrap
 import numpy as np
 import pytest
 from jobs import ROOT, free_port, run
+from marks import slow_but
 from safetensors.numpy import load_file
 
 LOOP = """
@@ -66,6 +67,7 @@ def test_on_every_rank(workers, servers, tmp_path):
     assert done.stdout.count(" passed") == workers
 
 
+@pytest.mark.slow
 def test_ps_tasks_wait_for_a_late_worker_and_exit_with_0(start):
     cluster = {job: [f"localhost:{free_port()}" for _ in range(2)] for job in ("worker", "ps")}
     command = script(
@@ -85,6 +87,7 @@ def test_ps_tasks_wait_for_a_late_worker_and_exit_with_0(start):
     assert all("weight" not in server.finish() for server in servers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "words"), [(signal.SIGKILL, "has died"), (signal.SIGSTOP, "is frozen")])
 def test_a_lost_server_is_named(start, number, words):
     port = free_port()
@@ -127,6 +130,7 @@ def test_federated_clients_dial_out_and_may_drop_out(start, make_hosts):
     assert "a client on host2 has died" in chief.output
 
 
+@pytest.mark.slow
 def test_a_loop_that_evaluates_saves_on_sigterm(start, tmp_path):
     body = f"""
         loader = covey.torch.Loader(range(8), 2)
@@ -144,6 +148,7 @@ def test_a_loop_that_evaluates_saves_on_sigterm(start, tmp_path):
     assert json.loads((tmp_path / "manifest.json").read_text())["step"] >= 8
 
 
+@pytest.mark.slow
 def test_min_lets_a_job_outlive_a_client():
     body = "step(rank)\nrank == 2 and os._exit(3)\nstep(rank)\noptimizer.join()\nprint(round(model.weight.item(), 3))"
     done = run("covey", "run", "-n", 3, "--min", 2, "--", *script(body, strategy="federated", local_steps=1))
@@ -151,6 +156,7 @@ def test_min_lets_a_job_outlive_a_client():
     assert "failed with status 3; 2 workers are left" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_embedding_sends_its_touched_rows_alone(start, make_hosts):
     code = """
 import pathlib, torch, covey.torch
@@ -206,14 +212,17 @@ def test_job_files_with_synchronous_servers_match_one_process(job, tmp_path):
 
 @pytest.mark.parametrize(
     "words",
-    [
-        "parameter-server staleness=inf",
-        "downpour server_lr=0.1",
-        "hogwild",
-        "distributed-hogwild",
-        "local-sgd",
+    slow_but(
         "federated",
-    ],
+        every=[
+            "parameter-server staleness=inf",
+            "downpour server_lr=0.1",
+            "hogwild",
+            "distributed-hogwild",
+            "local-sgd",
+            "federated",
+        ],
+    ),
 )
 def test_job_files_learn_stop_on_sigterm_and_resume(words, job, tmp_path, start):
     strategy, *settings = words.split()

@@ -146,6 +146,7 @@ def test_a_run_goes_on_with_more_epochs_and_other_workers_but_not_another_model(
     assert "another model" in run(*command(job, "out", model__layers__9__units=13), status=1).stderr
 
 
+@pytest.mark.slow
 def test_hosts_without_a_shared_disk_train_and_resume(job, make_hosts, start, tmp_path_factory):
     hosts = make_hosts(2)
     variables = hosts.start_sshd(start)

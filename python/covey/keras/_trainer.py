@@ -104,7 +104,8 @@ class Trainer:
             _wrap(model.optimizer, "apply", self.apply)
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_weights)
-        self.averager = Averager(self.group, model.trainable_weights, self.strategy)
+        steps = int(to_numpy(model.optimizer.iterations))
+        self.averager = Averager(self.group, model.trainable_weights, self.strategy, steps)
         for layer in model._flatten_layers() if self.sync_batch_norm and self.group.size > 1 else []:
             if isinstance(layer, keras.layers.BatchNormalization):
                 _batch_norm.synchronise(layer, self.group, lambda: self.current.rows if self.current else 1)

@@ -62,6 +62,7 @@ class Binding:
             seed,
             not fused,
             True,
+            0,
             self.gpu,
             self.current_stream(),
         )

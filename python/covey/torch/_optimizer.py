@@ -90,7 +90,7 @@ class Optimizer(torch.optim.Optimizer):
         self._binding.engine.set_samples(float(samples))
 
     def set_loss(self, loss: float | Tensor) -> None:
-        """This worker's loss in this step. `combine="best"` needs it, and a recorded run shows all workers' mean."""
+        """This worker's loss in this step. `combine="best"` needs it, and a recorded run shows the step's mean."""
         self._binding.engine.set_loss(loss.item() if isinstance(loss, Tensor) else loss)
 
     def log(self, **values: float | Tensor) -> None:
