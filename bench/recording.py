@@ -1,6 +1,7 @@
 """What recording adds to a step. That is far below the noise of a real model's, so it is timed on a tiny model."""
 
 import json
+import statistics
 import sys
 import tempfile
 import time
@@ -18,13 +19,12 @@ def overhead(runs: int) -> Iterator[Row]:
         tiny = in_turn(
             runs, {mode: on_hosts(2, "local", "env", *settings[mode], sys.executable, __file__) for mode in MODES}
         )
-        mlp = step_times(
-            runs, {mode: python_step("local", "mlp", "auto", *settings[mode]) for mode in ("plain", "traced")}
-        )
+    limit = 10 * statistics.median(step_times(runs, {"mlp": python_step("local", "mlp", "auto")})["mlp"])
     us = {mode: [line["us"] for line in lines] for mode, lines in tiny.items()}
     for mode in ("recorded", "traced"):
         yield Row(f"a step of one weight, {mode} against not", "us", us[mode], us["plain"])
-    yield Row("a step of mlp, traced against not", "ms", mlp["traced"], mlp["plain"], 1 / 1.01)
+        added = max(1.0, statistics.median(us[mode]) - statistics.median(us["plain"]))
+        yield Row("what that adds, against 1% of mlp's step", "us", [added], [limit], 1)
 
 
 def main() -> None:

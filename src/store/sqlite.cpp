@@ -25,8 +25,8 @@ class Sqlite final : public Store {
     run("PRAGMA journal_mode = WAL");
     run("CREATE TABLE IF NOT EXISTS records (name BLOB PRIMARY KEY, value BLOB, lease TEXT)");
     run(cat("PRAGMA user_version = ", kVersion));
-    for (const auto& row : run("SELECT name, lease FROM records WHERE lease IS NOT NULL"))
-      leases_.emplace(row[0], Deadline(parse_number<double>(row[1]).value_or(0)));
+    for (const auto& row : run("SELECT name, lease, value FROM records WHERE lease IS NOT NULL"))
+      leases_.emplace(row[0], Leased{Deadline(parse_number<double>(row[1]).value_or(0)), row[2]});
   }
 
   Value get(Table table, const std::string& key) override {
@@ -56,12 +56,18 @@ class Sqlite final : public Store {
   }
 
  private:
+  // Idle agents keep reading these, which then needs no query.
+  struct Leased {
+    Deadline end;
+    std::string value;
+  };
+
   static std::string name_of(Table table, const std::string& key) { return cat(static_cast<int>(table), key); }
 
   std::unique_lock<std::mutex> enter() {
     std::unique_lock lock(mutex_);
     std::erase_if(leases_, [&](const auto& lease) {
-      if (!lease.second.passed()) return false;
+      if (!lease.second.end.passed()) return false;
       run("DELETE FROM records WHERE name = ?", {lease.first});
       return true;
     });
@@ -69,12 +75,14 @@ class Sqlite final : public Store {
   }
 
   Value read(const std::string& name) {
+    if (const auto found = leases_.find(name); found != leases_.end()) return found->second.value;
     Rows rows = run("SELECT value FROM records WHERE name = ?", {name});
     return rows.empty() ? Value() : std::move(rows[0][0]);
   }
 
   void write(Table table, const std::string& key, const Value& value, double lease) {
     const std::string name = name_of(table, key);
+
     // Leases come again. Blobs reach the disk with the record that names them.
     run(lease > 0 || table == Table::blobs ? "PRAGMA synchronous = NORMAL" : "PRAGMA synchronous = FULL");
     if (!value) {
@@ -85,7 +93,7 @@ class Sqlite final : public Store {
       run("REPLACE INTO records VALUES (?, ?, NULL)", {name, *value});
     }
     leases_.erase(name);
-    if (value && lease > 0) leases_.emplace(name, Deadline(lease));
+    if (value && lease > 0) leases_.emplace(name, Leased{Deadline(lease), *value});
   }
 
   Rows run(const std::string& text, std::initializer_list<std::string_view> values = {}) {
@@ -115,7 +123,7 @@ class Sqlite final : public Store {
   std::string path_;
   std::shared_ptr<sqlite3> database_;
   std::mutex mutex_;
-  std::map<std::string, Deadline> leases_;
+  std::map<std::string, Leased> leases_;
 };
 
 }  // namespace

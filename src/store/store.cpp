@@ -1,6 +1,7 @@
 #include "store/store.h"
 
 #include <atomic>
+#include <thread>
 
 #include "base/digest.h"
 #include "base/log.h"
@@ -77,10 +78,14 @@ std::shared_ptr<Store> connect_unsealed(const std::string& url, const net::Secre
 
 Value update(Store& store, Table table, const std::string& key, const std::function<Value(const Value&)>& change) {
   constexpr double kPatience = 30;
-  for (const Deadline deadline(kPatience); !deadline.passed();) {
+  constexpr double kLongestPause = 0.25;
+  double pause = 0.01;
+  for (const Deadline deadline(kPatience); !deadline.passed(); pause = std::min(2 * pause, kLongestPause)) {
     const Value before = store.get(table, key);
     Value after = change(before);
     if (after == before || store.swap(table, key, before, after)) return after;
+    // Writers that all tried again at once would keep spoiling each other's tries.
+    std::this_thread::sleep_for(Seconds(pause * static_cast<std::uint8_t>(random_bytes(1)[0]) / 256));
   }
   throw Unavailable(cat("the record ", key, " kept changing for ", kPatience, " s"));
 }
