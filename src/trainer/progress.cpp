@@ -15,6 +15,13 @@ void Progress::say(const std::string& line) {
   if (!speaks_) return;
   if (std::exchange(line_is_open_, false)) std::cerr << "\x1b[K";
   std::cout << line << "\n" << std::flush;
+  // A lasting line follows a pause, such as an evaluation, which says nothing of the steps' rate.
+  start_counting();
+}
+
+void Progress::start_counting() {
+  counted_from_ = Clock::now();
+  steps_since_ = samples_since_ = 0;
 }
 
 void Progress::step(const std::string& epoch, std::int64_t done, std::int64_t total, double loss, double samples,
@@ -26,8 +33,8 @@ void Progress::step(const std::string& epoch, std::int64_t done, std::int64_t to
   static const bool live = terminal || get_variable(kVictimFileVariable);
   steps_since_ += 1;
   samples_since_ += samples;
-  const double seconds = seconds_since(shown_);
-  if (!speaks_ || seconds < (live ? 0.2 : 5)) return;
+  const double seconds = seconds_since(counted_from_);
+  if (!speaks_ || seconds_since(shown_) < (live ? 0.2 : 5)) return;
   seconds_per_step_ += (seconds / steps_since_ - seconds_per_step_) * (seconds_per_step_ == 0 ? 1 : kSmoothing);
   const std::int64_t filled = std::min(kBarWidth, kBarWidth * done / total);
   const auto [waiting, laggard] = pace();
@@ -38,7 +45,7 @@ void Progress::step(const std::string& epoch, std::int64_t done, std::int64_t to
                    laggard.empty() ? "" : " for ", laggard, terminal ? "\x1b[?7h" : "", live ? "\r" : "\n");
   line_is_open_ = terminal;
   shown_ = Clock::now();
-  steps_since_ = samples_since_ = 0;
+  start_counting();
 }
 
 }  // namespace covey::trainer

@@ -20,9 +20,11 @@ class Progress {
             const std::function<Pace()>& pace);
 
  private:
+  void start_counting();
   bool speaks_;
   bool line_is_open_ = false;
   Clock::time_point shown_ = Clock::now();
+  Clock::time_point counted_from_ = shown_;
   double steps_since_ = 0;
   double samples_since_ = 0;
   double seconds_per_step_ = 0;
