@@ -1,3 +1,5 @@
+#include <span>
+
 #include "base/text.h"
 #include "plan/words.h"
 #include "record/html.h"
