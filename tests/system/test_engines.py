@@ -40,6 +40,8 @@ def test_srun(start, make_hosts, tmp_path):
         StateSaveLocation={tmp_path} SlurmdSpoolDir={tmp_path}/%n SlurmdPidFile={tmp_path}/%n.pid
         SlurmctldPidFile={tmp_path}/controller.pid SlurmdParameters=config_overrides""".split()
     (tmp_path / "slurm.conf").write_text("\n".join([*settings, *nodes, "PartitionName=all Nodes=ALL Default=YES\n"]))
+    # A test host has no /sys/fs/cgroup, without which slurmd cannot choose a plugin. This one then goes unused.
+    (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     variables = {"SLURM_CONF": tmp_path / "slurm.conf", "COVEY_KEY": "secret"}
     start(*hosts.on(0, "slurmctld", "-D"), env=variables)
     for index in range(2):
