@@ -155,7 +155,7 @@ void Asynchronous::pass_on(StepResult& result) {
   std::array<double, 5> news = {gain_, result.gradient_norm, result.applied ? 1.0 : 0, result.late ? 1.0 : 0,
                                 result.stop ? 1.0 : 0};
   team_.broadcast(news);
-  gain_ = news[0];
+  if (!topology_.leads()) gain_ = news[0];  // The leader's client thread may be reading it.
   result.gradient_norm = news[1];
   result.applied = news[2] != 0;
   result.late = news[3] != 0;

@@ -14,8 +14,9 @@ from torch import nn
 @pytest.mark.parametrize("preset", slow_but("release", every=["release", "asan", "tsan"]))
 def test_core(preset):
     run(ROOT / "dev", "build", preset)
+    variables = {"TSAN_OPTIONS": f"suppressions={ROOT / 'tests' / 'core' / 'tsan.supp'}"}
     # The sanitizers' shadow memory needs a fixed layout on kernels with much address randomisation.
-    done = run("setarch", "-R", ROOT / "build" / preset / "bin" / "core_tests", "--gtest_brief=1")
+    done = run("setarch", "-R", ROOT / "build" / preset / "bin" / "core_tests", "--gtest_brief=1", env=variables)
     assert "[  PASSED  ]" in done.stdout
 
 
