@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from jobs import ROOT, run
+from jobs import PYTEST, ROOT, run
 
 import torch
 
@@ -60,7 +60,7 @@ def test_the_kernels_give_the_bits_of_the_cpu_s():
     "gpus", ["0,1", "0,-", *(pytest.param(gpus, marks=pytest.mark.slow) for gpus in ("0", "0,0", "0,1,2"))]
 )
 def test_python_on_every_rank(gpus, tmp_path):
-    tests = ["-m", "pytest", "-x", "--tb=short", "-p", "no:cacheprovider", ROOT / "tests" / "gpu" / "test_ranks.py"]
+    tests = [*PYTEST, ROOT / "tests" / "gpu" / "test_ranks.py"]
     assert job(gpus, "python3", *tests, env={"TEST_FOLDER": tmp_path}).stdout.count(" passed") == len(gpus.split(","))
 
 
@@ -76,15 +76,7 @@ def test_libtorch_matches_one_process(gpus, reason, tmp_path):
 @pytest.mark.skipif(GPUS > 0, reason="these tests keep their tensors on the CPU")
 @pytest.mark.parametrize("gpus", ["0,1", "0,0"])
 def test_all_that_the_cpu_s_training_must_do(gpus, tmp_path):
-    tests = [
-        "-m",
-        "pytest",
-        "-x",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        ROOT / "tests" / "ranks" / "test_training.py",
-    ]
+    tests = [*PYTEST, ROOT / "tests" / "ranks" / "test_training.py"]
     assert job(gpus, "python3", *tests, env={"TEST_FOLDER": tmp_path}).stdout.count(" passed") == 2
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 600
+PYTEST = ["-m", "pytest", "-x", "--tb=short", "-p", "no:cacheprovider"]  # Python's arguments on each rank.
 
 
 def environment(variables):

@@ -6,7 +6,7 @@ import textwrap
 
 import covey.torch
 import pytest
-from jobs import ROOT, free_port, rank_variables, run
+from jobs import PYTEST, ROOT, free_port, rank_variables, run
 from marks import slow_but
 from safetensors.torch import load_file
 
@@ -17,7 +17,7 @@ SLOW = pytest.mark.slow
 
 def rank_tests(*names):
     files = [ROOT / "tests" / "ranks" / f"test_{name}.py" for name in names]
-    return ["-m", "pytest", "-x", "--tb=short", "-p", "no:cacheprovider", *files]
+    return [*PYTEST, *files]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from jobs import ROOT, free_port, run
+from jobs import PYTEST, ROOT, free_port, run
 from marks import slow_but
 from safetensors.numpy import load_file
 
@@ -53,16 +53,7 @@ def job(tmp_path):
 
 @pytest.mark.parametrize(("workers", "servers"), [(3, 2), pytest.param(2, 0, marks=pytest.mark.slow)])
 def test_on_every_rank(workers, servers, tmp_path):
-    tests = [
-        "python",
-        "-m",
-        "pytest",
-        "-x",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        ROOT / "tests/ranks/test_servers.py",
-    ]
+    tests = ["python", *PYTEST, ROOT / "tests/ranks/test_servers.py"]
     done = run("covey", "run", "-n", workers, "--servers", servers, "--", *tests, env={"TEST_FOLDER": tmp_path})
     assert done.stdout.count(" passed") == workers
 
