@@ -29,8 +29,11 @@ HWY_INLINE hn::Vec<Tag<T>> splat(T value) {
   return hn::Set(Tag<T>(), value);
 }
 
+// A pass reads more streams at once than a CPU fetches ahead well by itself.
 template <class T>
 HWY_INLINE hn::Vec<Tag<T>> load(const std::byte* values, std::size_t i) {
+  constexpr std::size_t kAhead = 16 * kCacheLine;
+  hwy::Prefetch(values + i * sizeof(T) + kAhead);
   return hn::Load(Tag<T>(), reinterpret_cast<const T*>(values) + i);
 }
 
