@@ -2,6 +2,7 @@
 
 #include "group/membership.h"
 #include "strategy/keepsake.h"
+#include "strategy/wrapper.h"
 
 namespace covey {
 
@@ -9,45 +10,29 @@ namespace covey {
 ///
 /// A failure only marks the generation as *broken*: calls then do nothing, until step() or stand_in() settles with the
 /// other survivors whether the step counts.
-class Elastic final : public Strategy, public Recovery {
+class Elastic final : public Wrapper, public Recovery {
  public:
   Elastic(const Group& world, const ModelDescription& model, TrainingOptions options);
   ~Elastic() override;
 
   [[nodiscard]] const Arena& arena() const override { return kept_.arena; }
-  WholeLayers& whole_layers() override { return inner_->whole_layers(); }
-  SplitLayers& split_layers() override { return inner_->split_layers(); }
-  [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if) const override { return inner_->plan(what_if); }
+  [[nodiscard]] std::shared_ptr<std::byte> memory(Arena::Half half) const override {
+    return {kept_.arena.memory(half), kept_.arena.data(half)};
+  }
   void gradient_ready(std::size_t parameter, bool known_finite) override;
-  void gradient_changed(std::size_t parameter) override { inner_->gradient_changed(parameter); }
-  void gradient_dropped(std::size_t parameter) override { inner_->gradient_dropped(parameter); }
-  [[nodiscard]] bool has_gradient(std::size_t parameter) const override { return inner_->has_gradient(parameter); }
-  [[nodiscard]] bool gradient_is_in_arena(std::size_t parameter) const override {
-    return inner_->gradient_is_in_arena(parameter);
-  }
-  [[nodiscard]] bool gradient_has_factors(std::size_t parameter) const override {
-    return inner_->gradient_has_factors(parameter);
-  }
   void hold_gradients(bool hold) override;
   void set_samples(double samples) override;
-  void set_batch(double rows, double total, Sampler* sampler) override { inner_->set_batch(rows, total, sampler); }
-  [[nodiscard]] double pass_weight() const override { return inner_->pass_weight(); }
-  void set_loss(double loss) override { inner_->set_loss(loss); }
   void set_rules(std::vector<Rule> rules) override;
   void move_buffers(std::span<const std::span<std::byte>> places) override;
   void request_stop() override;
-  [[nodiscard]] bool was_asked_to_stop() const override { return inner_->was_asked_to_stop(); }
 
   void reduce_gradients() override;
-  [[nodiscard]] bool gradients_are_reduced() const override { return inner_->gradients_are_reduced(); }
   StepResult step() override;
-  StepResult step_split_layers() override { return inner_->step_split_layers(); }
   std::optional<StepResult> stand_in() override;
   void retire() override;
   void wait_for_weights(std::size_t /*parameter*/) override {}
 
   [[nodiscard]] std::int64_t steps() const override { return progress_.steps; }
-  OptimizerState& optimizer_state() override { return inner_->optimizer_state(); }
   void save(const std::filesystem::path& folder, TrainingState state) override;
   std::string load(const std::filesystem::path& folder, TrainingState state) override;
 
@@ -60,6 +45,7 @@ class Elastic final : public Strategy, public Recovery {
  private:
   using Turn = Membership::Turn;
 
+  [[nodiscard]] Strategy& inner() const override { return *inner_; }
   bool attempt(const std::function<void()>& action);
   void break_off(const std::string& reason);
   void check_for_changes();

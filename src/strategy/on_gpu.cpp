@@ -37,7 +37,6 @@ class OnGpu final : public Wrapper, public Recovery {
     twin_->attach(arena());
     put_everything();
   }
-  ~OnGpu() override { inner_.reset(); }
 
   [[nodiscard]] std::shared_ptr<std::byte> memory(Arena::Half half) const override { return twin_->memory(half); }
   [[nodiscard]] bool is_on_gpu() const override { return true; }
@@ -121,6 +120,8 @@ class OnGpu final : public Wrapper, public Recovery {
   }
 
  private:
+  [[nodiscard]] Strategy& inner() const override { return *inner_; }
+
   template <class Step>
   std::invoke_result_t<Step> around_step(Step step, bool only_trained_change) {
     const bool shares_buffers = !retired_ && (!twin_->is_resident() || group_.size() > 1);
@@ -196,6 +197,7 @@ class OnGpu final : public Wrapper, public Recovery {
   bool has_own_optimizer_;
   std::vector<bool> is_trained_;
   bool retired_ = false;
+  std::unique_ptr<Strategy> inner_;
 };
 
 struct Seat {

@@ -65,6 +65,8 @@ class Recorder final : public Wrapper {
   [[nodiscard]] Pace pace() const override { return journal_ ? journal_->pace() : Pace{}; }
 
  private:
+  [[nodiscard]] Strategy& inner() const override { return *inner_; }
+
   [[nodiscard]] std::int64_t step_number() const { return earlier_steps_ + steps(); }
 
   // To the engine of this generation.
@@ -201,6 +203,7 @@ class Recorder final : public Wrapper {
     next_note_ = Deadline(pause_ = std::min(2 * pause_, kLongestPause));
   }
 
+  std::unique_ptr<Strategy> inner_;
   Group group_;
   TrainingOptions options_;
   std::int64_t earlier_steps_;
