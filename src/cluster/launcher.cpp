@@ -10,12 +10,11 @@
 #include "base/log.h"
 #include "base/termination.h"
 #include "cluster/console.h"
-#include "cluster/hosts.h"
+#include "cluster/crew.h"
 #include "cluster/local_store.h"
 #include "cluster/mpirun.h"
 #include "cluster/process.h"
 #include "cluster/restarts.h"
-#include "cluster/shepherd.h"
 #include "group/discovery.h"
 #include "net/mesh.h"
 
@@ -32,8 +31,6 @@ constexpr double kAfterSignal = 3;
 
 // Or a server.
 struct Worker {
-  Placement placement;
-  std::string label;
   std::string port;  // Of a server.
   pid_t pid = 0;
   net::Fd orders;
@@ -59,32 +56,20 @@ struct Failure {
 
 class Launcher {
  public:
-  explicit Launcher(const Launch& job) : job_(job), console_(job.prefixed) {
-    const GroupOptions settings = discover_settings([&](const std::string& name) {
-      return job.variables.contains(name) && !job.variables.at(name).empty() ? job.variables.at(name)
-                                                                             : get_variable(name);
-    });
-    start_timeout_ = settings.start_timeout;
-    timeout_ = settings.timeout;
-    key_ = settings.key.empty() ? to_hex(random_bytes(32)) : settings.key;
-    const std::vector<Placement> placements = place_workers(job.hosts, job.workers);
-    size_ = static_cast<int>(placements.size());
-    if (job.min_workers > size_) fail("--min is ", job.min_workers, ", but the job has ", size_, " workers");
-    for (const Placement& placement : placements) workers_.push_back({placement, cat(workers_.size())});
-    for (const Placement& placement : place_servers(job.server_hosts, job.servers, placements))
-      workers_.push_back({placement, cat("server ", workers_.size() - size_)});
-    address_ = address_of(workers_[0]);
+  Launcher(const Launch& job, const GroupOptions& settings, const std::string& key)
+      : job_(job),
+        console_(job.prefixed),
+        timeout_(settings.timeout),
+        start_timeout_(settings.start_timeout),
+        crew_(job, key, timeout_),
+        size_(crew_.ranks()),
+        workers_(crew_.members()) {
     if (job.min_workers > 0) {
       // Only one who knows the key can add workers by hand.
-      store_.emplace(settings, key_, settings.key.empty() && address_of({}) == net::kLoopback);
+      crew_.store_port = store_.emplace(settings, key, settings.key.empty() && crew_.is_all_here()).port();
       may_invite_ = !settings.key.empty();
     }
-    folders_[""] = std::filesystem::absolute(job.sync.empty() ? "." : job.sync);
-    for (const Worker& worker : ranks()) {
-      const std::string& host = worker.placement.host;
-      if (!folders_.contains(host))
-        folders_[host] = job.sync.empty() ? folders_[""] : sync_folder_to(host, job.sync, timeout_);
-    }
+    crew_.sync_folders();
   }
 
   int run() {
@@ -111,61 +96,13 @@ class Launcher {
   [[nodiscard]] std::span<const Worker> ranks() const { return std::span(workers_).first(size_); }
   [[nodiscard]] std::span<const Worker> servers() const { return std::span(workers_).subspan(size_); }
 
-  [[nodiscard]] std::string address_of(const Worker& worker) const {
-    const auto is_here = [](const Worker& other) { return other.placement.host.empty(); };
-    if (!is_here(worker)) return network_name(worker.placement.host);
-    return std::ranges::all_of(workers_, is_here) ? net::kLoopback : net::host_name();
-  }
-
-  [[nodiscard]] std::string name_of(int rank) const {
-    const std::string& host = workers_[rank].placement.host;
-    return cat(rank < size_ ? "rank " : "", workers_[rank].label, " (", host.empty() ? net::host_name() : host, ")");
-  }
-
-  [[nodiscard]] Assignment assignment_for(int rank) const {
-    const bool serves = rank >= size_;
-    const bool joins = workers_[rank].pid != 0;
-    const Placement& placement = workers_[rank].placement;
-    Assignment assignment{.command = serves ? std::vector<std::string>() : job_.command,
-                          .folder = serves ? "." : folders_.at(placement.host),
-                          .variables = job_.variables,
-                          .local_rank = placement.local_rank,
-                          .local_size = placement.local_size,
-                          .pin = job_.pin && !serves,
-                          .choose_port = serves || (rank == 0 && job_.port == 0 && !joins),
-                          .remote = !placement.host.empty(),
-                          .timeout = timeout_,
-                          .store_port = store_ && !serves ? store_->port() : 0};
-    auto& variables = assignment.variables;
-    for (const char* name : kSharedSettings) {
-      if (const auto value = get_variable(name)) variables.emplace(name, *value);
-    }
-    variables.emplace("PYTHONUNBUFFERED", "1");
-    variables["COVEY_KEY"] = key_;
-    variables["COVEY_RANK"] = variables["COVEY_SIZE"] = variables["COVEY_ADDRESS"] = "";
-    for (const char* name : {"COVEY_ROLE", "COVEY_STORE", "COVEY_STORE_KEY", "COVEY_JOB"}) variables[name] = "";
-    variables["COVEY_MIN"] = cat(job_.min_workers);
-    variables["COVEY_JOINS"] = joins && !serves ? "1" : "0";
-    variables["COVEY_TASK"] = cat(rank);
-    if (serves) return assignment;
-    if (!servers_.empty()) variables["COVEY_SERVERS"] = join(servers_, ",");
-    variables["RANK"] = std::to_string(rank);
-    variables["WORLD_SIZE"] = std::to_string(size_);
-    variables["LOCAL_RANK"] = std::to_string(placement.local_rank);
-    variables["LOCAL_WORLD_SIZE"] = std::to_string(placement.local_size);
-    variables["GROUP_RANK"] = std::to_string(placement.host_index);
-    variables["MASTER_ADDR"] = address_;
-    variables["MASTER_PORT"] = port_;
-    return assignment;
-  }
-
   void start(int rank) {
     Worker& worker = workers_[rank];
-    const std::string assignment = assignment_for(rank).to_line();
+    const std::string assignment = crew_.assignment_for(rank, worker.pid != 0).to_line();
     Pipe orders;
     Pipe news;
     Pipe complaints;
-    worker.pid = spawn({.arguments = covey_on(worker.placement.host, "shepherd", timeout_),
+    worker.pid = spawn({.arguments = covey_on(crew_.host_of(rank), "shepherd", timeout_),
                         .input = orders.read.get(),
                         .output = news.write.get(),
                         .errors = complaints.write.get(),
@@ -181,10 +118,12 @@ class Launcher {
   }
 
   void list_servers() {
-    servers_.clear();
-    for (const Worker& server : servers())
-      servers_.push_back(net::Endpoint{address_of(server), parse_number<int>(server.port).value_or(0)}.text());
-    if (store_ && !servers_.empty()) store_->offer_servers(servers_);
+    crew_.servers.clear();
+    for (int server = size_; server < crew_.members(); ++server) {
+      const int port = parse_number<int>(workers_[server].port).value_or(0);
+      crew_.servers.push_back(net::Endpoint{crew_.address_of(server), port}.text());
+    }
+    if (store_ && !crew_.servers.empty()) store_->offer_servers(crew_.servers);
   }
 
   void start_ranks() {
@@ -194,7 +133,7 @@ class Launcher {
   }
 
   void start_the_rest(const std::string& port) {
-    port_ = port;
+    crew_.rendezvous_port = port;
     for (int rank = 1; rank < size_ && !ending_; ++rank) start(rank);
   }
 
@@ -211,7 +150,7 @@ class Launcher {
     if (!worker.running()) return;
     for (const std::string& line : worker.news.read()) on_line(rank, line);
     for (const std::string& line : worker.complaints.read()) on_errors(rank, line);
-    const bool silent = !worker.placement.host.empty() && seconds_since(worker.heard) > 2 * timeout_;
+    const bool silent = !crew_.host_of(rank).empty() && seconds_since(worker.heard) > 2 * timeout_;
     if (silent || (killed_at_ && seconds_since(*killed_at_) > timeout_)) {
       on_errors(rank, "covey: its host does not answer");
       kill(worker.pid, SIGKILL);
@@ -227,7 +166,7 @@ class Launcher {
   void on_line(int rank, std::string_view marked) {
     workers_[rank].heard = Clock::now();
     const auto [news, line] = read_news(marked);
-    if (news == News::output) console_.show(STDOUT_FILENO, workers_[rank].label, line);
+    if (news == News::output) console_.show(STDOUT_FILENO, crew_.label_of(rank), line);
     if (news == News::errors) on_errors(rank, line);
     if (news == News::port) on_port(rank, std::string(trim(line)));
     if (news == News::exited || news == News::victim)
@@ -235,7 +174,7 @@ class Launcher {
   }
 
   void on_errors(int rank, std::string_view line) {
-    console_.show(STDERR_FILENO, workers_[rank].label, line);
+    console_.show(STDERR_FILENO, crew_.label_of(rank), line);
     if (line.ends_with('\r')) return;
     auto& lines = workers_[rank].last_errors;
     lines.emplace_back(line);
@@ -250,7 +189,7 @@ class Launcher {
     if (!failed_ || (failed_->victim && !victim)) failed_ = failure;
     const auto left = std::ranges::count_if(ranks(), [](const Worker& other) { return other.status.value_or(0) == 0; });
     if (rank > 0 && rank < size_ && job_.min_workers > 0 && left >= job_.min_workers && !victim) {
-      return log(name_of(rank), " failed with status ", status, "; ", left, " workers are left");
+      return log(crew_.name_of(rank), " failed with status ", status, "; ", left, " workers are left");
     }
     const double wait = victim ? kAfterVictim : kAfterFailure;
     terminate_at_ = terminate_at_ ? terminate_at_->within(wait) : Deadline(wait);
@@ -268,7 +207,7 @@ class Launcher {
     if (roster.over) terminate_at_ = Deadline(job_.grace);
     worker.failures = seconds_since(worker.started) > kSteadySeconds ? 1 : worker.failures + 1;
     if (!roster.over && worker.failures <= job_.restarts) worker.restart_at = Deadline(back_off(worker.failures));
-    log(name_of(rank), " failed with status ", worker.status.value_or(kLost),
+    log(crew_.name_of(rank), " failed with status ", worker.status.value_or(kLost),
         worker.restart_at ? "; it starts again" : "");
   }
 
@@ -335,27 +274,23 @@ class Launcher {
     if (!failed_ || !terminate_at_) return signal_ == 0 ? 0 : kSignalled + signal_;
     const auto& [rank, status, victim, last_errors] = *failed_;
     const bool signalled = status > kSignalled && status < kSignalled + NSIG && status != kTerminatedStatus;
-    log(name_of(rank), " failed first, with status ", status,
+    log(crew_.name_of(rank), " failed first, with status ", status,
         signalled ? cat(" (", strsignal(status - kSignalled), ")") : "",
         last_errors.empty() ? "" : "; its last words:");
-    for (const std::string& line : last_errors) console_.show(STDERR_FILENO, workers_[rank].label, line);
+    for (const std::string& line : last_errors) console_.show(STDERR_FILENO, crew_.label_of(rank), line);
     return status;
   }
 
   const Launch& job_;
   Console console_;
-  double timeout_ = 0;
-  double start_timeout_ = 0;
+  double timeout_;
+  double start_timeout_;
+  Crew crew_;
+  int size_;
+  std::vector<Worker> workers_;  // The ranks, and then the servers.
   std::optional<LocalStore> store_;
   bool may_invite_ = false;
   Deadline too_few_until_{0};
-  std::string key_;
-  std::string address_;
-  std::string port_ = std::to_string(job_.port);
-  std::map<std::string, std::string> folders_;  // By host.
-  std::vector<Worker> workers_;                 // The ranks, and then the servers.
-  int size_ = 0;
-  std::vector<std::string> servers_;
   std::optional<Failure> failed_;
   int signal_ = 0;
   bool ending_ = false;
@@ -368,10 +303,13 @@ class Launcher {
 }  // namespace
 
 int launch(const Launch& job) {
-  const auto transport =
-      job.variables.contains("COVEY_TRANSPORT") ? job.variables.at("COVEY_TRANSPORT") : get_variable("COVEY_TRANSPORT");
-  if (lower(transport.value_or("")) == "mpi") become(under_mpirun(job));
-  return Launcher(job).run();
+  const auto variable = [&](const std::string& name) {
+    return job.variables.contains(name) && !job.variables.at(name).empty() ? job.variables.at(name)
+                                                                           : get_variable(name);
+  };
+  if (lower(variable("COVEY_TRANSPORT").value_or("")) == "mpi") become(under_mpirun(job));
+  const GroupOptions settings = discover_settings(variable);
+  return Launcher(job, settings, settings.key.empty() ? to_hex(random_bytes(32)) : settings.key).run();
 }
 
 }  // namespace covey::cluster

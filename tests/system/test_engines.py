@@ -8,10 +8,10 @@ import threading
 
 import pytest
 import yaml
-from jobs import ROOT, free_port, run, wait_until
+from jobs import PYTEST, ROOT, free_port, run, wait_until
 
 MPI = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
-COLLECTIVES = ["python", "-m", "pytest", "-p", "no:cacheprovider", ROOT / "tests" / "ranks" / "test_collectives.py"]
+COLLECTIVES = ["python", *PYTEST, ROOT / "tests" / "ranks" / "test_collectives.py"]
 
 
 def assert_trains_on_two(launcher, folder, env=None):
@@ -55,12 +55,8 @@ def test_srun(start, make_hosts, tmp_path):
 @pytest.mark.parametrize("workers", [2, 3, 4])
 def test_the_collectives_over_mpi(workers, tmp_path):
     variables = MPI | {"TEST_FOLDER": tmp_path}
-    assert (
-        run("covey", "run", "-n", workers, "--transport", "mpi", "--", *COLLECTIVES, env=variables).stdout.count(
-            " passed"
-        )
-        == workers
-    )
+    result = run("covey", "run", "-n", workers, "--transport", "mpi", "--", *COLLECTIVES, env=variables)
+    assert result.stdout.count(" passed") == workers
 
 
 def test_training_over_mpi_s_own_tcp():

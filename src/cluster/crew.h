@@ -1,0 +1,46 @@
+#pragma once
+
+#include "cluster/hosts.h"
+#include "cluster/launcher.h"
+#include "cluster/shepherd.h"
+
+namespace covey::cluster {
+
+/// Where the members of a launch run, and what each is told. They are numbered: the ranks, and then the servers.
+class Crew {
+ public:
+  /// `job` must outlive it.
+  Crew(const Launch& job, std::string key, double timeout);
+
+  /// Makes the folder that the ranks run in, on every host.
+  void sync_folders();
+
+  [[nodiscard]] int ranks() const { return ranks_; }
+  [[nodiscard]] int members() const { return static_cast<int>(placements_.size()); }
+  /// Empty for this one.
+  [[nodiscard]] const std::string& host_of(int member) const { return placements_[member].host; }
+  [[nodiscard]] bool is_all_here() const;
+  [[nodiscard]] std::string address_of(int member) const;
+  /// "0" or "server 1"; and the same for a sentence, with the host.
+  [[nodiscard]] std::string label_of(int member) const;
+  [[nodiscard]] std::string name_of(int member) const;
+
+  /// A member that has run before `joins`.
+  [[nodiscard]] Assignment assignment_for(int member, bool joins) const;
+
+  /// Learned as the job starts.
+  std::string rendezvous_port;
+  std::vector<std::string> servers;
+  int store_port = 0;
+
+ private:
+  const Launch& job_;
+  std::string key_;
+  double timeout_;
+  std::vector<Placement> placements_;
+  int ranks_;
+  std::string address_;
+  std::map<std::string, std::string> folders_;  // By host.
+};
+
+}  // namespace covey::cluster
