@@ -18,8 +18,8 @@ HEADERS = ("hwy/highway.h", "openssl/evp.h", "sqlite3.h", "zlib.h", "nlohmann/js
 DEBIAN_PACKAGES = "g++ python3-dev libhwy-dev libsqlite3-dev libssl-dev zlib1g-dev nlohmann-json3-dev libcli11-dev"
 # conda-forge's start-up code is marked as needing x86-64-v2, for which wheels have no tag.
 REPAIR = ["--disable-isa-ext-check"]
-# A process can have only one NCCL, and PyTorch brings it.
-REPAIR += ["--exclude", "libnccl.so.2"]
+# A process can have only one NCCL, and PyTorch brings it. MPI must be the one whose launcher starts the job.
+REPAIR += ["--exclude", "libnccl.so.2", "--exclude", "libmpi.so*"]
 
 
 def has_libraries() -> bool:

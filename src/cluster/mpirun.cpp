@@ -10,7 +10,7 @@
 namespace covey::cluster {
 
 std::vector<std::string> under_mpirun(const Launch& job) {
-  if (!net::has_mpi()) net::open_mpi_links(0, 1);
+  net::require_mpi();
   if (job.min_workers > 0 || job.servers > 0 || !job.server_hosts.empty() || !job.sync.empty())
     fail("--transport mpi hands the job to mpirun, which has no --min, --servers or --sync");
   const std::vector<Placement> placements = place_workers(job.hosts, job.workers);

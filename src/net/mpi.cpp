@@ -1,6 +1,6 @@
 #include "net/mpi.h"
 
-#include <mpi.h>
+#include <dlfcn.h>
 #include <sys/timerfd.h>
 
 #include <array>
@@ -11,6 +11,7 @@
 #include "base/digest.h"
 #include "base/text.h"
 #include "net/control.h"
+#include "net/mpi_calls.h"
 
 namespace covey::net {
 namespace {
@@ -23,8 +24,21 @@ struct Slot {
   };
 
   std::unique_ptr<Frame> frame = std::make_unique_for_overwrite<Frame>();
-  MPI_Request request = MPI_REQUEST_NULL;
+  MpiCalls::Request request;
 };
+
+// Null if it cannot be loaded, and dlerror() then says why.
+void* find_entry() {
+  void* const library = dlopen("libcovey_mpi.so", RTLD_NOW | RTLD_LOCAL);
+  return library != nullptr ? dlsym(library, "covey_open_mpi") : nullptr;
+}
+
+MpiCalls& load_calls() {
+  require_mpi();
+  MpiCalls* const calls = reinterpret_cast<decltype(&covey_open_mpi)>(find_entry())(MpiCalls::kVersion);
+  if (calls == nullptr) fail("libcovey_mpi.so belongs to another release of Covey");
+  return *calls;
+}
 
 // MPI is there once for a process, and takes one thread's calls at a time.
 class Library {
@@ -43,16 +57,16 @@ class Library {
     const std::scoped_lock lock(mutex);
     if (mover_.joinable()) return;
     mover_ = start_background_thread([this] {
-      for (int found = 0;; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+      for (;; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
         const std::scoped_lock held(mutex);
         if (ended) return;
-        MPI_Iprobe(MPI_ANY_SOURCE, 0, world, &found, MPI_STATUS_IGNORE);
+        calls.make_progress();
       }
     });
   }
 
   std::mutex mutex;
-  MPI_Comm world = MPI_COMM_NULL;
+  MpiCalls& calls = load_calls();
   int rank = 0;
   int size = 0;
   int meshes = 0;
@@ -61,43 +75,28 @@ class Library {
 
  private:
   Library() {
-    int started = 0;
-    int threads = 0;
-    MPI_Initialized(&started);
-    started != 0 ? MPI_Query_thread(&threads) : MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &threads);
-    if (threads < (started != 0 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SERIALIZED))
-      fail("Covey calls MPI from threads of its own; start MPI with MPI_THREAD_MULTIPLE, or leave that to Covey");
-    MPI_Comm_dup(MPI_COMM_WORLD, &world);
-    MPI_Comm_set_errhandler(world, MPI_ERRORS_RETURN);
-    MPI_Comm_rank(world, &rank);
-    MPI_Comm_size(world, &size);
-    // MPI_Finalize() deletes this attribute first of all, whoever calls it.
-    int key = 0;
-    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, &Library::end, &key, nullptr);
-    MPI_Comm_set_attr(MPI_COMM_SELF, key, this);
-    if (started == 0) on_exit(&Library::finalise, this);
+    MpiCalls::Start start;
+    if (const MpiCalls::Fault fault = calls.start(&Library::end, this, &start)) fail(fault);
+    rank = start.rank;
+    size = start.size;
+    if (start.is_ours) on_exit(&Library::finalise, this);
   }
 
-  static int end(MPI_Comm /*self*/, int /*key*/, void* library, void* /*unused*/) {
+  static void end(void* library) {
     const std::scoped_lock lock(static_cast<Library*>(library)->mutex);
     static_cast<Library*>(library)->ended = true;
-    return MPI_SUCCESS;
   }
 
   // It waits for all ranks, which a process that has failed must not.
   static void finalise(int status, void* library) {
-    if (status == 0 && !static_cast<Library*>(library)->ended) MPI_Finalize();
+    if (status == 0 && !static_cast<Library*>(library)->ended) static_cast<Library*>(library)->calls.finalise();
   }
 
   std::thread mover_;
 };
 
-void check(int result) {
-  if (result == MPI_SUCCESS) return;
-  std::array<char, MPI_MAX_ERROR_STRING> text{};
-  int length = 0;
-  MPI_Error_string(result, text.data(), &length);
-  throw PeerError(cat("MPI failed: ", text.data()));
+void check(MpiCalls::Fault fault) {
+  if (fault != nullptr) throw PeerError(cat("MPI failed: ", fault));
 }
 
 class MpiLink final : public Link {
@@ -111,8 +110,8 @@ class MpiLink final : public Link {
   ~MpiLink() override {
     const std::scoped_lock lock(mpi_.mutex);
     for (Slot& slot : incoming_) {
-      if (mpi_.ended || slot.request == MPI_REQUEST_NULL) continue;
-      MPI_Cancel(&slot.request);
+      if (mpi_.ended || !slot.request.is_pending) continue;
+      mpi_.calls.cancel(&slot.request);
       if (!is_done(slot)) mpi_.abandoned.push_back(std::move(slot));
     }
     for (Slot& slot : outgoing_) {
@@ -126,8 +125,8 @@ class MpiLink final : public Link {
     if (mpi_.ended || !is_done(slot)) return false;
     slot.frame->header = header;
     std::copy_n(payload, header.bytes, slot.frame->payload.data());
-    check(MPI_Isend(slot.frame.get(), static_cast<int>(sizeof header + header.bytes), MPI_BYTE, peer_, tag_, mpi_.world,
-                    &slot.request));
+    check(
+        mpi_.calls.send(slot.frame.get(), static_cast<int>(sizeof header + header.bytes), peer_, tag_, &slot.request));
     ++written_;
     nap_ = kShortestNap;
     return true;
@@ -137,10 +136,8 @@ class MpiLink final : public Link {
     Slot& slot = incoming_.at(read_ % kSlots);
     if (!has_frame_ && !ended_) {
       const std::scoped_lock lock(mpi_.mutex);
-      MPI_Status status;
-      if (mpi_.ended || !is_done(slot, &status)) return nullptr;
       int bytes = 0;
-      MPI_Get_count(&status, MPI_BYTE, &bytes);
+      if (mpi_.ended || !is_done(slot, &bytes)) return nullptr;
       ended_ = bytes == 0;
       has_frame_ = !ended_;
       if (has_frame_ &&
@@ -176,7 +173,7 @@ class MpiLink final : public Link {
 
   void finish_writing() override {
     const std::scoped_lock lock(mpi_.mutex);
-    if (!mpi_.ended) MPI_Isend(nullptr, 0, MPI_BYTE, peer_, tag_, mpi_.world, &outgoing_.back().request);
+    if (!mpi_.ended) mpi_.calls.send(nullptr, 0, peer_, tag_, &outgoing_.back().request);
   }
 
   [[nodiscard]] bool ended() const override { return ended_; }
@@ -193,12 +190,11 @@ class MpiLink final : public Link {
   static constexpr long kLongestNap = 2'000'000;
 
   void expect(Slot& slot) const {
-    check(MPI_Irecv(slot.frame.get(), sizeof(Slot::Frame), MPI_BYTE, peer_, tag_, mpi_.world, &slot.request));
+    check(mpi_.calls.receive(slot.frame.get(), sizeof(Slot::Frame), peer_, tag_, &slot.request));
   }
 
-  bool is_done(Slot& slot, MPI_Status* status = MPI_STATUS_IGNORE) const {
-    int done = 1;
-    return mpi_.ended || (MPI_Test(&slot.request, &done, status) == MPI_SUCCESS && done != 0);
+  bool is_done(Slot& slot, int* bytes = nullptr) const {
+    return mpi_.ended || mpi_.calls.is_done(&slot.request, bytes);
   }
 
   Library& mpi_;
@@ -233,12 +229,12 @@ class MpiRendezvous final : public Rendezvous {
   std::vector<std::string> gather(const std::string& own) {
     const std::scoped_lock lock(mpi_.mutex);
     int longest = static_cast<int>(own.size());
-    check(MPI_Allreduce(MPI_IN_PLACE, &longest, 1, MPI_INT, MPI_MAX, mpi_.world));
+    check(mpi_.calls.take_largest(&longest));
     std::string padded = Writer().put_text(own).bytes();
     padded.resize(sizeof(std::uint32_t) + longest);
     const auto length = static_cast<int>(padded.size());
     std::string all(padded.size() * mpi_.size, '\0');
-    check(MPI_Allgather(padded.data(), length, MPI_BYTE, all.data(), length, MPI_BYTE, mpi_.world));
+    check(mpi_.calls.all_gather(padded.data(), length, all.data()));
     std::vector<std::string> texts;
     for (Reader reader(all); !reader.rest().empty();) texts.push_back(Reader(reader.get_raw(length)).get_text());
     return texts;
@@ -250,7 +246,12 @@ class MpiRendezvous final : public Rendezvous {
 
 }  // namespace
 
-bool has_mpi() { return true; }
+bool has_mpi() { return find_entry() != nullptr; }
+
+void require_mpi() {
+  if (!has_mpi())
+    fail("this Covey was built without MPI, or cannot load it; build it with -DCOVEY_MPI=ON: ", dlerror());
+}
 
 std::shared_ptr<Rendezvous> make_mpi_rendezvous(int rank, int size, std::string key) {
   return std::make_shared<MpiRendezvous>(Library::get(rank, size), std::move(key));

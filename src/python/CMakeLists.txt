@@ -13,7 +13,8 @@ target_link_options(_core PRIVATE -static-libstdc++ -static-libgcc LINKER:--excl
 if(SKBUILD)
   target_link_options(covey PRIVATE -static-libstdc++ -static-libgcc)
   set(package ${CMAKE_CURRENT_BINARY_DIR})
-  set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)  # For libcovey_cuda.so.
+  set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)  # For libcovey_cuda.so and libcovey_mpi.so.
+  set_target_properties(covey PROPERTIES INSTALL_RPATH $ORIGIN/..)
   install(TARGETS _core covey LIBRARY DESTINATION covey COMPONENT wheel RUNTIME DESTINATION covey/bin COMPONENT wheel)
   install(FILES ${package}/_core.pyi DESTINATION covey COMPONENT wheel)
 else()

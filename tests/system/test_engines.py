@@ -146,3 +146,8 @@ def test_the_kubernetes_examples_give_each_pod_its_place(start):
     ]
     pods = [start("probe", "sum", 64, env={"TF_CONFIG": json.dumps(config)}) for config in configs]
     assert all(f"of {len(configs)}" in pod.finish() for pod in pods)
+
+
+def test_a_job_that_does_not_use_mpi_does_not_load_it():
+    program = "import covey; covey.init().barrier(); print('libmpi' in open('/proc/self/maps').read())"
+    assert run("covey", "run", "-n", 2, "--", "python", "-c", program).stdout.count("False") == 2

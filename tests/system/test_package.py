@@ -30,13 +30,16 @@ def check_a_job(environment):
 @pytest.mark.slow
 def test_a_wheel_carries_what_it_needs(environment, tmp_path):
     # With the release build's flags and depth of folder, ccache has most of it already.
-    settings = ["-Cbuild-dir=build/wheel", "-Ccmake.define.COVEY_DEVELOPER=ON"]
+    settings = ["-Cbuild-dir=build/wheel", "-Ccmake.define.COVEY_DEVELOPER=ON", "-Ccmake.define.COVEY_MPI=ON"]
     shutil.rmtree(ROOT / "build" / "wheel", ignore_errors=True)
     run(environment / "pip", "wheel", "--no-deps", *settings, ROOT, cwd=tmp_path)
     [wheel] = tmp_path.glob("covey-*.whl")
     assert {"covey/_core.pyi", "covey/py.typed"} <= set(zipfile.ZipFile(wheel).namelist())
     run(environment / "pip", "install", wheel)
     check_a_job(environment)
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2]
+    assert run(*mpirun, environment / "python", "-c", JOB).stdout.count("2.0 ") == 2
+    assert "4 KiB" in run(*mpirun, environment / "covey", "bench", "allreduce", "--sizes", "4KiB").stdout
     [package] = environment.parent.glob("lib/*/site-packages/covey")
     for binary in (*package.glob("_core*.so"), package / "bin" / "covey"):
         for library in re.findall(r"=> (\S+)", run("ldd", binary).stdout):
