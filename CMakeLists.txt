@@ -27,9 +27,12 @@ if(COVEY_CUDA)
 endif()
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+if(CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  add_compile_options(-Wno-restrict)  # GCC 12 finds faults in its own std::string that are not there.
+elseif(COVEY_DEVELOPER)
+  add_compile_options(-Werror)
+endif()
 if(COVEY_DEVELOPER)
-  # GCC 12 finds faults in its own std::string that are not there.
-  add_compile_options($<IF:$<VERSION_LESS:$<CXX_COMPILER_VERSION>,13>,-Wno-restrict,-Werror>)
   find_program(CMAKE_CXX_COMPILER_LAUNCHER ccache)
   if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
     unset(CMAKE_CXX_COMPILER_LAUNCHER CACHE)

@@ -1,6 +1,7 @@
 #include "torch/binding.h"
 
 #include <ATen/Parallel.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
