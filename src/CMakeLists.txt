@@ -51,13 +51,17 @@ install(TARGETS covey_base covey_kernels covey_net covey_store covey_group covey
 
 covey_library(cluster PUBLIC covey_plan PRIVATE ${json})
 
-file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
-add_executable(covey ${cli_sources})
-# Optimising CLI11 anew for each verb takes minutes, and gains nothing.
-list(FILTER cli_sources EXCLUDE REGEX "bench.cpp$")
-set_source_files_properties(${cli_sources} PROPERTIES COMPILE_OPTIONS -O0)
-target_compile_definitions(covey PRIVATE COVEY_VERSION="${PROJECT_VERSION}")
-target_link_libraries(covey PRIVATE covey_cluster covey_server covey_record CLI11::CLI11 ${json})
+# Optimising CLI11 anew for each verb takes minutes, and gains nothing. But of a template's copies the linker keeps the
+# first, so the core's objects must come before the verbs'.
+covey_library(cli PUBLIC covey_cluster covey_server covey_record PRIVATE CLI11::CLI11 ${json})
+target_compile_definitions(covey_cli PRIVATE COVEY_VERSION="${PROJECT_VERSION}")
+target_compile_options(covey_cli PRIVATE -O0)
+set_source_files_properties(cli/bench.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set(core base kernels net store group state plan server record cluster)
+list(TRANSFORM core REPLACE ".+" "$<TARGET_OBJECTS:covey_\\0>")
+add_executable(covey ${core})
+set_target_properties(covey PROPERTIES LINKER_LANGUAGE CXX)
+target_link_libraries(covey PRIVATE covey_cli)
 set_target_properties(covey PROPERTIES INSTALL_RPATH $ORIGIN/../${CMAKE_INSTALL_LIBDIR})
 install(TARGETS covey)
 
