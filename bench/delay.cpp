@@ -11,6 +11,7 @@
 #include <array>
 #include <deque>
 #include <random>
+#include <tuple>
 
 #include "base/log.h"
 #include "base/time.h"

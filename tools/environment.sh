@@ -45,10 +45,12 @@ other_environment() {
   tool=$(find_conda) && once_for "$file" make_conda_environment "$tool" "$file" && echo "$prefix"
 }
 
-make_debian_environment() {
+install_debian_packages() {
   # shellcheck disable=SC2046
-  apt_install $(grep -v '^#' "$root/tools/debian-packages.txt") && /usr/bin/python3 -m venv "$prefix"
+  apt_install $(grep -v '^#' "$root/tools/debian-packages.txt")
 }
+
+make_debian_environment() { install_debian_packages && /usr/bin/python3 -m venv "$prefix"; }
 
 activate_environment() {
   local tool
@@ -88,4 +90,5 @@ fetch_ignite() {
 install_slow_test_tools() {
   [[ $EUID -ne 0 ]] || command -v slurmctld slurmd srun chromium | awk 'END { exit NR != 4 }' ||
     apt_install slurmctld slurmd slurm-client chromium
+  [[ $EUID -ne 0 ]] || once_for "$root/tools/debian-packages.txt" install_debian_packages
 }

@@ -33,7 +33,7 @@ float quantise(const float* values, std::size_t count, std::int8_t* to) {
     largest = hn::Max(largest, hn::Abs(value));
     poison = hn::Add(poison, hn::Sub(value, value));
   }
-  const float scale = scale_for(hn::ReduceMax(tag, largest), hn::ReduceSum(tag, poison));
+  const float scale = scale_for(hn::GetLane(hn::MaxOfLanes(tag, largest)), hn::GetLane(hn::SumOfLanes(tag, poison)));
   for (std::size_t i = 0; i < count; i += hn::Lanes(tag)) {
     const auto steps = hn::NearestInt(in_steps(hn::LoadU(tag, values + i), scale));
     hn::StoreU(hn::DemoteTo(Bytes(), steps), Bytes(), to + i);

@@ -19,6 +19,22 @@ namespace hn = hwy::HWY_NAMESPACE;
 template <class T>
 using Tag = hn::CappedTag<T, kCacheLine / sizeof(T)>;
 
+// Debian 12's Highway has no LoadN or StoreN.
+template <class D, class T>
+HWY_INLINE auto load_n(D tag, const T* from, std::size_t count) {
+  if (count >= hn::Lanes(tag)) return hn::LoadU(tag, from);
+  T part[kCacheLine / sizeof(T)] = {};
+  std::copy_n(from, count, part);
+  return hn::LoadU(tag, part);
+}
+
+template <class V, class D, class T>
+HWY_INLINE void store_n(V value, D tag, T* to, std::size_t count) {
+  T part[kCacheLine / sizeof(T)];
+  hn::StoreU(value, tag, part);
+  std::copy_n(part, std::min(count, hn::Lanes(tag)), to);
+}
+
 // A *tile* of the result, six rows by two vectors, stays in registers. The right factors are laid out in *panels* as
 // wide as a tile, and the left ones in *strips* as high as one, so that both are read in order.
 constexpr std::size_t kTileRows = 6;
@@ -32,8 +48,8 @@ void pack_panels_as(std::span<const Factors> terms, std::size_t columns, T* to) 
     for (const Factors& term : terms) {
       const T* from = term.right.as<T>().data() + first;
       for (std::size_t row = 0; row < term.right.rows; ++row, to += 2 * lanes) {
-        hn::Store(hn::LoadN(tag, from + row * columns, rest), tag, to);
-        hn::Store(rest > lanes ? hn::LoadN(tag, from + row * columns + lanes, rest - lanes) : hn::Zero(tag), tag,
+        hn::Store(load_n(tag, from + row * columns, rest), tag, to);
+        hn::Store(rest > lanes ? load_n(tag, from + row * columns + lanes, rest - lanes) : hn::Zero(tag), tag,
                   to + lanes);
       }
     }
@@ -78,8 +94,8 @@ HWY_INLINE void tile(const T* strip, const T* panel, std::size_t depth, T* out, 
       hn::StoreU(second, tag, out + row * stride + lanes);
       return;
     }
-    hn::StoreN(first, tag, out + row * stride, columns);
-    if (columns > lanes) hn::StoreN(second, tag, out + row * stride + lanes, columns - lanes);
+    store_n(first, tag, out + row * stride, columns);
+    if (columns > lanes) store_n(second, tag, out + row * stride + lanes, columns - lanes);
   };
   store(0, a0, a1), store(1, b0, b1), store(2, c0, c1), store(3, d0, d1), store(4, e0, e1), store(5, f0, f1);
 }

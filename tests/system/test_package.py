@@ -47,12 +47,23 @@ def test_a_wheel_carries_what_it_needs(environment, tmp_path):
             assert on_any_linux or library.startswith(str(environment.parent))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", [ROOT, f"git+file://{ROOT}"], ids=["folder", "git"])
-def test_pip_installs_from_source_without_the_development_environment(environment, source, monkeypatch):
+@pytest.fixture
+def plain_path(monkeypatch):
     monkeypatch.delenv("CMAKE_PREFIX_PATH", raising=False)
     monkeypatch.setenv("PATH", os.environ["PATH"].replace(f"{sys.prefix}/bin:", ""))
-    if Path(sys.prefix, "conda-meta").exists():
-        monkeypatch.setenv("CXX", "no-compiler-here")  # The build must then borrow one, with the libraries.
-    run(environment / "pip", "install", source)
+
+
+@pytest.mark.slow
+def test_pip_installs_from_git_and_borrows_a_compiler(environment, plain_path):
+    no_compiler = {"CXX": "no-compiler-here"} if Path(sys.prefix, "conda-meta").exists() else {}
+    run(environment / "pip", "install", f"git+file://{ROOT}", env=no_compiler)
+    check_a_job(environment)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.geteuid() != 0, reason="only as root does ./dev install Debian's libraries")
+def test_pip_installs_from_a_folder_with_debian_s_compiler_and_libraries(environment, plain_path):
+    run(
+        environment / "pip", "install", ROOT, env={"CXX": "/usr/bin/g++", "CC": "/usr/bin/gcc", "PATH": "/usr/bin:/bin"}
+    )
     check_a_job(environment)
