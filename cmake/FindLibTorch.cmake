@@ -10,7 +10,8 @@ find_library(LibTorch_CPU_LIBRARY torch_cpu HINTS ${_package}/lib)
 find_library(LibTorch_C10_LIBRARY c10 HINTS ${_package}/lib)
 
 include(FindPackageHandleStandardArgs)
-find_package_handle_standard_args(LibTorch REQUIRED_VARS LibTorch_CPU_LIBRARY LibTorch_C10_LIBRARY LibTorch_INCLUDE_DIR)
+find_package_handle_standard_args(LibTorch REQUIRED_VARS LibTorch_CPU_LIBRARY LibTorch_C10_LIBRARY LibTorch_INCLUDE_DIR
+  REASON_FAILURE_MESSAGE "Put a Python that has PyTorch on PATH, or add an unpacked LibTorch to CMAKE_PREFIX_PATH.")
 
 if(LibTorch_FOUND AND NOT TARGET LibTorch::cpu)
   add_library(LibTorch::cpu INTERFACE IMPORTED)
