@@ -20,6 +20,22 @@ std::string duration(double seconds) {
   return cat(whole < 3600 ? cat(whole / 60) : cat(whole / 3600, ":", padded(whole / 60 % 60)), ":", padded(whole % 60));
 }
 
+std::string counted(std::int64_t count, std::string_view noun) { return cat(count, " ", noun, count == 1 ? "" : "s"); }
+
+std::string suggest(std::string_view word, const std::vector<std::string>& names) {
+  const std::string typed = lower(word);
+  for (const std::string& name : names) {
+    // Without the beginning and end that they share, a slip leaves one letter, or two that are swapped.
+    std::string_view left = typed;
+    std::string_view right = name;
+    for (; !left.empty() && right.starts_with(left.front()); right.remove_prefix(1)) left.remove_prefix(1);
+    for (; !left.empty() && right.ends_with(left.back()); right.remove_suffix(1)) left.remove_suffix(1);
+    const bool is_swap = left.size() == 2 && right == std::string{left[1], left[0]};
+    if (name.size() > 3 && (is_swap || (left.size() <= 1 && right.size() <= 1))) return cat("did you mean ", name, "?");
+  }
+  return "choose from " + join(names);
+}
+
 std::string_view trim(std::string_view text) {
   constexpr std::string_view kBlanks = " \t\r\n";
   const auto first = text.find_first_not_of(kBlanks);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstdint>
 #include <optional>
 #include <sstream>
 #include <string>
@@ -44,6 +45,11 @@ std::string fixed(double value, int digits);
 std::string percent(double share);
 /// "1:02:03", or "2:03"
 std::string duration(double seconds);
+
+/// "1 column", or "2 columns"
+std::string counted(std::int64_t count, std::string_view noun);
+/// For a word that is none of `names`: "did you mean ...?" if one is a slip away, and otherwise "choose from ...".
+std::string suggest(std::string_view word, const std::vector<std::string>& names);
 
 std::string_view trim(std::string_view text);
 std::string lower(std::string_view text);

@@ -45,6 +45,7 @@ Action define_fetch(CLI::App& verb) {
       fail("job ", job.id, " is ", job.condition(), " and has no checkpoint yet");
     std::cout << files.size() << (files.size() == 1 ? " file is in " : " files are in ") << folder.string() << "\n";
     if (job.state != cluster::Job::State::ended) return 0;
+    if (job.nodes.empty()) log("job ", job.id, " ended before any of its tasks had started");
     if (job.results.size() < job.nodes.size())
       log(job.nodes.size() - job.results.size(),
           " of the job's nodes were gone when it ended; of what they wrote, only checkpoints are here");

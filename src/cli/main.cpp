@@ -1,4 +1,5 @@
 #include <CLI/CLI.hpp>
+#include <iostream>
 #include <map>
 
 #include "base/log.h"
@@ -7,6 +8,16 @@
 #include "cluster/shepherd.h"
 
 namespace {
+
+// Of "INT:INT in [1 - 4096]", the part after the colon is the parser's own note.
+class PlainTypes final : public CLI::Formatter {
+  std::string make_option_opts(const CLI::Option* option) const override {
+    std::string text = Formatter::make_option_opts(option);
+    const std::string type = option->get_type_name();
+    const std::size_t at = text.find(type);
+    return at == std::string::npos ? text : text.replace(at, type.size(), type.substr(0, type.find(':')));
+  }
+};
 
 int run(int argc, char** argv) {
   using namespace covey;
@@ -19,10 +30,13 @@ int run(int argc, char** argv) {
   CLI::App app("Covey trains a model faster on every machine you add.", "covey");
   app.set_version_flag("--version", COVEY_VERSION);
   app.require_subcommand(1);
+  app.formatter(std::make_shared<PlainTypes>());
+  std::vector<std::string> verbs;
   std::map<const CLI::App*, cli::Action> actions;
   const auto add = [&](const char* name, const char* description, auto define) {
     CLI::App* verb = app.add_subcommand(name, description);
     actions[verb] = define(*verb);
+    verbs.emplace_back(name);
     return verb;
   };
   add("train", "Train the model that a job file describes", cli::define_train);
@@ -43,10 +57,19 @@ int run(int argc, char** argv) {
   add("report", "Write a page on how a run went, and what limits it", cli::define_report);
   add("doctor", "Check hosts and the links between them before a job", cli::define_doctor);
   add("bench", "Time Covey's collectives on these machines", cli::define_bench);
+  const std::vector<std::string> public_verbs = verbs;
   add("shepherd", "Started by the launcher", [](CLI::App&) { return cluster::run_shepherd; })->group("");
   add("examinee", "Started by the doctor", [](CLI::App&) {
     return [] { return cluster::run_examinee(COVEY_VERSION); };
   })->group("");
+  if (argc == 1 || argv[1] == std::string_view("help")) {
+    std::cout << app.help();
+    return argc == 1 ? kUsageStatus : 0;
+  }
+  if (argv[1][0] != '-' && std::ranges::count(verbs, argv[1]) == 0) {
+    log("unknown command '", argv[1], "'; ", suggest(argv[1], public_verbs));
+    return kUsageStatus;
+  }
   try {
     app.parse(static_cast<int>(dashes - argv), argv);
   } catch (const CLI::ParseError& error) {

@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "cli/cluster_verbs.h"
+#include "cluster/process.h"
 #include "group/discovery.h"
 #include "store/cache.h"
 
@@ -40,7 +41,8 @@ void add_options(CLI::App& verb, Arguments& arguments) {
   verb.add_flag("--own-servers", request.own_servers, "The ps tasks run the command, in place of covey server")
       ->needs(servers);
   verb.add_flag("--evaluator", request.evaluator, "Run the command once more, as the evaluator");
-  verb.add_option("--cores", request.each.cores, "For each worker; by default they divide their node's")
+  verb.add_option("--cores", request.each.cores,
+                  "For each worker; by default it books one, and the job's workers divide their node's")
       ->check(CLI::Range(1, kMaxCount));
   verb.add_option("--memory", request.each.memory_mib, "MiB for each worker")->check(CLI::NonNegativeNumber);
   verb.add_option("--gpus", request.each.gpus, "For each worker")->check(CLI::Range(0, kMaxRanks));
@@ -65,6 +67,19 @@ void add_options(CLI::App& verb, Arguments& arguments) {
   verb.allow_extras();
 }
 
+// Before anything is shipped. A host with only the Python package leaves that to the nodes.
+void check_job_file(const Arguments& arguments) {
+  bool is_good = fs::path(arguments.source).extension() != ".py";
+  if (is_good && has_trainer()) {
+    std::vector<std::string> words = {trainer_program(), "check", arguments.source};
+    words.insert(words.end(), arguments.settings.begin(), arguments.settings.end());
+    if (!arguments.strategy.empty()) words.push_back("train.strategy=" + arguments.strategy);
+    is_good = cluster::wait_for_exit(cluster::spawn({.arguments = words})) == 0;
+  }
+  if (!is_good)
+    fail(arguments.source, " is not a valid job file; a program is submitted as in: covey submit . -- python train.py");
+}
+
 // Returns the folder.
 fs::path complete(cluster::Request& request, const Arguments& arguments) {
   fs::path source = fs::canonical(arguments.source);
@@ -82,6 +97,7 @@ fs::path complete(cluster::Request& request, const Arguments& arguments) {
   if (request.name.empty()) request.name = is_job_file ? source.stem() : source.filename();
   request.excluded.insert(request.excluded.end(), {".git", ".venv", "__pycache__"});
   if (!is_job_file) return source;
+  check_job_file(arguments);
   request.excluded.emplace_back("runs");  // A run that was found there would be taken for this job's own.
   request.command = {"covey", "train", "./" + source.filename().string()};
   for (const std::string& setting : arguments.settings)
@@ -98,7 +114,8 @@ Action define_submit(CLI::App& verb, std::vector<std::string> command) {
   add_options(verb, *arguments);
   return with_cluster(verb, [arguments, &verb](const cluster::Client& client) {
     if (verb.remaining_size() > 0)
-      fail("'", verb.remaining().front(), "' is no option of covey submit; the program must follow --");
+      fail("'", verb.remaining().front(),
+           "' is no option of covey submit; --help lists them, and a program must follow --");
     cluster::Request request = arguments->request;
     const fs::path folder = complete(request, *arguments);
     if (!request.cache.empty()) store::ignite::Cache(request.cache, store::Url::parse(client.url())).holders();

@@ -25,13 +25,19 @@ std::string as_workers_see(const std::string& path, const std::string& synced) {
   return inside.empty() || *inside.begin() == ".." ? fs::absolute(path) : inside;
 }
 
+fs::path trainer_path() { return cluster::own_executable().parent_path() / "covey-trainer"; }
+
 }  // namespace
 
+bool has_trainer() { return fs::exists(trainer_path()); }
+
 std::string trainer_program() {
-  const fs::path path = cluster::own_executable().parent_path() / "covey-trainer";
-  if (!fs::exists(path))
-    fail("job files need ", path.string(), ", which is built only where LibTorch is; see the README");
-  return path;
+  if (!has_trainer()) {
+    fail("job files need ", trainer_path().string(),
+         ", which is built with LibTorch and is not in the Python package. In a checkout, put `./dev exec` before this "
+         "command, or install as docs/cpp.md says");
+  }
+  return trainer_path();
 }
 
 Action define_train(CLI::App& verb) {

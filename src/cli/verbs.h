@@ -34,5 +34,6 @@ int launch_or_become(cluster::Launch job);
 
 /// The path of covey-trainer, which holds all that needs LibTorch.
 std::string trainer_program();
+bool has_trainer();
 
 }  // namespace covey::cli

@@ -258,7 +258,8 @@ int run_agent(const AgentOptions& options) {
     if (net::Socket listener = net::Socket::listen(net::Address::any(), {options.port, options.port})) {
       std::filesystem::create_directories(home());
       server.emplace(store::open_sqlite(home() / "cluster.sqlite"), std::move(listener), secret);
-      const std::vector<std::string> addresses = net::interface_addresses();
+      const std::vector<std::string> addresses =
+          options.address.empty() ? net::interface_addresses() : std::vector{options.address};
       log("other hosts join with this one's key (",
           get_variable("COVEY_KEY") ? "COVEY_KEY" : get_variable("COVEY_KEY_FILE").value_or(home() / "key"),
           ") and: covey agent --cluster covey://",

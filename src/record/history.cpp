@@ -34,16 +34,19 @@ class Replay {
     if (kind == "scalar") run_.failure.clear();
     if (kind == "failure" && run_.failure.empty()) happened("Failed: " + (run_.failure = line.at("reason")));
     if (kind == "start") happened(cat(step == 0 ? "Started with " : "Resumed with ", list_workers()));
-    // A change says the same and more.
-    if (kind == "change" && lost_at_ == run_.happenings.size()) run_.happenings.pop_back();
+    // A change says the same and more, as does the start of a new rank 0's journal just before it.
+    if (kind == "start") first_step_ = step + 1;
+    if (kind == "change" && (lost_at_ == run_.happenings.size() || (step > 1 && std::exchange(first_step_, 0) == step)))
+      run_.happenings.pop_back();
     if (kind == "lost") happened("Interrupted: " + line.at("reason").get<std::string>());
     if (kind == "lost" || kind == "change" || kind == "start")
       lost_at_ = kind == "lost" ? std::optional(run_.happenings.size()) : std::nullopt;
     if (kind != "change") return;
     run_.workers = line.at("workers");
     run_.seconds_lost += line.at("lost").get<double>();
-    happened(cat("Went on with ", list_workers(), ", after ", fixed(line["lost"], 2),
-                 " s. Cause: ", line.at("reason").get<std::string>()));
+    happened(
+        cat("Went on with ", list_workers(), ", ", fixed(line["lost"], 2),
+            " s after the last step. Cause, by the ranks before the change: ", line.at("reason").get<std::string>()));
   }
 
  private:
@@ -81,6 +84,7 @@ class Replay {
 
   History& run_;
   std::optional<std::size_t> lost_at_;
+  std::int64_t first_step_ = 0;  // After the last start.
   double began_ = 0;
   double latest_ = std::numeric_limits<double>::infinity();
 };
@@ -119,6 +123,10 @@ History History::read(const fs::path& folder) {
   } else if (fs::exists(folder / "metrics.jsonl")) {
     read_lines(folder / "metrics.jsonl", run, [&](const Json& line) { add_metrics(line, run); });
   } else {
+    for (const auto& inner : fs::directory_iterator(folder)) {
+      if (std::error_code error; fs::exists(inner.path() / Journal::kFile, error))
+        fail(folder.string(), " is not a run's own folder; give one such as ", inner.path().string());
+    }
     fail(folder.string(),
          " holds no record of a run; `covey train` keeps one in its --out, and so does `covey run "
          "--out DIR`, on the host of rank 0");

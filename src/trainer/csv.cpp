@@ -153,8 +153,8 @@ bool Csv::next() {
   if (!rows_.next()) return false;
   if (rows_.unclosed_quote) fail(file_, ":", line(), ": a quotation mark is never closed");
   if (rows_.cells.size() > columns_.size()) {
-    fail(file_, ":", line(), ": this row has ", rows_.cells.size(), " cells, but the table has ", columns_.size(),
-         " columns");
+    fail(file_, ":", line(), ": this row has ", rows_.cells.size(), " cells, but the table has ",
+         counted(std::ssize(columns_), "column"));
   }
   return true;
 }

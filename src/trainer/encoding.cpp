@@ -71,8 +71,8 @@ std::vector<std::string> find_classes(const Group& holders, const Dataset& data,
   for (auto entry = found.begin(); !are_outputs && entry != found.end(); ++entry) classes.push_back(entry->second);
   if (std::ssize(classes) != outputs || outputs == 1) {
     constexpr std::size_t kListed = 12;
-    fail(last.place, ": it has ", outputs, " outputs, but classification needs one for each of the ", found.size(),
-         " classes in the data: ", join(std::span(classes).first(std::min(kListed, classes.size()))),
+    fail(last.place, ": it has ", counted(outputs, "output"), ", but classification needs one for each of the ",
+         found.size(), " classes in the data: ", join(std::span(classes).first(std::min(kListed, classes.size()))),
          classes.size() > kListed ? ", ...; for numbers, set model.task = \"regression\"" : "");
   }
   return classes;
@@ -92,8 +92,8 @@ void encode_values(const Group& holders, Dataset& data, const Layer& last, std::
   for (Split* split : {&data.train, &data.test}) {
     split->targets = split->samples->values;
     if (const auto width = std::ssize(split->targets) / split->samples->inputs.samples; width != outputs) {
-      fail(last.place, ": it has ", outputs, " outputs, but ", split->samples->file, " has ", width,
-           " targets for each sample");
+      fail(last.place, ": it has ", counted(outputs, "output"), ", but ", split->samples->file, " has ",
+           counted(width, "target"), " for each sample");
     }
   }
   if (!standardize) return;

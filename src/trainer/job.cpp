@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::int64_t kMaxCount = 1'000'000'000;
 
-DataPlan read_data(const Section& data, const std::filesystem::path& job_folder) {
+DataPlan read_data(const Section& data, const std::filesystem::path& job_folder, bool needs_data) {
   data.allow({"folder", "train", "train_labels", "test", "test_labels", "target", "ignore", "header", "holdout",
               "divide_by", "standardize", "shape"});
   data.require("train");
@@ -23,7 +23,7 @@ DataPlan read_data(const Section& data, const std::filesystem::path& job_folder)
     if (!key.ends_with("labels") && store::ignite::names_cache(data.text(key)))
       return std::filesystem::path(data.text(key));
     auto path = data.path(key, folder);
-    if (data.find(key) != nullptr && !std::filesystem::is_regular_file(path))
+    if (needs_data && data.find(key) != nullptr && !std::filesystem::is_regular_file(path))
       data.refuse(key, "there is no file ", path);
     return path;
   };
@@ -139,7 +139,7 @@ void read_training(const Section& train, Job& job) {
 
 }  // namespace
 
-Job read_job(const std::filesystem::path& path, std::span<const std::string> settings) {
+Job read_job(const std::filesystem::path& path, std::span<const std::string> settings, bool needs_data) {
   toml::table table = parse_toml(read_file(path, kMiB), path.string());
   for (const std::string& setting : settings) apply_setting(table, setting);
   const Section root(table, path.string(), "");
@@ -153,7 +153,7 @@ Job read_job(const std::filesystem::path& path, std::span<const std::string> set
   job.training.clip_norm = root.section("optimizer").number("clip_norm", 0);
   read_schedule(root.section("schedule"), job);
   read_training(root.section("train"), job);
-  job.data = read_data(root.section("data"), path.parent_path());
+  job.data = read_data(root.section("data"), path.parent_path(), needs_data);
   return job;
 }
 

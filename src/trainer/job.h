@@ -59,8 +59,8 @@ struct Job {
   std::string train_place;
 };
 
-/// `settings` are KEY=VALUE, and override the file.
-Job read_job(const std::filesystem::path& path, std::span<const std::string> settings);
+/// `settings` are KEY=VALUE, and override the file. Without `needs_data`, its data may be on other hosts alone.
+Job read_job(const std::filesystem::path& path, std::span<const std::string> settings, bool needs_data = true);
 
 /// Reads ModelPlan::source back.
 ModelPlan read_model_plan(const std::string& source, const std::string& origin);

@@ -7,6 +7,10 @@ int main(int argc, char** argv) {
     const std::vector<std::string> words(argv + 1, argv + argc);
     if (words.size() >= 3 && words[0] == "train")
       return covey::trainer::train(words[1], words[2], std::span(words).subspan(3));
+    if (words.size() >= 2 && words[0] == "check") {
+      covey::trainer::read_job(words[1], std::span(words).subspan(2), false);
+      return 0;
+    }
     if (words.size() >= 6 && words[0] == "plan") {
       const covey::Cluster cluster{std::stoi(words[2]), covey::parse_link_rate(words[3]), std::stod(words[4]) / 1e3};
       covey::trainer::print_plan(words[1], std::span(words).subspan(6), cluster, words[5] == "json");

@@ -68,7 +68,7 @@ Places match_columns(const Csv& table, const Columns& columns, bool with_targets
     places.resize(count);
     std::iota(places.begin(), places.end(), 0);
   } else {
-    fail(file, " has ", count, " columns, but the training data has ", columns.count, ", of which ",
+    fail(file, " has ", counted(count, "column"), ", but the training data has ", columns.count, ", of which ",
          columns.inputs.size(), " are inputs");
   }
   return places;

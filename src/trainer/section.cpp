@@ -28,7 +28,8 @@ Section::Section(const toml::node& node, std::string file, std::string name)
 void Section::allow(const Keys& keys) const {
   if (!node_->is_table()) return;
   for (const auto& [key, value] : *node_->as_table()) {
-    if (std::ranges::count(keys, lower(key.str())) == 0) refuse(key.str(), "unknown key; choose from ", join(keys));
+    if (std::ranges::count(keys, lower(key.str())) == 0)
+      refuse(key.str(), "unknown key; ", suggest(key.str(), {keys.begin(), keys.end()}));
     if (find(key.str()) != &value) refuse(key.str(), "given twice, in different letter case");
   }
 }

@@ -90,8 +90,8 @@ class Run {
       if (record_.epoch_samples > 0 || ending != Ending::exhausted) end_epoch();
       if (ending == Ending::exhausted) break;
     }
-    progress_.say(cat("done; the best and the latest checkpoint are in ", out_.string(),
-                      ", and `covey report` shows how it went"));
+    progress_.say(cat("done; the best and the latest checkpoint are in ", out_.string(), ", and `covey report ",
+                      out_.string(), "` shows how it went"));
     return 0;
   }
 

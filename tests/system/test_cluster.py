@@ -56,6 +56,16 @@ def test_the_stores_keep_their_promises(ignite):
     assert "Ignite" in done.stdout
 
 
+def test_a_job_file_is_checked_before_it_is_shipped(start, tmp_path, job_file):
+    cluster = Cluster(start, tmp_path, None, **QUICK).add_agents(0)
+    program = job_file.with_name("train.py")
+    program.touch()
+    assert "covey submit . -- python" in cluster.covey("submit", program, status=1).stderr
+    assert "did you mean epochs?" in cluster.covey("submit", job_file, "--set", "train.epoch=2", status=1).stderr
+    assert cluster.covey("ps", "--all", "--json").stdout == ""
+    assert cluster.covey("submit", job_file, "--set", "data.folder=/on/the/nodes", "-n", 64).stdout
+
+
 def test_a_job_waits_for_room_and_each_task_learns_its_place(cluster, source):
     (source / "deep" / "empty").mkdir(parents=True)
     (source / "deep" / "word with 'quotes'").write_text("shipped")

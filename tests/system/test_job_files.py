@@ -116,7 +116,7 @@ def test_arrays_give_what_the_table_gives(tmp_path, clean, name):
         ("lr = 0.01", "lr = 0,01", "job.toml:12: "),
         ("lr = 0.01", "momentum = 0.9", "job.toml:12: optimizer.momentum: unknown key"),
         ("lr = 0.01", "beta1 = 1", "job.toml:11: optimizer: beta1 and beta2"),
-        ("[model]", "[modle]", "job.toml:5: modle: unknown key"),
+        ("[model]", "[modle]", "job.toml:5: modle: unknown key; did you mean model?"),
         ("version = 1", "version = 2", "job.toml:1: version: this Covey reads job files up to version 1"),
         ("data.csv", "gone.csv", 'job.toml:3: data.train: there is no file "gone.csv"'),
         ('"kind"', '"colour"', "data.csv has no column 'colour' (data.target); it has width, height"),

@@ -179,7 +179,8 @@ def test_a_failure_is_on_record(tmp_path):
 def test_a_lost_chief_s_successor_takes_the_record_over(tmp_path):
     found = record(tmp_path, "auto", 0.05, 3, 0, options=["--min", 1, "--restarts", 0])
     assert found["steps"] == 20
-    assert re.fullmatch("Went on with rank 0 .* Cause: rank 0 .* has died.*", found["events"][-1]["text"])
+    assert re.fullmatch("Went on with rank 0 .* before the change: rank 0 .* has died.*", found["events"][-1]["text"])
+    assert not any(event["text"].startswith("Resumed") for event in found["events"])
 
 
 def test_a_job_file_s_progress_line_names_a_slow_worker_and_its_run_resumes(start, tmp_path):

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 import torch
 from covey import _core, _job, _streams
 from covey._group import Group
-from covey.torch import _batches, _codec
+from covey.torch import _batches, _codec, _reminder
 from covey.torch._collated import arrays_in, without_rows
 from covey.torch._elastic import Place, Snapshots
 
@@ -118,6 +118,8 @@ class Loader:
         return self._dealer(len(self.dataset) if self._is_stream else self._samples, 0).batches_per_epoch
 
     def __iter__(self) -> Iterator[Any]:
+        if self._group.size > 1 and self._group.rank == 0:
+            _reminder.watch_optimizers()
         try:
             yield from self._epoch()
         finally:

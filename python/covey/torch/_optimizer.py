@@ -12,7 +12,7 @@ import torch
 from covey import _core, _job, _settings
 from covey._group import Group
 from covey._metrics import Mean
-from covey.torch import _layers, _unmade
+from covey.torch import _layers, _reminder, _unmade
 from covey.torch._binding import Binding
 from covey.torch._elastic import Snapshots
 from covey.torch._entry import entry_of
@@ -322,6 +322,7 @@ def distribute(
         settings: A strategy's own, such as `staleness` or `local_steps`.
     """
     _refuse_the_unsupported(model, optimizer)
+    _reminder.note_distribute()
     group = group or _job.init()
     original = type(optimizer)
     fused = original in FUSED
