@@ -1,5 +1,6 @@
 """The GoogleTest programs, and the installed package."""
 
+import subprocess
 from itertools import product
 
 import covey.torch
@@ -13,7 +14,7 @@ from torch import nn
 
 @pytest.mark.parametrize("preset", slow_but("release", every=["release", "asan", "tsan"]))
 def test_core(preset):
-    run(ROOT / "dev", "build", preset)
+    subprocess.run([ROOT / "dev", "build", preset], check=True)  # With no time limit: from cold it takes many minutes.
     variables = {"TSAN_OPTIONS": f"suppressions={ROOT / 'tests' / 'core' / 'tsan.supp'}"}
     # The sanitizers' shadow memory needs a fixed layout on kernels with much address randomisation.
     done = run("setarch", "-R", ROOT / "build" / preset / "bin" / "core_tests", "--gtest_brief=1", env=variables)
