@@ -19,20 +19,12 @@ namespace hn = hwy::HWY_NAMESPACE;
 template <class T>
 using Tag = hn::CappedTag<T, kCacheLine / sizeof(T)>;
 
-// Debian 12's Highway has no LoadN or StoreN.
-template <class D, class T>
-HWY_INLINE auto load_n(D tag, const T* from, std::size_t count) {
-  if (count >= hn::Lanes(tag)) return hn::LoadU(tag, from);
-  T part[kCacheLine / sizeof(T)] = {};
-  std::copy_n(from, count, part);
-  return hn::LoadU(tag, part);
-}
-
-template <class V, class D, class T>
-HWY_INLINE void store_n(V value, D tag, T* to, std::size_t count) {
-  T part[kCacheLine / sizeof(T)];
-  hn::StoreU(value, tag, part);
-  std::copy_n(part, std::min(count, hn::Lanes(tag)), to);
+// Debian 12's Highway has no StoreN.
+template <class V, class T>
+HWY_INLINE void store_first(V vector, T* to, std::size_t count) {
+  thread_local std::array<T, kCacheLine / sizeof(T)> lanes;  // On the stack, GCC's AddressSanitizer misaligns it.
+  hn::StoreU(vector, Tag<T>(), lanes.data());
+  std::copy_n(lanes.data(), std::min(count, hn::Lanes(Tag<T>())), to);
 }
 
 // A *tile* of the result, six rows by two vectors, stays in registers. The right factors are laid out in *panels* as
@@ -48,9 +40,12 @@ void pack_panels_as(std::span<const Factors> terms, std::size_t columns, T* to) 
     for (const Factors& term : terms) {
       const T* from = term.right.as<T>().data() + first;
       for (std::size_t row = 0; row < term.right.rows; ++row, to += 2 * lanes) {
-        hn::Store(load_n(tag, from + row * columns, rest), tag, to);
-        hn::Store(rest > lanes ? load_n(tag, from + row * columns + lanes, rest - lanes) : hn::Zero(tag), tag,
-                  to + lanes);
+        if (rest < 2 * lanes) {
+          std::fill(std::copy_n(from + row * columns, rest, to), to + 2 * lanes, T{});
+          continue;
+        }
+        hn::Store(hn::LoadU(tag, from + row * columns), tag, to);
+        hn::Store(hn::LoadU(tag, from + row * columns + lanes), tag, to + lanes);
       }
     }
   }
@@ -94,8 +89,8 @@ HWY_INLINE void tile(const T* strip, const T* panel, std::size_t depth, T* out, 
       hn::StoreU(second, tag, out + row * stride + lanes);
       return;
     }
-    store_n(first, tag, out + row * stride, columns);
-    if (columns > lanes) store_n(second, tag, out + row * stride + lanes, columns - lanes);
+    store_first(first, out + row * stride, columns);
+    if (columns > lanes) store_first(second, out + row * stride + lanes, columns - lanes);
   };
   store(0, a0, a1), store(1, b0, b1), store(2, c0, c1), store(3, d0, d1), store(4, e0, e1), store(5, f0, f1);
 }

@@ -39,7 +39,7 @@ def test_a_wheel_carries_what_it_needs(environment, tmp_path):
     check_a_job(environment)
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2]
     assert run(*mpirun, environment / "python", "-c", JOB).stdout.count("2.0 ") == 2
-    assert "4 KiB" in run(*mpirun, environment / "covey", "bench", "allreduce", "--sizes", "4KiB").stdout
+    assert "4096" in run(*mpirun, environment / "covey", "bench", "allreduce", "--sizes", "4KiB").stdout
     [package] = environment.parent.glob("lib/*/site-packages/covey")
     for binary in (*package.glob("_core*.so"), package / "bin" / "covey"):
         for library in re.findall(r"=> (\S+)", run("ldd", binary).stdout):
