@@ -85,12 +85,10 @@ Action define_run(CLI::App& verb, std::vector<std::string> command) {
   verb.footer("The program and its arguments follow --, as in: covey run -n 2 -- python train.py");
   verb.allow_extras();
   return [job, &verb] {
-    if (!job->command.empty() && verb.remaining_size() > 0)
-      fail("'", verb.remaining().front(), "' is no option of covey run; --help lists them");
-    if (job->command.empty()) {
-      fail(verb.remaining_size() > 0 ? cat("'", verb.remaining().front(), "' is no option of covey run; ") : "",
-           "the program must follow --, as in: covey run -n 2 -- python train.py");
-    }
+    const std::string stray =
+        verb.remaining_size() > 0 ? cat("'", verb.remaining().front(), "' is no option of covey run; ") : "";
+    if (job->command.empty()) fail(stray, "the program must follow --, as in: covey run -n 2 -- python train.py");
+    if (!stray.empty()) fail(stray, "--help lists them");
     if (verb.count("--restarts") > 0 && job->min_workers == 0) log("--restarts has no effect without --min");
     return cluster::launch(*job);
   };

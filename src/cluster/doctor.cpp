@@ -240,8 +240,7 @@ Finding examine_cluster(const std::string& url) {
     const std::size_t nodes = client.nodes().size();
     if (nodes == 0)
       return {"cluster", "store", warning, "it has no agents", "start `covey agent --cluster URL` on each host"};
-    return {"cluster", "store", ok,
-            cat("it takes this host's key, and has ", nodes, nodes == 1 ? " agent" : " agents")};
+    return {"cluster", "store", ok, cat("it takes this host's key, and has ", counted(nodes, "agent"))};
   } catch (const store::Unavailable& error) {
     return {"cluster", "store", fault, error.what(),
             "start the first `covey agent` or Ignite there, and let its port in"};

@@ -15,7 +15,7 @@ std::string rounded(double value) { return fixed(value, value < 100 ? 1 : 0); }
 using plan::amount;
 
 std::string setting(const PlanSummary& summary) {
-  const std::string workers = cat(summary.workers, summary.workers == 1 ? " worker" : " workers");
+  const std::string workers = counted(summary.workers, "worker");
   if (summary.link_rate == 0) return workers + (summary.seconds > 0 && summary.workers > 1 ? " on one host" : "");
   return cat(workers, " at ", plan::link_rate(summary.link_rate), " with ", plan::milliseconds(summary.delay),
              " of delay");

@@ -139,8 +139,7 @@ std::string escaped(std::string_view text) {
 std::string page_of(const History& run, const std::string& title) {
   std::string facts = cat(run.steps, " steps in ", duration(run.seconds));
   if (!run.workers.empty())
-    facts += cat(" on ", run.workers.size(), run.workers.size() == 1 ? " worker" : " workers", ", with strategy ",
-                 run.strategy);
+    facts += cat(" on ", counted(std::ssize(run.workers), "worker"), ", with strategy ", run.strategy);
   return cat("<!doctype html>\n<html lang=en><meta charset=utf-8><meta name=viewport content='width=device-width'>",
              "<meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">",
              "<title>", escaped(title), " - Covey</title><style>", kStyle, "</style>\n<h1>", escaped(title), "</h1>",

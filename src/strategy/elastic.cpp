@@ -289,7 +289,7 @@ std::string Elastic::enter(const Group& fresh, const Describe& describe) {
   has_state_ = true;
   membership_->settle();
   if (group.rank() == 0) {
-    log("going on with ", group.size(), group.size() == 1 ? " worker" : " workers", " from step ", progress_.steps + 1,
+    log("going on with ", counted(group.size(), "worker"), " from step ", progress_.steps + 1,
         roster.holders < group.size() ? cat(", ", group.size() - roster.holders, " of them new") : "", ", after ",
         fixed(seconds_since(broken_since_.value_or(Clock::now())), 2), " s");
   }

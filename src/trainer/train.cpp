@@ -68,8 +68,7 @@ class Run {
       return 0;
     }
     progress_.say(cat(learner_.steps() > 0 ? cat("resuming after step ", learner_.steps(), ": ") : "",
-                      learner_.parameters(), " weights, ", samples_, " samples, ", group_.size(),
-                      group_.size() == 1 ? " worker" : " workers"));
+                      learner_.parameters(), " weights, ", samples_, " samples, ", counted(group_.size(), "worker")));
     while (epoch() < job_.epochs) {
       Ending ending = train_epoch();
       if (!is_synchronous(job_.training) && join()) {
