@@ -3,6 +3,7 @@
 #include <nccl.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -63,6 +64,9 @@ class Cuda final : public Driver {
     cudaDeviceProp properties{};
     const cudaError_t status = cudaGetDeviceProperties(&properties, index_);
     std::memcpy(identity->data(), &properties.uuid, identity->size());
+    // To NCCL, one GPU under two names of hosts is two GPUs.
+    const char* const host = std::getenv("NCCL_HOSTID");
+    for (std::size_t at = 0; host != nullptr && host[at] != 0; ++at) (*identity)[at % identity->size()] ^= host[at];
     return fault_of(status);
   }
 

@@ -10,11 +10,11 @@ constexpr unsigned kAllLanes = 0xffffffffU;
 constexpr unsigned kWarps = kBlockThreads / kWarp;
 
 __global__ __launch_bounds__(kBlockThreads) void run_update_floats(const Launch launch) {
-  update_floats(Task(launch, blockIdx.x), threadIdx.x);
+  if (!is_vetoed(launch)) update_floats(Task(launch, blockIdx.x), threadIdx.x);
 }
 
 __global__ __launch_bounds__(kBlockThreads) void run_update_doubles(const Launch launch) {
-  update_doubles(Task(launch, blockIdx.x), threadIdx.x);
+  if (!is_vetoed(launch)) update_doubles(Task(launch, blockIdx.x), threadIdx.x);
 }
 
 __global__ __launch_bounds__(kBlockThreads) void run_combine(const Launch launch) {
@@ -51,7 +51,7 @@ __global__ __launch_bounds__(kBlockThreads) void run_add_up(const Launch launch)
     sums.real += reals[warp];
     sums.whole += wholes[warp];
   }
-  launch.sums[blockIdx.x] = sums;
+  hand_in(launch, blockIdx.x, sums);
 }
 
 cudaError_t start(void (*kernel)(Launch), cudaStream_t stream, Launch launch) {

@@ -24,7 +24,7 @@ struct Transfer {
 /// One GPU, for as long as the process lives. Any thread may call it. What takes a stream only queues work there.
 class Driver {
  public:
-  static constexpr int kVersion = 1;
+  static constexpr int kVersion = 2;
   enum class Place : std::uint8_t { device, pinned };
 
   virtual Fault identify(Identity* identity) = 0;

@@ -96,7 +96,7 @@ void Gpu::copy_now(void* to, const void* from, std::size_t bytes, const Mark& af
   check(driver_.synchronise(copying_stream_.get()));
 }
 
-void Gpu::launch(Lane lane, Kernel kernel, Jobs& jobs, Sums* sums) {
+void Gpu::launch(Lane lane, Kernel kernel, Jobs& jobs, Sums* sums, std::uint32_t* veto) {
   if (jobs.blocks_ == 0) return jobs.clear();
   const auto of_jobs = std::as_bytes(std::span(jobs.jobs_));
   const auto of_terms = std::as_bytes(std::span(jobs.terms_));
@@ -119,7 +119,7 @@ void Gpu::launch(Lane lane, Kernel kernel, Jobs& jobs, Sums* sums) {
   check(driver_.launch(
       streams_[lane],
       {kernel, has_doubles, jobs.blocks_, static_cast<std::uint32_t>(jobs.jobs_.size()),
-       reinterpret_cast<const Job*>(table), reinterpret_cast<const Term*>(table + of_jobs.size()), sums}));
+       reinterpret_cast<const Job*>(table), reinterpret_cast<const Term*>(table + of_jobs.size()), sums, veto}));
   jobs.clear();
 }
 
@@ -151,7 +151,7 @@ void Gpu::wait_until(const std::function<bool()>& done) const {
   }
 }
 
-void Tally::start(Gpu::Lane lane, Kernel kernel, Jobs& jobs) {
+void Tally::start(Gpu::Lane lane, Kernel kernel, Jobs& jobs, std::uint32_t* veto) {
   if (jobs.blocks_ > capacity_) {
     if (done_) gpu_.wait_for(done_);
     capacity_ = jobs.blocks_;
@@ -160,7 +160,7 @@ void Tally::start(Gpu::Lane lane, Kernel kernel, Jobs& jobs) {
   borders_.clear();
   for (const Job& job : jobs.jobs_) borders_.push_back(job.first_block);
   borders_.push_back(jobs.blocks_);
-  gpu_.launch(lane, kernel, jobs, reinterpret_cast<Sums*>(sums_.get()));
+  gpu_.launch(lane, kernel, jobs, reinterpret_cast<Sums*>(sums_.get()), veto);
   done_ = gpu_.mark(lane);
 }
 
@@ -174,8 +174,7 @@ std::vector<Sums> Tally::wait() const {
   return by_job;
 }
 
-Sums Tally::total(Gpu::Lane lane, Kernel kernel, Jobs& jobs) {
-  start(lane, kernel, jobs);
+Sums Tally::wait_for_total() const {
   Sums all;
   for (const Sums& sums : wait()) all.add(sums);
   return all;

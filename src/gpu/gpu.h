@@ -51,7 +51,7 @@ class Gpu {
 
   void copy(Lane lane, void* to, const void* from, std::size_t bytes) const;
   /// Clears `jobs`.
-  void launch(Lane lane, Kernel kernel, Jobs& jobs, Sums* sums = nullptr);
+  void launch(Lane lane, Kernel kernel, Jobs& jobs, Sums* sums = nullptr, std::uint32_t* veto = nullptr);
   /// Any thread may call this one. It waits for `after`, which may be null, and for nothing else.
   void copy_now(void* to, const void* from, std::size_t bytes, const Mark& after = {}) const;
 
@@ -90,10 +90,11 @@ class Tally {
  public:
   explicit Tally(Gpu& gpu) : gpu_(gpu) {}
 
-  void start(Gpu::Lane lane, Kernel kernel, Jobs& jobs);
+  void start(Gpu::Lane lane, Kernel kernel, Jobs& jobs, std::uint32_t* veto = nullptr);
   /// By job, of the last start().
   [[nodiscard]] std::vector<Sums> wait() const;
-  Sums total(Gpu::Lane lane, Kernel kernel, Jobs& jobs);
+  [[nodiscard]] Sums wait_for_total() const;
+  Sums total(Gpu::Lane lane, Kernel kernel, Jobs& jobs) { return start(lane, kernel, jobs), wait_for_total(); }
 
  private:
   Gpu& gpu_;

@@ -55,6 +55,8 @@ struct Launch {
   const Job* jobs = nullptr;
   const Term* terms = nullptr;
   Sums* sums = nullptr;  ///< By block.
+  /// If given, a count that finds anything sets it, and an update does nothing once it is set.
+  std::uint32_t* veto = nullptr;
 };
 
 }  // namespace covey::gpu

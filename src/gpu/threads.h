@@ -83,6 +83,13 @@ COVEY_LANES void store(const Pack<T>& pack, std::byte* values, std::uint64_t at)
   *reinterpret_cast<Pack<Stored>*>(values + at * sizeof(Stored)) = convert<Stored>(pack);
 }
 
+COVEY_LANES bool is_vetoed(const Launch& launch) { return launch.veto != nullptr && *launch.veto != 0; }
+
+COVEY_LANES void hand_in(const Launch& launch, std::uint32_t block, const Sums& sums) {
+  launch.sums[block] = sums;
+  if (launch.veto != nullptr && sums.whole > 0) *launch.veto = 1;
+}
+
 /// One block's part of one job.
 struct Task {
   COVEY_LANES Task(const Launch& launch, std::uint32_t block) {

@@ -130,6 +130,8 @@ void bind_engine(nb::module_& module) {
       .def("is_on_gpu", forward(&Strategy::is_on_gpu))
       .def("use_stream",
            [](const Engine& engine, std::uintptr_t stream) { engine.strategy->use_stream(bytes_at(stream)); })
+      .def("run_ahead", forward(&Strategy::run_ahead))
+      .def("was_vetoed", forward(&Strategy::was_vetoed), WithoutGil())
       .def("gradient_ready", forward(&Strategy::gradient_ready))
       .def("gradient_changed", forward(&Strategy::gradient_changed))
       .def("gradient_dropped", forward(&Strategy::gradient_dropped))

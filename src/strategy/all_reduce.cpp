@@ -16,6 +16,7 @@ namespace {
 
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 constexpr std::int64_t kStepsBetweenHashes = 256;
+constexpr std::string_view kNotFinite = " has a NaN or infinite gradient, so all skip the update";
 
 bool is_active(const Report& report) { return report.intent != Intent::finish; }
 
@@ -92,6 +93,7 @@ void AllReduce::reduce_gradients() {
 
 std::optional<StepResult> AllReduce::negotiate(Intent intent, double next_samples) {
   worker_.arrivals.wait_for_all();
+  hear_of_veto();
   edits_hash_ = intent == Intent::step ? worker_.now().shards.take_edits() : 0;
   while (true) {
     swap_reports(intent, next_samples);
@@ -198,7 +200,7 @@ StepResult AllReduce::serve_step(bool reduced) {
   gradients_.end_step();
   owners_->end_step();
   loss_ = kNaN;
-  looked_ = false;
+  looked_ = was_vetoed_ = false;
   ++steps_;
   const double batch = balancer_.after_step(reports_);
   result.planned = tuner_.after_step({reports_, rules_, owners_->update_seconds(), reduced, batch});
@@ -271,23 +273,36 @@ bool AllReduce::log_exceptions(bool reduced) {
     finite = finite && !spoils;
     unequal = unequal || report.samples != reports_[0].samples;
     if (reduced) continue;
-    if (spoils) notes.push_back(communicator_->name(rank) + " has a NaN or infinite gradient, so all skip the update");
+    if (spoils) notes.push_back(cat(communicator_->name(rank), kNotFinite));
     if (report.samples > 0 && report.has_gradients == 0 && group_.size() > 1) {
       notes.push_back(communicator_->name(rank) + " has no gradient and counts for nothing");
     }
   }
   if (group_.rank() != 0) return finite;
-  constexpr std::int64_t kAlwaysLogged = 8;
-  if (!notes.empty()) ++exceptions_;
-  if (!notes.empty() && (exceptions_ <= kAlwaysLogged || std::has_single_bit<std::uint64_t>(exceptions_))) {
-    log("step ", steps_ + 1, ": ", join(notes, "; "),
-        exceptions_ > kAlwaysLogged ? cat(" (", exceptions_, " such steps so far)") : "");
-  }
+  if (!notes.empty()) log_exception(steps_ + 1, join(notes, "; "));
   if (unequal && std::exchange(warn_of_batch_norm_, false)) {
     log("the workers' shares differ and batch norm uses each worker's own samples; set sync_batch_norm for the result "
         "that one process would give");
   }
   return finite;
+}
+
+void AllReduce::log_exception(std::int64_t step, const std::string& note) {
+  constexpr std::int64_t kAlwaysLogged = 8;
+  if (++exceptions_ > kAlwaysLogged && !std::has_single_bit<std::uint64_t>(exceptions_)) return;
+  log("step ", step, ": ", note, exceptions_ > kAlwaysLogged ? cat(" (", exceptions_, " such steps so far)") : "");
+}
+
+bool AllReduce::run_ahead() {
+  if (!worker_.is_resident || group_.size() > 1) return false;
+  if (options_.clip_norm == 0) owners_->run_ahead();  // Clipping waits for the norm anyway.
+  return true;
+}
+
+void AllReduce::hear_of_veto() {
+  if (!owners_->take_veto()) return;
+  was_vetoed_ = true;
+  log_exception(steps_, cat(communicator_->name(0), kNotFinite));
 }
 
 void AllReduce::retire() {
@@ -298,6 +313,7 @@ void AllReduce::retire() {
 
 OptimizerState& AllReduce::optimizer_state() {
   worker_.arrivals.wait_for_all();
+  hear_of_veto();
   return owners_->state();
 }
 

@@ -21,6 +21,8 @@ class AllReduce final : public Strategy {
             Replication* replication = nullptr);
 
   [[nodiscard]] const Arena& arena() const override { return arena_; }
+  bool run_ahead() override;
+  bool was_vetoed() override { return hear_of_veto(), was_vetoed_; }
   WholeLayers& whole_layers() override { return whole_layers_; }
   SplitLayers& split_layers() override { return split_layers_; }
   [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if) const override;
@@ -74,6 +76,8 @@ class AllReduce final : public Strategy {
   void commit_compression_errors();
   void agree_on_rules();
   bool log_exceptions(bool reduced);
+  void log_exception(std::int64_t step, const std::string& note);
+  void hear_of_veto();
 
   Group group_;
   std::shared_ptr<Communicator> communicator_;
@@ -96,6 +100,7 @@ class AllReduce final : public Strategy {
   std::int64_t steps_ = 0;
   StepResult outcome_;
   double loss_;
+  bool was_vetoed_ = false;
   bool stop_ = false;
   bool looked_ = false;
   bool retired_ = false;

@@ -29,12 +29,26 @@ class GpuOwners final : public Owners {
   }
 
   // A step's one wait for the GPU: all must know whether a gradient is not finite before any weight changes.
-  void describe(Report& own, std::span<const std::uint8_t> forms, std::span<const Rule> /*rules*/) override {
+  void describe(Report& own, std::span<const std::uint8_t> forms, std::span<const Rule> rules) override {
     exchange_.describe(own);
     for (const Part& part : exchange_.parts()) {
       if (forms[part.parameter] == kInArena) jobs_.add(exchange_.job_on(part), {exchange_.term_of(rank(), part, 1)});
     }
-    own.not_finite = tally_.total(Gpu::caller, Kernel::count_not_finite, jobs_).whole > 0;
+    is_provisional_ = veto_ && own.intent == Intent::step &&
+                      std::ranges::any_of(rules, [](const Rule& rule) { return rule.kind != Rule::Kind::none; });
+    counted_.clear();
+    tally_.start(Gpu::caller, Kernel::count_not_finite, jobs_, veto());
+    if (!is_provisional_) own.not_finite = tally_.wait_for_total().whole > 0;
+  }
+
+  void run_ahead() override { veto_ = twin_.gpu().allocate(sizeof(std::uint32_t)); }
+
+  bool take_veto() override {
+    if (!std::exchange(is_provisional_, false) || tally_.wait_for_total().whole == 0) return false;
+    for (const std::size_t parameter : counted_) state_.set_updates(parameter, state_.updates(parameter) - 1);
+    const std::uint32_t lifted = 0;
+    twin_.gpu().copy_now(veto_.get(), &lifted, sizeof lifted, twin_.gpu().mark(Gpu::side));
+    return true;
   }
 
   void hear(std::span<const Report> reports, std::span<const std::span<const std::uint8_t>> forms) override {
@@ -63,7 +77,7 @@ class GpuOwners final : public Owners {
   void update(const Contributions& from, std::span<const Rule> rules, double scale) override {
     const auto changes = [&](std::size_t parameter) { return is_updated(from, rules, parameter); };
     for (std::size_t parameter = 0; parameter < rules.size(); ++parameter) {
-      if (changes(parameter)) state_.count_update(parameter);
+      if (changes(parameter)) state_.count_update(counted_.emplace_back(parameter));
     }
     for_each_owned(from, changes, [&](const Part& part, gpu::Job job) {
       const Rule& rule = rules[part.parameter];
@@ -76,7 +90,7 @@ class GpuOwners final : public Owners {
       }
       jobs_.add_update(job, terms_, rule, state_.updates(part.parameter));
     });
-    twin_.gpu().launch(Gpu::side, Kernel::update, jobs_);
+    twin_.gpu().launch(Gpu::side, Kernel::update, jobs_, nullptr, veto());
     state_.note_update();
     exchange_.publish(Arena::weights, changes);
   }
@@ -86,6 +100,9 @@ class GpuOwners final : public Owners {
 
  private:
   [[nodiscard]] int rank() const { return worker_.group.rank(); }
+  [[nodiscard]] std::uint32_t* veto() const {
+    return is_provisional_ ? reinterpret_cast<std::uint32_t*>(veto_.get()) : nullptr;
+  }
 
   // `body` finds the part's terms in `terms_`.
   template <class Body>
@@ -113,6 +130,9 @@ class GpuOwners final : public Owners {
   gpu::Jobs jobs_;
   std::vector<gpu::Term> terms_;
   std::vector<double> squares_;
+  std::shared_ptr<std::byte> veto_;
+  bool is_provisional_ = false;
+  std::vector<std::size_t> counted_;  // The parameters of the last update.
 };
 
 }  // namespace

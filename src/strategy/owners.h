@@ -24,6 +24,11 @@ class Owners {
   /// Those of compression, after a load.
   virtual void forget_errors() {}
 
+  /// From now on the GPU itself skips an update whose gradient is not finite, and describe() does not wait to know.
+  virtual void run_ahead() {}
+  /// True, once, if it has skipped the last one. This must come before the next describe() and any use of state().
+  virtual bool take_veto() { return false; }
+
   virtual OptimizerState& state() = 0;
   /// Of this worker's own last update, for the planner.
   [[nodiscard]] virtual double update_seconds() const { return 0; }

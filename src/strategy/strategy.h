@@ -29,6 +29,10 @@ class Strategy {
   /// gradients and before each collective call.
   [[nodiscard]] virtual bool is_on_gpu() const { return false; }
   virtual void use_stream(void* /*stream*/) {}
+  /// For an adapter that would rather not wait for the GPU. True if this worker is alone and its model resident.
+  /// Gradients then need not be named before step(), which may report an update that was_vetoed() later denies.
+  virtual bool run_ahead() { return false; }
+  virtual bool was_vetoed() { return false; }
   virtual WholeLayers& whole_layers() = 0;
   virtual SplitLayers& split_layers() = 0;
   [[nodiscard]] virtual PlanSummary plan(const std::optional<Cluster>& what_if) const = 0;

@@ -11,6 +11,8 @@ class Wrapper : public Strategy {
   [[nodiscard]] std::shared_ptr<std::byte> memory(Arena::Half half) const override { return inner().memory(half); }
   [[nodiscard]] bool is_on_gpu() const override { return inner().is_on_gpu(); }
   void use_stream(void* stream) override { inner().use_stream(stream); }
+  bool run_ahead() override { return inner().run_ahead(); }
+  bool was_vetoed() override { return inner().was_vetoed(); }
   WholeLayers& whole_layers() override { return inner().whole_layers(); }
   SplitLayers& split_layers() override { return inner().split_layers(); }
   [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if) const override { return inner().plan(what_if); }

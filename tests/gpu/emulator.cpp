@@ -106,6 +106,7 @@ struct Fabric {
 
 void run_block(const Launch& launch, std::uint32_t block) {
   using namespace threads;
+  if (launch.kernel == Kernel::update && is_vetoed(launch)) return;
   const Task task(launch, block);
   if (launch.kernel == Kernel::encode && task.job->form == Compression::int8) {
     for (std::uint64_t run = task.begin; run < task.end; run += kRun) {
@@ -123,7 +124,7 @@ void run_block(const Launch& launch, std::uint32_t block) {
     if (launch.kernel == Kernel::encode) encode_bfloat16(task, thread);
     if (launch.kernel > Kernel::encode) sums.add(add_up(launch.kernel, task, thread));
   }
-  if (launch.kernel > Kernel::encode) launch.sums[block] = sums;
+  if (launch.kernel > Kernel::encode) hand_in(launch, block, sums);
 }
 
 class Emulator final : public Driver {

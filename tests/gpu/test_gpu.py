@@ -10,6 +10,8 @@ import torch
 
 LIBRARIES = Path(shutil.which("covey")).parents[1] / "lib"
 GPUS = torch.cuda.device_count()
+# With too few GPUs, NCCL is told that each place is on another host. It then joins them through sockets.
+ON_A_HOST_OF_ITS_OWN = ["bash", "-c", 'places=(${TEST_GPUS//,/ }); NCCL_HOSTID=host${places[RANK]} exec "$@"', "bash"]
 LOOP = """
 import os, sys, torch, covey.torch
 device = os.environ["TEST_DEVICES"].split(",")[int(os.environ["RANK"])]
@@ -30,12 +32,13 @@ print(f"{model.weight.sum().item():.9f}")
 def job(gpus, *command, options=(), env=None, **keywords):
     """`gpus` has each rank's number, or - for none."""
     places = gpus.split(",")
-    if 0 < GPUS <= max(int(place) for place in places if place != "-"):
-        pytest.skip("this needs more GPUs")
     variables = {
         "TEST_GPUS": gpus,
-        "TEST_DEVICES": ",".join(f"cuda:{place}" if GPUS and place != "-" else "cpu" for place in places),
+        "TEST_DEVICES": ",".join(f"cuda:{int(place) % GPUS}" if GPUS and place != "-" else "cpu" for place in places),
     }
+    if 0 < GPUS <= max(int(place) for place in places if place != "-"):
+        variables |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+        command = [*ON_A_HOST_OF_ITS_OWN, *command]
     if not GPUS:
         variables |= {"COVEY_GPU_LIBRARY": LIBRARIES / "libemulated_gpu.so", "EMULATED_GPUS": gpus}
     command = [variables["TEST_DEVICES"].split(",") if word is ... else [word] for word in command]
@@ -57,7 +60,7 @@ def test_the_kernels_give_the_bits_of_the_cpu_s():
 
 
 @pytest.mark.parametrize(
-    "gpus", ["0,1", "0,-", *(pytest.param(gpus, marks=pytest.mark.slow) for gpus in ("0", "0,0", "0,1,2"))]
+    "gpus", ["0", "0,1", "0,-", *(pytest.param(gpus, marks=pytest.mark.slow) for gpus in ("0,0", "0,1,2"))]
 )
 def test_python_on_every_rank(gpus, tmp_path):
     tests = [*PYTEST, ROOT / "tests" / "gpu" / "test_ranks.py"]

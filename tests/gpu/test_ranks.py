@@ -1,5 +1,6 @@
 """Every rank of a job runs these, on the device that TEST_DEVICES gives it. test_gpu.py starts them."""
 
+import contextlib
 import gc
 import os
 from functools import partial
@@ -71,13 +72,60 @@ def test_clipping_sees_the_global_gradient(how):
     pair.check()
 
 
-def test_one_gradient_that_is_not_finite_makes_all_skip():
-    pair = Pair().train(2)
-    (loss(pair.model, *own(*batch(0))) * (torch.nan if RANK == 0 else 1)).backward()
-    pair.optimizer.step()
-    pair.optimizer.zero_grad()
-    assert not pair.optimizer.applied
+@pytest.mark.parametrize("asks", ["nothing", "applied", "state"])
+def test_one_gradient_that_is_not_finite_makes_all_skip(asks):
+    pair = Pair(make_optimizer=ADAMW).train(2)
+    for _ in range(2):
+        (loss(pair.model, *own(*batch(0))) * (torch.nan if RANK == 0 else 1)).backward()
+        pair.optimizer.step()
+        pair.optimizer.zero_grad()
+    assert asks != "applied" or not pair.optimizer.applied
+    assert asks != "state" or pair.optimizer.state[pair.model[0].weight]["step"] == 2
     pair.train(1).check()
+    assert pair.optimizer.applied
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_the_model_clears_the_gradients_and_a_layer_rests(set_to_none):
+    pair = Pair(make_optimizer=ADAMW)
+    for step in range(4):
+        pair.backward(*batch(step), loss if step != 2 else lambda model, x, y: loss(model[0], x, y))
+        for model, optimizer in ((pair.model, pair.optimizer), (pair.expected, pair.theirs)):
+            optimizer.step()
+            model.zero_grad(set_to_none)
+    pair.check()
+
+
+def test_a_sparse_gradient():
+    pair = Pair(partial(nn.Embedding, 9, 3, sparse=True), partial(torch.optim.SGD, lr=0.1))
+    pair.train(3, lambda model, x, y: loss(model, (x[:, 0] > 0) + y, y)).check()
+
+
+def test_a_gradient_scaler_that_overflows_once():
+    pair, scaler = Pair(make_optimizer=ADAMW), torch.amp.GradScaler(torch.device(DEVICE).type, 1024)
+    for step in range(4):
+        x, y = batch(step, 4 * SIZE)
+        scaler.scale(loss(pair.model, *own(x, y)) * (torch.inf if (step, RANK) == (1, 0) else 1)).backward()
+        scaler.step(pair.optimizer)
+        scaler.update()
+        pair.model.zero_grad()
+        if step != 1:
+            loss(pair.expected, x, y).backward()
+            pair.theirs.step()
+            pair.theirs.zero_grad()
+    assert scaler.get_scale() == 512
+    pair.check()
+
+
+def test_a_stream_of_the_loop_s_own_that_runs_late():
+    def late(model, x, y):
+        value = loss(model, x, y)
+        if x.is_cuda:
+            torch.cuda._sleep(20_000_000)
+        return value
+
+    with torch.cuda.stream(torch.cuda.Stream(DEVICE)) if DEVICE != "cpu" else contextlib.nullcontext():
+        Pair(make_optimizer=ADAMW).train(4, late).check()
 
 
 def test_weights_that_the_loop_changes_stay_changed():

@@ -8,7 +8,7 @@ import torch
 from covey import _core
 from covey._group import Group
 from covey.torch import _batches, _linear, _watched
-from covey.torch._entry import Entry, entry_of, weakly
+from covey.torch._entry import Entry, entry_of, take_gradients, weakly
 from covey.torch._tensors import describe_all, device_of, plain_name
 from torch import Tensor, nn
 
@@ -67,6 +67,8 @@ class Binding:
             self.current_stream(),
         )
         self.recovery = self.engine.recovery()
+        # A lone GPU has nothing to send during a backward pass, and hooks would only slow that.
+        self.is_unhooked = self.engine.run_ahead()
         steps_with_others |= self.recovery is not None and options.is_synchronous
         self.entries: list[Entry] = []
         self.batch = _batches.current()
@@ -92,7 +94,7 @@ class Binding:
         return self.engine.split_layers()
 
     def current_stream(self) -> int:
-        return 0 if self.gpu < 0 else torch.cuda.current_stream(self.gpu).cuda_stream
+        return 0 if self.gpu < 0 else torch._C._cuda_getCurrentRawStream(self.gpu)
 
     def follow_plan(self) -> None:
         for entry in self.entries:
@@ -204,6 +206,9 @@ class Binding:
     def notice_gradients(self) -> None:
         """Catches up with gradients that were cleared, edited or assigned outside a backward pass."""
         self.engine.use_stream(self.current_stream())
+        if self.is_unhooked:
+            self.notice_passes()
+            return
         for entry in self.entries:
             gradient = entry.parameter.grad
             if gradient is not None and gradient is not entry.guard and not self.engine.has_gradient(entry.index):
@@ -212,6 +217,17 @@ class Binding:
                 entry.is_placeholder = False
                 self.engine.gradient_dropped(entry.index)
             elif entry.take_gradient() or not (entry.is_placeholder or self.engine.has_gradient(entry.index)):
+                self.engine.gradient_changed(entry.index)
+
+    def notice_passes(self) -> None:
+        if changed := take_gradients(self.entries):
+            self.declare_batch()
+        for entry in changed:
+            self.engine.gradient_ready(entry.index, False)
+        for entry in self.entries if len(changed) < len(self.entries) else []:
+            if entry.parameter.grad is None:
+                self.engine.gradient_dropped(entry.index)
+            elif not self.engine.has_gradient(entry.index):
                 self.engine.gradient_changed(entry.index)
 
     def notice_assignment(self) -> None:
@@ -238,7 +254,7 @@ class Binding:
         self.engine.move_buffers([(buffer.data_ptr(), buffer.nbytes) for buffer in buffers])
 
     def watch_unfrozen(self) -> None:
-        for entry in self.entries:
+        for entry in [] if self.is_unhooked else self.entries:
             if entry.accumulator is None and entry.parameter.requires_grad:
                 self.hook(entry)
 

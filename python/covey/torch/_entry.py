@@ -102,3 +102,18 @@ class Entry:
             )
         values = parameter.detach()  # First, since this gathers a split parameter into the arena.
         parameter.data = self.view(gradient=False).copy_(values)
+
+
+def take_gradients(entries: list[Entry]) -> list[Entry]:
+    """As `Entry.take_gradient`, with one launch for all. Returns those that have changed."""
+    slots, gradients = [], []
+    for entry in entries:
+        gradient = entry.parameter.grad
+        if gradient is not None and gradient is not entry.guard and not gradient.is_sparse:
+            slots.append(entry.slot)
+            gradients.append(gradient)
+            entry.parameter.grad, entry.version = entry.guard, -1
+    if slots:
+        with torch.no_grad():
+            torch._foreach_copy_(slots, gradients)
+    return [entry for entry in entries if entry.take_gradient()]

@@ -29,8 +29,6 @@ class Optimizer(torch.optim.Optimizer):
 
     committed = True
     """False if the last step will be redone."""
-    applied = True
-    """False if all workers skipped the last update: a gradient was not finite, or there was none."""
     late = False
     """True if the last gradient was not applied because the weights had moved on, as with backup workers."""
     exhausted = False
@@ -44,6 +42,7 @@ class Optimizer(torch.optim.Optimizer):
     _tracked: list[Any]
     _snapshots: Snapshots | None = None
     _stop_requested = False
+    _applied = True
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Collective. Combines the workers' gradients and updates every worker's weights."""
@@ -136,6 +135,11 @@ class Optimizer(torch.optim.Optimizer):
             torch.autograd.graph.increment_version(self._parameters())
 
     @property
+    def applied(self) -> bool:
+        """False if all workers skipped the last update: a gradient was not finite, or there was none."""
+        return self._applied and not self._binding.engine.was_vetoed()
+
+    @property
     def epsilon(self) -> float:
         """Spent so far in private federated training; NaN otherwise."""
         return self._binding.engine.epsilon()
@@ -209,7 +213,7 @@ class Optimizer(torch.optim.Optimizer):
             self._run_original()
 
     def _record(self, result: _core.StepResult) -> None:
-        self.committed, self.applied, self._stop_requested = result.committed, result.applied, result.stop
+        self.committed, self._applied, self._stop_requested = result.committed, result.applied, result.stop
         self.late, self.exhausted = result.late, result.exhausted
         self._binding.after_step(result)
         if self._snapshots:
