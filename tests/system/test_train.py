@@ -176,6 +176,7 @@ def test_regression_answers_in_the_data_s_own_units(tmp_path):
     assert metrics(folder)[-1]["test_rmse"] < 0.5
     [answer] = csv.DictReader(run("covey", "predict", folder, tmp_path / "new.csv").stdout.splitlines())
     assert float(answer["price"]) == pytest.approx(20150, abs=0.5)
+    assert f"such as {folder}" in run("covey", "predict", folder.parent, tmp_path / "new.csv", status=1).stderr
     errors = run(*command(job, "wild", optimizer__lr=1e6, train__epochs=50), status=1).stderr
     assert "lower optimizer.lr" in errors
 
