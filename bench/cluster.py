@@ -55,14 +55,12 @@ def elastic_cost(runs: int) -> Iterator[Row]:
 
 
 def kills(runs: int) -> Iterator[Row]:
-    elastic = ("--min", 1, "--restarts", 100, "--", "gpt")
-    pairs = [(train(*elastic, 60, 60), train(*elastic, 20)) for _ in range(runs)]
-    killed, calm = (list(side) for side in zip(*pairs, strict=True))
+    killed = [train("--min", 1, "--restarts", 100, "--", "gpt", 60, 60) for _ in range(runs)]
     yield Row(
-        "gpt's mean step with a kill every 60 s against none",
+        "gpt's mean step with a kill every 60 s against the 30 s before the first",
         "ms",
         column(killed, "mean_ms"),
-        column(calm, "mean_ms"),
+        column(killed, "calm_ms"),
         0.9,
     )
     yield Row(

@@ -56,6 +56,7 @@ def main(name: str, seconds: str, every: str = "inf") -> None:
     if group.rank == 0:
         gaps = [later - earlier for earlier, later in itertools.pairwise(commits)]
         line = {"ms": 1e3 * statistics.median(gaps), "mean_ms": 1e3 * statistics.mean(gaps)}
+        line["calm_ms"] = 1e3 * statistics.mean(gaps[: pauses[0] - 1] if pauses else gaps)
         print(json.dumps(line | {"resumed_ms": 1e3 * max((gaps[index - 1] for index in pauses), default=0)}))
 
 
