@@ -289,7 +289,8 @@ bool AllReduce::log_exceptions(bool reduced) {
 
 void AllReduce::log_exception(std::int64_t step, const std::string& note) {
   constexpr std::int64_t kAlwaysLogged = 8;
-  if (++exceptions_ > kAlwaysLogged && !std::has_single_bit<std::uint64_t>(exceptions_)) return;
+  ++exceptions_;
+  if (exceptions_ > kAlwaysLogged && !std::has_single_bit<std::uint64_t>(exceptions_)) return;
   log("step ", step, ": ", note, exceptions_ > kAlwaysLogged ? cat(" (", exceptions_, " such steps so far)") : "");
 }
 
