@@ -56,6 +56,26 @@ Finding unreadable_key(const std::string& host, const std::string& problem) {
   return {"key", host, fault, problem, "mend that file, or remove it"};
 }
 
+using Calls = std::vector<std::pair<std::size_t, std::size_t>>;
+
+// Every host calls every other, and is in one call of a round at most. If it sent and received at once,
+// acknowledgements would queue in a slow direction, and the sound one would seem slow too.
+std::vector<Calls> rounds_of_calls(std::size_t hosts) {
+  std::vector<Calls> rounds;
+  std::vector<std::vector<bool>> busy;
+  for (std::size_t distance = 1; distance < hosts; ++distance) {
+    for (std::size_t from = 0; from < hosts; ++from) {
+      const std::size_t to = (from + distance) % hosts;
+      std::size_t round = 0;
+      while (round < rounds.size() && (busy[round][from] || busy[round][to])) ++round;
+      if (round == rounds.size()) rounds.emplace_back(), busy.emplace_back(hosts);
+      rounds[round].emplace_back(from, to);
+      busy[round][from] = busy[round][to] = true;
+    }
+  }
+  return rounds;
+}
+
 class Doctor {
  public:
   Doctor(const std::vector<std::string>& hosts, std::string version, std::function<void(const Finding&)> report)
@@ -146,28 +166,24 @@ class Doctor {
     return false;
   }
 
-  // In each round every host sends to one other and receives from one, as in a step.
   void check_links() {
     constexpr double kMeasuringSeconds = 30;
     std::vector<Finding> links;
-    for (std::size_t distance = 1; distance < patients_.size(); ++distance) {
-      const auto called_by = [&](std::size_t index) -> const Patient& {
-        return patients_[(index + distance) % patients_.size()];
-      };
+    for (const auto& calls : rounds_of_calls(patients_.size())) {
       double patience = 0;
-      for (std::size_t index = 0; index < patients_.size(); ++index) {
-        const Patient& called = called_by(index);
-        patients_[index].visit->ask({{"hosts", called.addresses},
-                                     {"number", called.number},
-                                     {"port", called.facts["port"]},
-                                     {"timeout", kCallTimeout}});
+      for (const auto& [from, to] : calls) {
+        const Patient& called = patients_[to];
+        patients_[from].visit->ask({{"hosts", called.addresses},
+                                    {"number", called.number},
+                                    {"port", called.facts["port"]},
+                                    {"timeout", kCallTimeout}});
         patience = std::max(patience, 2 * kCallTimeout * static_cast<double>(called.addresses.size()));
       }
       const Deadline deadline(patience + kMeasuringSeconds);
-      for (std::size_t index = 0; index < patients_.size(); ++index) {
-        const auto found = patients_[index].visit->answer(deadline);
-        if (!found) return report_(explain_silence(patients_[index]));
-        judge_call(patients_[index], called_by(index), *found, links);
+      for (const auto& [from, to] : calls) {
+        const auto found = patients_[from].visit->answer(deadline);
+        if (!found) return report_(explain_silence(patients_[from]));
+        judge_call(patients_[from], patients_[to], *found, links);
       }
     }
     double best = 0;
