@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <fstream>
 #include <limits>
+#include <mutex>
 
 #include "base/elements.h"
 #include "base/environment.h"
@@ -128,8 +129,12 @@ double available_memory(int sharers) {
 
 void keep_freed_memory() {
   if (get_variable("GLIBC_TUNABLES")) return;
-  mallopt(M_MMAP_THRESHOLD, 32 * kMiB);  // The most that it takes.
-  mallopt(M_TRIM_THRESHOLD, 1024 * kMiB);
+  // Where a sanitizer has replaced malloc, this call initialises glibc's, which two threads must not do at once.
+  static std::once_flag once;
+  std::call_once(once, [] {
+    mallopt(M_MMAP_THRESHOLD, 32 * kMiB);  // The most that it takes.
+    mallopt(M_TRIM_THRESHOLD, 1024 * kMiB);
+  });
 }
 
 }  // namespace covey::net
