@@ -115,6 +115,13 @@ void read_lines(const fs::path& path, History& run, const std::function<void(con
 
 }  // namespace
 
+void refuse_folder_of_runs(const fs::path& folder, std::string_view mark) {
+  for (const auto& inner : fs::directory_iterator(folder)) {
+    if (std::error_code error; fs::exists(inner.path() / mark, error))
+      fail(folder.string(), " is not a run's own folder; give one such as ", inner.path().string());
+  }
+}
+
 History History::read(const fs::path& folder) {
   History run;
   if (fs::exists(folder / Journal::kFile)) {
@@ -123,10 +130,7 @@ History History::read(const fs::path& folder) {
   } else if (fs::exists(folder / "metrics.jsonl")) {
     read_lines(folder / "metrics.jsonl", run, [&](const Json& line) { add_metrics(line, run); });
   } else {
-    for (const auto& inner : fs::directory_iterator(folder)) {
-      if (std::error_code error; fs::exists(inner.path() / Journal::kFile, error))
-        fail(folder.string(), " is not a run's own folder; give one such as ", inner.path().string());
-    }
+    refuse_folder_of_runs(folder, Journal::kFile);
     fail(folder.string(),
          " holds no record of a run; `covey train` keeps one in its --out, and so does `covey run "
          "--out DIR`, on the host of rank 0");

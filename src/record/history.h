@@ -37,6 +37,9 @@ struct History {
   std::int64_t damaged_lines = 0;
 };
 
+/// Fails, naming it, if a folder within this one holds `mark`.
+void refuse_folder_of_runs(const std::filesystem::path& folder, std::string_view mark);
+
 /// One sentence on what limits the run, and what to try.
 std::string verdict_on(const History& run);
 

@@ -2,6 +2,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
+#include "record/history.h"
+#include "state/checkpoint_folder.h"
 #include "trainer/commands.h"
 #include "trainer/evaluation.h"
 #include "trainer/record.h"
@@ -58,10 +60,7 @@ void predict(std::filesystem::path folder, const std::filesystem::path& data, bo
   for (const char* name : {RunFolder::kBest, RunFolder::kLatest}) {
     if (std::filesystem::is_directory(folder / name)) folder /= name;
   }
-  for (const auto& inner : std::filesystem::directory_iterator(folder)) {
-    if (std::error_code error; std::filesystem::is_directory(inner.path() / RunFolder::kLatest, error))
-      fail(folder.string(), " is not a run's own folder; give one such as ", inner.path().string());
-  }
+  if (!CheckpointFolder(folder).holds_checkpoint()) record::refuse_folder_of_runs(folder, RunFolder::kLatest);
   const Record record = Record::read(folder);
   const Encoding& encoding = record.encoding;
   ModelPlan plan = read_model_plan(record.model, folder.string());
