@@ -139,6 +139,10 @@ class Optimizer(torch.optim.Optimizer):
         """False if all workers skipped the last update: a gradient was not finite, or there was none."""
         return self._applied and not self._binding.engine.was_vetoed()
 
+    @applied.setter
+    def applied(self, value: bool) -> None:
+        self._applied = value
+
     @property
     def epsilon(self) -> float:
         """Spent so far in private federated training; NaN otherwise."""
