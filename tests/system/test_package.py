@@ -10,7 +10,11 @@ from pathlib import Path
 import pytest
 from jobs import ROOT, run
 
-JOB = "import covey, numpy; print(covey.init().all_reduce(numpy.ones(1))[0], covey.__file__)"
+# One write a rank, since mpirun interleaves the pieces of a print.
+JOB = """
+import sys, covey, numpy
+sys.stdout.write(f"{covey.init().all_reduce(numpy.ones(1))[0]} {covey.__file__}\\n")
+"""
 
 
 @pytest.fixture
