@@ -130,7 +130,8 @@ CostModel::Cost CostModel::cost_of(const Plan& plan, std::size_t parameter) cons
         product * by_rows_ + trip * (slowest_ + (splits(choice) && !embeds ? 2 * (slowest_ - dealt_ * workers_) : 0));
     cost.own_memory += 2 * (inputs + outputs);
     if (splits(choice)) {
-      cost.hidden = product * by_rows_ / workers_;
+      // One worker's rows go through the shard, which is read from memory for them, while another's travel.
+      cost.hidden = product * by_rows_ / workers_ + (embeds ? 0 : trip * dealt_);
       add_split(plan, parameter, cost);
     } else {
       send(cost, embeds ? backward : forward, rows_to_everyone_, inputs);

@@ -133,6 +133,19 @@ TEST(Planner, SendsGradientsWhereFactorsAreLargerOrWouldNotFit) {
   EXPECT_THAT(tight.choices(), testing::Not(testing::Each(Choice::factors)));
 }
 
+// Each exchange is 0.5 MB. A worker's rows need 3.8 ms of arithmetic in a shard, and 2.8 ms to read it.
+TEST(Planner, ExpectsNoWaitForAnExchangeThatEndsDuringTheWorkOnAShard) {
+  const auto seconds = [](double exchange_seconds) {
+    Mlp job(2, 64 * 2048 * 4 / exchange_seconds, 0);
+    job.profile.update_rate = 2.5e8;
+    job.profile.may_split = true;
+    EXPECT_THAT(job.choices(), ElementsAre(Choice::columns, Choice::rows));
+    return job.summary().seconds;
+  };
+  EXPECT_NEAR(seconds(6e-3), seconds(4e-3), 5e-4);
+  EXPECT_GT(seconds(9e-3), seconds(4e-3) + 3e-3);
+}
+
 TEST(Planner, NamesTheHostThatSlowsTheJobDown) {
   Mlp job(3, 1250e6, 1e-4);
   job.profile.may_split = true;
