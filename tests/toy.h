@@ -29,7 +29,7 @@ class Toy {
   /// A backward pass that gives element i of every parameter the gradient `gradient(its weight, i)`.
   template <class Gradient>
   void backward(Gradient gradient) const {
-    strategy->wait_for_weights(strategy->arena().size());
+    strategy->wait_for_weights(std::nullopt);
     for (std::size_t index = strategy->arena().size(); index-- > 0;) {
       auto* to = reinterpret_cast<float*>(strategy->arena().gradient(index));
       for (std::size_t i = 0; const float weight : weights(index)) *to++ = static_cast<float>(gradient(weight, i++));

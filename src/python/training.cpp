@@ -166,7 +166,7 @@ void bind_engine(nb::module_& module) {
       .def("gradients_are_reduced", forward(&Strategy::gradients_are_reduced))
       .def("step", forward(&Strategy::step), WithoutGil())
       .def("stand_in", forward(&Strategy::stand_in), WithoutGil())
-      .def("wait_for_weights", forward(&Strategy::wait_for_weights), WithoutGil())
+      .def("wait_for_weights", forward(&Strategy::wait_for_weights), nb::arg("parameter") = nb::none(), WithoutGil())
       .def("steps", forward(&Strategy::steps))
       .def("move_buffers",
            [](const Engine& engine, const std::vector<std::pair<std::uintptr_t, std::size_t>>& places) {

@@ -52,7 +52,7 @@ class AllReduce final : public Strategy {
   StepResult step_split_layers() override;
   std::optional<StepResult> stand_in() override { return negotiate(Intent::finish); }
   void retire() override;
-  void wait_for_weights(std::size_t parameter) override { worker_.arrivals.wait_for(parameter); }
+  void wait_for_weights(std::optional<std::size_t> parameter) override;
 
   [[nodiscard]] std::int64_t steps() const override { return steps_; }
   OptimizerState& optimizer_state() override;

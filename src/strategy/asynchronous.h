@@ -49,7 +49,7 @@ class Asynchronous : public Strategy {
   StepResult step_split_layers() override { return inner_.step_split_layers(); }
   std::optional<StepResult> stand_in() override;
   void retire() override;
-  void wait_for_weights(std::size_t /*parameter*/) override {}
+  void wait_for_weights(std::optional<std::size_t> /*parameter*/) override {}
 
   [[nodiscard]] std::int64_t steps() const override { return inner_.steps(); }
   OptimizerState& optimizer_state() override { return inner_.optimizer_state(); }

@@ -30,7 +30,7 @@ class Elastic final : public Wrapper, public Recovery {
   StepResult step() override;
   std::optional<StepResult> stand_in() override;
   void retire() override;
-  void wait_for_weights(std::size_t /*parameter*/) override {}
+  void wait_for_weights(std::optional<std::size_t> /*parameter*/) override {}
 
   [[nodiscard]] std::int64_t steps() const override { return progress_.steps; }
   void save(const std::filesystem::path& folder, TrainingState state) override;

@@ -79,7 +79,8 @@ class Strategy {
   /// The framework is going away. stand_in() still works, and touches none of its memory.
   virtual void retire() = 0;
 
-  virtual void wait_for_weights(std::size_t parameter) = 0;
+  /// Under `overlap_forward`: for a parameter before it is used, and with none before a backward pass.
+  virtual void wait_for_weights(std::optional<std::size_t> parameter) = 0;
 
   [[nodiscard]] virtual std::int64_t steps() const = 0;
   /// Of privacy, spent so far; NaN where none is promised.

@@ -46,7 +46,7 @@ class Wrapper : public Strategy {
   StepResult step_split_layers() override { return inner().step_split_layers(); }
   std::optional<StepResult> stand_in() override { return inner().stand_in(); }
   void retire() override { inner().retire(); }
-  void wait_for_weights(std::size_t parameter) override { inner().wait_for_weights(parameter); }
+  void wait_for_weights(std::optional<std::size_t> parameter) override { inner().wait_for_weights(parameter); }
 
   [[nodiscard]] std::int64_t steps() const override { return inner().steps(); }
   [[nodiscard]] double epsilon() const override { return inner().epsilon(); }

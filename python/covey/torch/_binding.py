@@ -270,8 +270,10 @@ class Binding:
                 _watched.watch(entry.parameter, arriving=partial(self.engine.wait_for_weights, entry.index))
 
     def wait_for_weights(self) -> None:
-        for entry in self.entries if self.overlap_forward else []:
-            _watched.wait_for_arrival(entry.parameter)
+        if self.overlap_forward:
+            self.engine.wait_for_weights()
+            for entry in self.entries:
+                _watched.wait_for_arrival(entry.parameter)
 
 
 def _describe_layers(
