@@ -86,8 +86,8 @@ void AllReduce::set_rules(std::vector<Rule> rules) {
   rules_hash_ = checksum(encode_rules(rules_));
 }
 
-// Stages arrive in order, so a weight that was updated here must not wait for its own: a pre-norm block's first weight
-// comes last among the block's parameters.
+// Only sliced weights come from other workers. Waiting for any other's stage would wait for all stages before it, and
+// a pre-norm block uses its last parameters first.
 void AllReduce::wait_for_weights(std::optional<std::size_t> parameter) {
   if (!parameter) return worker_.arrivals.wait_for_all();
   if (worker_.now().holding(*parameter).kind == Holding::Kind::sliced) worker_.arrivals.wait_for(*parameter);
