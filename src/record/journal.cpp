@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/log.h"
+#include "base/outputs.h"
 #include "plan/words.h"
 #include "record/json_line.h"
 #include "record/tensorboard.h"
@@ -75,6 +76,7 @@ void Journal::start(std::int64_t step, const std::string& strategy, const std::v
       line_of("start", {{"version", kVersion}, {"step", step}, {"strategy", strategy}, {"workers", workers}});
   const Task open = [=, this](Files& files) {
     std::filesystem::create_directories(folder_);
+    report_output(folder_);
     const bool has_lines = std::filesystem::exists(folder_ / kFile);
     files.lines.emplace(folder_ / kFile, std::ios::app);
     if (has_lines) files.lines->add("\n");  // A writer that was killed may have left half a line.
