@@ -6,13 +6,12 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <fstream>
-#include <limits>
 #include <mutex>
 
 #include "base/elements.h"
 #include "base/environment.h"
 #include "base/text.h"
+#include "net/memory_pools.h"
 
 namespace covey::net {
 namespace {
@@ -103,28 +102,9 @@ void Memory::become(const Memory& other) {
 }
 
 double available_memory(int sharers) {
-  double least = std::numeric_limits<double>::max();
-  std::ifstream host("/proc/meminfo");
-  for (std::string word; host >> word;) {
-    if (double kib = 0; word == "MemAvailable:" && host >> kib) least = kib * kKiB / sharers;
-  }
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const auto fields = split(line, ':');
-    if (fields.size() < 3 || (!fields[1].empty() && fields[1] != "memory")) continue;
-    // A container sees its own group at the root.
-    for (const std::string& group : {fields[2], std::string()}) {
-      std::ifstream limit(
-          cat("/sys/fs/cgroup/", fields[1], group, fields[1].empty() ? "/memory.max" : "/memory.limit_in_bytes"));
-      if (double bytes = 0; limit >> bytes) least = std::min(least, bytes);
-    }
-  }
-  if (const auto text = get_variable("COVEY_MEMORY")) {
-    const auto mib = parse_number<double>(*text);
-    if (!mib || !(*mib > 0)) fail("COVEY_MEMORY is '", *text, "'; it must be a number of MiB above 0");
-    least = std::min(least, *mib * kMiB);
-  }
-  return least;
+  std::vector<MemoryPool> pools = memory_pools();
+  for (MemoryPool& pool : pools) pool.bytes /= sharers;
+  return share_of_memory(pools, {});
 }
 
 void keep_freed_memory() {

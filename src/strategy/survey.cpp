@@ -8,6 +8,7 @@
 #include "base/parallel.h"
 #include "group/communicator.h"
 #include "kernels/product.h"
+#include "net/memory_pools.h"
 #include "plan/plan.h"
 
 namespace covey::survey {
@@ -20,9 +21,15 @@ Matrix noise(std::size_t rows, std::size_t columns) {
   return matrix;
 }
 
-double own_memory(const Communicator& communicator) {
-  const auto& islands = communicator.topology().islands;
-  return net::available_memory(static_cast<int>(std::ranges::count(islands, islands[communicator.rank()])));
+// Collective. Workers on one host may each have a container, or share one, so they compare what they draw on.
+double own_memory(const Group& group) {
+  constexpr std::size_t kMaxPools = 16;
+  const std::vector<net::MemoryPool> pools = net::memory_pools();
+  std::array<std::uint64_t, kMaxPools> own{};
+  for (std::size_t index = 0; index < std::min(pools.size(), kMaxPools); ++index) own[index] = pools[index].id;
+  std::vector<std::uint64_t> all(kMaxPools * group.size());
+  group.all_gather(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(all)));
+  return net::share_of_memory(pools, all);
 }
 
 // The two ranks send to each other at once, as they do in a step. Returns the rate and the delay.
@@ -116,7 +123,7 @@ plan::Machine measure_machine(const Group& group) {
   group.all_gather(own, all);
   const auto leader = std::ranges::find(islands, islands[group.rank()]) - islands.begin();
   return {.host = islands[group.rank()],
-          .memory = own_memory(communicator),
+          .memory = own_memory(group),
           .link_rate = all[2 * leader],
           .delay = hosts > 1 ? all[2 * leader + 1] : 0};
 }
@@ -133,7 +140,7 @@ std::vector<double> shares_for_split_layers(const Group& group, std::size_t thre
   constexpr double kTimesItsSize = 6;
   const bool spans_hosts = communicator.topology().island_count() > 1;
   std::array speed = {spans_hosts ? product_rate(threads, 0.1, false) : 1};
-  std::array memory = {own_memory(communicator) / kTimesItsSize};
+  std::array memory = {own_memory(group) / kTimesItsSize};
   std::vector<double> speeds(group.size());
   std::vector<double> memories(group.size());
   group.all_gather(speed, speeds);
