@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/fault_point.h"
 #include "kernels/reduce.h"
 
 namespace covey {
@@ -36,14 +37,18 @@ class Replicated final : public Owners {
 
   void update(const Contributions& from, std::span<const Rule> rules, double scale) override {
     gather(from);
+    fault_point(FaultPoint::step_summed);
     replication_.before_vote();
     replication_.rules.resize(rules.size());
     for (std::size_t parameter = 0; parameter < rules.size(); ++parameter)
       replication_.rules[parameter] = is_updated(from, rules, parameter) ? rules[parameter] : Rule();
     replication_.scale = scale;
     replication_.has_voted = true;
+    fault_point(FaultPoint::step_voting);
     worker_.fence();
+    fault_point(FaultPoint::step_agreed);
     replication_.apply();
+    fault_point(FaultPoint::step_applied);
   }
 
   void end_step() override {
