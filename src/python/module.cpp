@@ -1,3 +1,4 @@
+#include "base/termination.h"
 #include "covey/error.h"
 #include "python/bindings.h"
 
@@ -11,6 +12,14 @@ NB_MODULE(_core, module) {
   error.attr("__doc__") = "Anything Covey refuses or cannot finish. The message names the cause.";
   peer_error.attr("__doc__") = "Another rank died, froze, left or gave up. The group cannot be used again.";
   mismatch_error.attr("__doc__") = "Ranks made different calls. The group cannot be used again.";
+  covey::end_process_by_throwing();
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const covey::ExitRequest& request) {
+      PyErr_SetObject(PyExc_SystemExit, nb::int_(request.status).ptr());
+    }
+  });
   module.attr("version") = COVEY_VERSION;
   bind_group(module);
   bind_layers(module);

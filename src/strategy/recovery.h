@@ -19,8 +19,8 @@ class Recovery {
   virtual ~Recovery() = default;
 
   [[nodiscard]] virtual bool must_recover() const = 0;
-  /// Waits for the next generation, and returns the snapshot of one of its workers. If the job is over, the process
-  /// exits.
+  /// Waits for the next generation, and returns the snapshot of one of its workers. If the job is over, it calls
+  /// end_process().
   virtual std::string recover(const Describe& describe) = 0;
   /// Until this, the caller's group holds only those who have come from the same point of the program.
   virtual void take_part() = 0;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/environment.h"
+#include "base/termination.h"
 #include "base/text.h"
 #include "covey/serve.h"
 #include "group/discovery.h"
@@ -55,7 +56,7 @@ std::unique_ptr<Strategy> make_strategy(const Group& group, const ModelDescripti
     GroupOptions own = discover();
     own.interrupt = group.communicator()->engine().settings().interrupt;
     serve(own);
-    std::exit(0);
+    end_process(0);
   }
   if (group.role() != Role::worker) {
     fail("this task is ", group.role() == Role::evaluator ? "an evaluator" : "a parameter server",
