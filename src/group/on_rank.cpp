@@ -1,5 +1,7 @@
 #include "group/on_rank.h"
 
+#include <unistd.h>
+
 #include <array>
 
 #include "base/digest.h"
@@ -9,7 +11,7 @@
 namespace covey {
 
 std::string on_rank(const Group& group, int rank, const std::function<std::string()>& action) {
-  constexpr std::uint64_t kMaxSharedBytes = 1024 * kMiB;
+  constexpr std::uint64_t kPieceBytes = 64 * kMiB;
   std::string result;
   std::array<std::uint64_t, 2> summary{};
   auto& [failed, length] = summary;
@@ -23,9 +25,17 @@ std::string on_rank(const Group& group, int rank, const std::function<std::strin
     length = result.size();
   }
   group.broadcast(summary, rank);
-  if (length > kMaxSharedBytes) fail("rank ", rank, " announced ", length, " bytes; the limit is ", kMaxSharedBytes);
-  result.resize(length);
-  group.broadcast({result.data(), result.size(), DType::uint8}, rank);
+  if (length > kPieceBytes) {
+    const auto memory = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+    if (length > memory) fail("rank ", rank, " announced ", length, " bytes, and this host has only ", memory);
+  }
+  // Memory is touched piece by piece, so a length that no data follows costs little.
+  result.reserve(length);
+  for (std::uint64_t done = 0; done < length; done += kPieceBytes) {
+    const std::uint64_t piece = std::min(kPieceBytes, length - done);
+    if (group.rank() != rank) result.resize(done + piece);
+    group.broadcast({result.data() + done, piece, DType::uint8}, rank);
+  }
   if (failed != 0) throw Error(result);
   return result;
 }

@@ -16,7 +16,7 @@ namespace {
 
 using TwoParts = std::pair<nb::bytes, nb::bytes>;
 
-nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+nb::bytes as_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 TwoParts recover(Recovery& recovery, const std::function<TwoParts(bool)>& describe) {
@@ -26,11 +26,15 @@ TwoParts recover(Recovery& recovery, const std::function<TwoParts(bool)>& descri
     both = recovery.recover([&](bool for_newcomer) {
       const nb::gil_scoped_acquire gil;
       const TwoParts parts = describe(for_newcomer);
-      return Writer().put_text(view_of(parts.first)).put_text(view_of(parts.second)).bytes();
+      // Either part may be longer than the 4 GiB that put_text() can count.
+      std::string joined = Writer().put<std::uint64_t>(parts.first.size()).bytes();
+      joined.append(view_of(parts.first)).append(view_of(parts.second));
+      return joined;
     });
   }
   Reader reader(both);
-  return {as_bytes(reader.get_text()), as_bytes(reader.get_text())};
+  const std::string_view first = reader.get_raw(reader.get<std::uint64_t>());
+  return {as_bytes(first), as_bytes(reader.rest())};
 }
 
 void bind_cache(nb::module_& module) {
