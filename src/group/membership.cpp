@@ -1,6 +1,7 @@
 #include "group/membership.h"
 
 #include "base/digest.h"
+#include "base/fault_point.h"
 #include "base/log.h"
 #include "base/termination.h"
 #include "group/init.h"
@@ -49,6 +50,7 @@ class Membership::Cards final : public Rendezvous {
       own.card = to_hex(card);
       own.card_for = generation_;
     });
+    fault_point(FaultPoint::join_dialling);
     std::vector<Card> cards(self_.roster_.members.size());
     for (Wait wait(self_.options_);;) {
       try {
@@ -109,6 +111,7 @@ void Membership::found(const Group& group, bool exact) {
              .servers = options_.servers};
   for (int rank = 0; rank < group.size(); ++rank)
     roster_.members.push_back(decode_candidate(on_rank(group, rank, [&] { return encode(candidacy_.own()); })).member);
+  roster_.founder = roster_.members[0];
   on_rank(group, 0, [&] {
     for (Wait wait(options_);;) {
       try {
@@ -130,6 +133,7 @@ Membership::Turn Membership::agree(const Stance& stance) {
     own.prepared = stance.prepared;
     own.finishing = stance.finishing;
   });
+  fault_point(FaultPoint::join_announced);
   given_up_at_.clear();
   for (Wait wait(options_);;) {
     try {
@@ -153,7 +157,10 @@ Membership::Turn Membership::agree(const Stance& stance) {
 std::optional<Membership::Turn> Membership::follow(const Roster& roster, const Stance& stance) {
   roster_ = roster;
   if (rank() < 0 && stance.finishing) return Turn::left_out;
-  if (rank() >= 0 && roster.connects) return Turn::connect;
+  if (rank() >= 0 && roster.connects) {
+    fault_point(FaultPoint::join_listed);
+    return Turn::connect;
+  }
   if (rank() >= 0 && (stance.progress.rests < roster.progress.rests ||
                       (roster.exact && stance.progress.steps < roster.progress.steps)))
     return Turn::catch_up;
@@ -167,8 +174,10 @@ std::optional<Membership::Turn> Membership::follow(const Roster& roster, const S
 // Returns what it must wait for, or nothing if there may be a new roster.
 std::string Membership::propose(Candidacy::View view) {
   if (view.roster.generation < 0) return "the job's first workers to begin";
+  std::set<std::string> gone = drop_the_outlived(view);
   drop_the_dead(view, [&](const Candidate& one) { return one.leaves < view.roster.generation; });
-  Decision decision = decide(view.roster, view.live, find_gone(view));
+  gone.merge(find_gone(view));
+  Decision decision = decide(view.roster, view.live, gone);
   if (!decision.next) {
     if (candidacy_.own().progress.steps < 0 &&
         std::ranges::none_of(view.live, [](const Candidate& one) { return one.progress.steps >= 0; }))
@@ -197,6 +206,25 @@ void Membership::drop_the_dead(Candidacy::View& view, const std::function<bool(c
     dead_.insert(id);
   }
   std::erase_if(view.live, [&](const Candidate& one) { return dead_.erase(one.member.id) > 0; });
+}
+
+// Under COVEY_PORTS a replacement gets the very port that the dead worker had, and would answer probes in its name.
+std::set<std::string> Membership::drop_the_outlived(Candidacy::View& view) {
+  const Member own = candidacy_.own().member;
+  std::vector<Member> known = view.roster.members;
+  std::set<std::string> outlived;
+  for (const Candidate& candidate : view.live) {
+    known.push_back(candidate.member);
+    outlived.insert(candidate.outlived.begin(), candidate.outlived.end());
+  }
+  for (const Member& member : known) {
+    if (!ports_compared_.insert(member.id).second || !has_taken_port_of(member, own)) continue;
+    outlived.insert(member.id);
+    candidacy_.change([&](Candidate& candidate) { candidate.outlived.insert(member.id); });
+    candidacy_.store().put(Table::live, candidacy_.keys().candidates + member.id, {});
+  }
+  std::erase_if(view.live, [&](const Candidate& one) { return outlived.contains(one.member.id); });
+  return outlived;
 }
 
 // Only one who would otherwise start the job anew needs to know.

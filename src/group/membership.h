@@ -52,6 +52,8 @@ class Membership {
   std::string propose(Candidacy::View view);
   /// Takes those who have died out of `view`, of the members for whom `is_awaited` holds.
   void drop_the_dead(Candidacy::View& view, const std::function<bool(const Candidate&)>& is_awaited);
+  /// Takes those out of `view` whose port a later process has taken, and returns their ids.
+  std::set<std::string> drop_the_outlived(Candidacy::View& view);
   std::set<std::string> find_gone(const Candidacy::View& view);
 
   GroupOptions options_;
@@ -60,6 +62,7 @@ class Membership {
   bool store_is_replicated_;
   Roster roster_;
   std::set<std::string> dead_;
+  std::set<std::string> ports_compared_;
   std::map<std::string, Deadline> next_probes_;
   std::map<std::string, Deadline> given_up_at_;
 };

@@ -1,8 +1,12 @@
 #include "group/probe.h"
 
+#include <netinet/in.h>
+
+#include <filesystem>
 #include <thread>
 
 #include "base/elements.h"
+#include "base/text.h"
 
 namespace covey {
 namespace {
@@ -22,7 +26,28 @@ Reach probe(const net::Address& address) {
   }
 }
 
+bool listens_on(int fd, int port) {
+  int listens = 0;
+  socklen_t length = sizeof listens;
+  if (getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &length) != 0 || listens == 0) return false;
+  sockaddr_in6 address{};  // An IPv4 address has its family and port in the same places.
+  length = sizeof address;
+  if (getsockname(fd, reinterpret_cast<sockaddr*>(&address), &length) != 0) return false;
+  return (address.sin6_family == AF_INET || address.sin6_family == AF_INET6) && ntohs(address.sin6_port) == port;
+}
+
 }  // namespace
+
+bool has_taken_port_of(const Member& other, const Member& own) {
+  // Containers may share a host's name, and each have ports of their own.
+  if (other.id == own.id || other.host != own.host || !std::ranges::is_permutation(other.addresses, own.addresses))
+    return false;
+  std::error_code no_listing;
+  for (const std::filesystem::path& entry : std::filesystem::directory_iterator("/proc/self/fd", no_listing)) {
+    if (listens_on(parse_number<int>(entry.filename().string()).value_or(-1), other.port)) return true;
+  }
+  return other.port == own.port;
+}
 
 bool server_answers(const std::string& endpoint, const net::Secret& secret) {
   const auto answers = [&](const net::Address& address) {

@@ -14,6 +14,9 @@ enum class Reach : std::uint8_t {
 /// At HOST:PORT, and by itself: a frozen one does not.
 bool server_answers(const std::string& endpoint, const net::Secret& secret);
 
+/// Whether this process listens on the port of another one, who must then be dead although a probe gets an answer.
+bool has_taken_port_of(const Member& other, const Member& own);
+
 /// As seen from a process on `own_host`.
 Reach probe(const Member& member, const std::string& own_host);
 

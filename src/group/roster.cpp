@@ -9,9 +9,9 @@ namespace covey {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Member, id, host, task, addresses, port)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, steps, rests)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Candidate, member, leaves, holds, progress, prepared, finishing,
-                                                unreachable, card_for, card)
+                                                unreachable, card_for, card, outlived)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Roster, generation, members, holders, progress, connects, over, least,
-                                                exact, servers)
+                                                exact, servers, founder, chief_since)
 
 namespace {
 
@@ -53,6 +53,7 @@ Roster after(const Roster& last, const Team& team, std::size_t holders, Progress
   ++next.generation;
   next.members.clear();
   for (const Candidate* candidate : team) next.members.push_back(candidate->member);
+  if (next.rank_of(last.members.empty() ? "" : last.members[0].id) != 0) next.chief_since = next.generation;
   next.holders = static_cast<int>(holders);
   next.progress = progress;
   next.connects = connects;

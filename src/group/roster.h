@@ -42,6 +42,7 @@ struct Candidate {
   std::vector<std::string> unreachable;
   std::int64_t card_for = -1;  ///< The generation in which `card` leads to it.
   std::string card;
+  std::set<std::string> outlived;  ///< Members who must be dead, since this process listens on their port.
 };
 
 struct Roster {
@@ -54,6 +55,8 @@ struct Roster {
   int least = 1;
   bool exact = true;                 ///< All members take the same steps.
   std::vector<std::string> servers;  ///< Those of the launcher's that answered.
+  Member founder;                    ///< The job's first chief.
+  std::int64_t chief_since = 0;      ///< The generation in which the present rank 0 became that.
 
   /// Negative for one who is no member.
   [[nodiscard]] int rank_of(const std::string& id) const;
