@@ -6,6 +6,7 @@
 #include <array>
 #include <fstream>
 
+#include "base/digest.h"
 #include "base/text.h"
 
 namespace covey {
@@ -55,16 +56,23 @@ TemporaryFolder::~TemporaryFolder() {
 }
 
 void replace_file(const std::filesystem::path& path, std::string_view bytes) {
-  const std::filesystem::path draft = path.string() + ".tmp";
-  OutputFile file(draft);
-  file.write(bytes);
-  file.sync();
-  std::filesystem::rename(draft, path);
+  // Each writer has its own draft, so that two at once cannot mix their bytes.
+  const std::filesystem::path draft = cat(path.string(), ".", to_hex(random_bytes(4)), ".tmp");
+  try {
+    OutputFile file(draft);
+    file.write(bytes);
+    file.sync();
+    std::filesystem::rename(draft, path);
+  } catch (const std::exception&) {
+    unlink(draft.c_str());
+    throw;
+  }
   sync_folder(std::filesystem::absolute(path).parent_path());
 }
 
 void sync_folder(const std::filesystem::path& folder) {
   const int fd = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (fd < 0 && errno == ENOENT) return;  // Another process has removed it, so nothing is left to keep.
   if (fd < 0) fail_errno("cannot open " + folder.string());
   fsync(fd);  // Some file systems cannot sync a folder; their renames are ordered anyway.
   close(fd);

@@ -2,7 +2,8 @@
 
 #include <fstream>
 
-#include "base/text.h"
+#include "base/fault_point.h"
+#include "base/log.h"
 #include "group/on_rank.h"
 #include "state/checkpoint_folder.h"
 #include "state/checkpoint_mirror.h"
@@ -36,9 +37,8 @@ class SharedFile {
   SharedFile(const Group& group, const std::filesystem::path& folder, const Manifest& manifest, const std::string& name)
       : group_(group), path_((folder / name).string()) {
     const std::string header = on_rank(group, 0, [&] {
-      const auto path = CheckpointFolder(folder).verified(manifest, name);
-      file_.open(path, std::ios::binary);
-      return safetensors::read_header(path);
+      file_ = CheckpointFolder(folder).open_verified(manifest, name);
+      return safetensors::read_header(file_, path_);
     });
     entries_ = safetensors::parse_header(header, manifest.files.at(name).bytes);
   }
@@ -98,10 +98,7 @@ void load_optimizer(SharedFile& file, std::vector<Slot> slots, OptimizerState& o
   }
 }
 
-}  // namespace
-
-void save_checkpoint(const std::filesystem::path& folder, const TrainingState& state) {
-  const CheckpointFolder files(folder);
+Manifest write_files(const std::filesystem::path& draft, const TrainingState& state) {
   const OptimizerState& optimizer = *state.optimizer;
   Manifest manifest{.step = state.step, .extra = state.extra};
   std::vector<std::int64_t> updates(optimizer.size());
@@ -112,18 +109,19 @@ void save_checkpoint(const std::filesystem::path& folder, const TrainingState& s
     manifest.data = {state.sampler->samples(), state.sampler->options().seed, state.sampler->position()};
   }
 
-  files.begin_save();
   manifest.files[CheckpointFolder::kModel] =
-      safetensors::write(files.draft(CheckpointFolder::kModel), state.model, [&](std::size_t index, auto bytes) {
-        const auto parameter = state.shards->parameter_at(state.model[index].data);
+      safetensors::write(draft / CheckpointFolder::kModel, state.model, [&](std::size_t index, auto bytes) {
+        const auto parameter =
+            state.shards != nullptr ? state.shards->parameter_at(state.model[index].data) : std::nullopt;
         parameter ? state.shards->read(*parameter, bytes.data()) : copy_to_row_major(state.model[index], bytes.data());
       });
+  fault_point(FaultPoint::save_model_written);
   const std::vector<Slot> slots = slots_in_use(state, updates);
   std::vector<Tensor> tensors(slots.size());
   std::ranges::transform(slots, tensors.begin(), &Slot::tensor);
   for (const auto* more : {&state.others, &state.of_servers}) tensors.insert(tensors.end(), more->begin(), more->end());
   manifest.files[CheckpointFolder::kOptimizer] =
-      safetensors::write(files.draft(CheckpointFolder::kOptimizer), tensors, [&](std::size_t index, auto bytes) {
+      safetensors::write(draft / CheckpointFolder::kOptimizer, tensors, [&](std::size_t index, auto bytes) {
         if (index >= slots.size()) return copy_to_row_major(tensors[index], bytes.data());
         std::vector<std::byte> in_memory_order(bytes.size());
         optimizer.read(slots[index].parameter, slots[index].index, in_memory_order);
@@ -131,8 +129,17 @@ void save_checkpoint(const std::filesystem::path& folder, const TrainingState& s
         whole.data = in_memory_order.data();
         copy_to_row_major(whole, bytes.data());
       });
-  files.commit(manifest);
-  checkpoint_mirror::keep(folder);
+  return manifest;
+}
+
+}  // namespace
+
+void save_checkpoint(const std::filesystem::path& folder, const TrainingState& state) {
+  Manifest manifest;
+  if (!CheckpointFolder(folder).replace([&](const auto& draft) { return manifest = write_files(draft, state); }))
+    return log("this worker leaves ", folder.string(), " to the chief that has replaced it");
+  fault_point(FaultPoint::save_moved);
+  checkpoint_mirror::keep(folder, manifest);
 }
 
 void load_checkpoint(const std::filesystem::path& named, const Group& group, TrainingState& state) {
@@ -188,7 +195,7 @@ std::string read_extra(const std::filesystem::path& folder, const Group& group) 
 
 bool has_checkpoint(const std::filesystem::path& folder, const Group& group) {
   return !on_rank(group, 0, [&] {
-            return CheckpointFolder(checkpoint_mirror::locate(folder)).holds_checkpoint() ? "yes" : "";
+            return CheckpointFolder(checkpoint_mirror::locate(folder)).can_resume() ? "yes" : "";
           }).empty();
 }
 

@@ -32,7 +32,7 @@ void load_checkpoint(const std::filesystem::path& named, const Group& group, Tra
 /// Collective: the `extra` of the checkpoint that rank 0 sees there.
 std::string read_extra(const std::filesystem::path& folder, const Group& group);
 
-/// Collective: whether rank 0 sees a checkpoint there.
+/// Collective: whether rank 0 sees a checkpoint there. One that has lost its manifest is an error.
 bool has_checkpoint(const std::filesystem::path& folder, const Group& group);
 
 }  // namespace covey

@@ -2,6 +2,8 @@
 
 #include <array>
 #include <filesystem>
+#include <fstream>
+#include <functional>
 
 #include "state/manifest.h"
 
@@ -9,36 +11,49 @@ namespace covey {
 
 /// Replaces several files at once, on any file system and without touching others in the folder.
 ///
-/// A save writes each file as NAME.next. The rename that makes manifest.json.next appear commits it; the files then
-/// take their real names, the manifest last. So while manifest.json.next exists, it is the checkpoint, with each file
-/// under whichever name it has reached.
+/// A save writes its files in a *draft* folder of its own, `.save2-ID`. The rename that gives the draft a manifest.json
+/// commits it. The files then move up, the manifest last. So a draft that has a manifest is the checkpoint, with each
+/// file in whichever place it has reached.
+///
+/// A writer changes the checkpoint only by renaming files out of drafts. The next writer first completes or removes all
+/// drafts, so a frozen writer that wakes has nothing left to rename.
 class CheckpointFolder {
  public:
   static constexpr const char* kModel = "model.safetensors";
   static constexpr const char* kOptimizer = "optimizer.safetensors";
   static constexpr const char* kManifest = "manifest.json";
   static constexpr std::array kFiles = {kModel, kOptimizer, kManifest};
+  static constexpr const char* kPrivacyRecord = "privacy.json";
+
+  /// Writes kModel and kOptimizer in the folder that it is given, and returns their manifest.
+  using WriteFiles = std::function<Manifest(const std::filesystem::path& draft)>;
 
   explicit CheckpointFolder(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
   [[nodiscard]] bool holds_checkpoint() const;
+  /// The same, but a checkpoint that has lost its manifest is an error.
+  [[nodiscard]] bool can_resume() const;
   [[nodiscard]] Manifest read_manifest() const;
   /// Negative if it holds none that can be read.
   [[nodiscard]] std::int64_t step() const;
   /// Replaces the checkpoint in `other`, and returns the manifest. Refuses what is damaged, or changes meanwhile.
   Manifest copy_to(const std::filesystem::path& other) const;
-  /// The path of a committed file, once it has been checked against the manifest.
-  [[nodiscard]] std::filesystem::path verified(const Manifest& manifest, const std::string& name) const;
+  /// Opens a committed file, and checks it against the manifest. A later save does not change what the stream reads.
+  [[nodiscard]] std::ifstream open_verified(const Manifest& manifest, const std::string& name) const;
 
-  /// Makes the folder, and completes a save that was cut short after its commit.
-  void begin_save() const;
-  [[nodiscard]] std::filesystem::path draft(const std::string& name) const { return folder_ / (name + ".next"); }
-  void commit(const Manifest& manifest) const;
+  /// Saves under the folder's FolderLock. Returns false if a later chief of this job has taken the folder over. A save
+  /// that fails leaves the old checkpoint, and no draft.
+  [[nodiscard]] bool replace(const WriteFiles& write) const;
 
  private:
+  [[nodiscard]] std::vector<std::filesystem::path> drafts() const;
   [[nodiscard]] std::filesystem::path committed(const std::string& name) const;
-  void verify(const Manifest& manifest, const std::string& name, const std::filesystem::path& path) const;
-  void settle() const;
+  [[nodiscard]] std::filesystem::path version_1_draft(const std::string& name) const;
+  void verify(const Manifest& manifest, const std::string& name, std::istream& file) const;
+  void move_up(const std::filesystem::path& from, const std::string& name) const;
+  void complete(const std::filesystem::path& draft) const;
+  void complete_or_remove(const std::filesystem::path& draft) const;
+  void complete_or_remove_version_1() const;
 
   std::filesystem::path folder_;
 };

@@ -3,13 +3,16 @@
 #include <condition_variable>
 
 #include "base/digest.h"
+#include "base/fault_point.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "base/outputs.h"
 #include "group/discovery.h"
 #include "group/job_keys.h"
 #include "net/control.h"
 #include "state/checkpoint_folder.h"
 #include "state/checkpoint_record.h"
+#include "state/folder_lock.h"
 
 namespace covey::checkpoint_mirror {
 namespace {
@@ -43,14 +46,16 @@ class Mirror {
     thread_.join();
   }
 
-  void keep(const fs::path& folder) {
+  void keep(const fs::path& folder, const Manifest& manifest) {
+    Upload upload{.folder = name_of(folder), .step = manifest.step, .term = ChiefTerm::of_this_process().term};
     // An open file keeps its content when the next save takes its name.
-    Upload upload{.folder = name_of(folder), .step = CheckpointFolder(folder).read_manifest().step};
+    for (const char* name : CheckpointFolder::kFiles) upload.files[name].open(folder / name, std::ios::binary);
+    if (std::ifstream record(folder / CheckpointFolder::kPrivacyRecord); record)
+      upload.files[CheckpointFolder::kPrivacyRecord] = std::move(record);
+    // A chief that was frozen since its commit may have opened its successor's files.
+    if (CheckpointFolder(folder).read_manifest().to_json() != manifest.to_json()) return;
     std::uintmax_t bytes = 0;
-    for (const char* name : CheckpointFolder::kFiles) {
-      upload.files.emplace_back(folder / name, std::ios::binary);
-      bytes += fs::file_size(folder / name);
-    }
+    for (const auto& [name, file] : manifest.files) bytes += file.bytes;
     if (bytes > store::kMaxBundleBytes) return log(folder.string(), " is too large for a copy in the store");
     const std::scoped_lock lock(mutex_);
     std::erase_if(waiting_, [&](const Upload& older) { return older.folder == upload.folder; });
@@ -58,6 +63,24 @@ class Mirror {
     waiting_.push_back(std::move(upload));
     if (!thread_.joinable()) thread_ = net::start_background_thread([this] { run(); });
     changed_.notify_all();
+  }
+
+  void flush() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return is_failing_ || (waiting_.empty() && !is_sending_); });
+  }
+
+  std::optional<Newest> newest() {
+    std::optional<Newest> found;
+    try {
+      for (const auto& copy : store::read_record<StoredCheckpoints>(*store_, Table::live, keys_.checkpoints).all) {
+        const Newest so_far = found.value_or(Newest());
+        found = Newest{std::max(so_far.step, copy.step), std::max(so_far.term, copy.term)};
+      }
+    } catch (const store::Unavailable&) {
+      return std::nullopt;
+    }
+    return found;
   }
 
   // Starting from nothing, because the store was down for a moment, would throw the job's work away.
@@ -83,7 +106,8 @@ class Mirror {
   struct Upload {
     std::string folder;
     std::int64_t step = 0;
-    std::vector<std::ifstream> files;
+    std::int64_t term = 0;
+    std::map<std::string, std::ifstream> files;
   };
   struct Copy {
     store::Bundle bundle;
@@ -108,20 +132,23 @@ class Mirror {
 
   void run() {
     std::unique_lock lock(mutex_);
-    for (bool complained = false;;) {
+    while (true) {
       changed_.wait(lock, [&] { return last_call_ || !waiting_.empty(); });
       if (waiting_.empty()) return;
       Upload upload = std::move(waiting_.front());
       waiting_.pop_front();
+      is_sending_ = true;
       lock.unlock();
       try {
         send(upload);
-        complained = false;
         lock.lock();
+        is_sending_ = is_failing_ = false;
+        changed_.notify_all();
       } catch (const std::exception& error) {
-        if (!std::exchange(complained, true)) log(upload.folder, " has no copy in the store yet: ", error.what());
-        std::this_thread::sleep_for(Seconds(1));
         lock.lock();
+        if (!std::exchange(is_failing_, true)) log(upload.folder, " has no copy in the store yet: ", error.what());
+        changed_.notify_all();
+        changed_.wait_for(lock, Seconds(1), [] { return false; });
         if (last_call_ && last_call_->passed()) return;
         if (std::ranges::count(waiting_, upload.folder, &Upload::folder) == 0) waiting_.push_front(std::move(upload));
       }
@@ -130,18 +157,19 @@ class Mirror {
 
   void send(Upload& upload) {
     store::Packer packer(*store_);
-    for (std::size_t index = 0; std::ifstream& file : upload.files) {
+    for (auto& [name, file] : upload.files) {
       const auto size = file.seekg(0, std::ios::end).tellg();
-      packer.add(CheckpointFolder::kFiles.at(index++), file.seekg(0), size);
+      packer.add(name, file.seekg(0), size);
     }
-    const StoredCheckpoint fresh{upload.folder, upload.step, packer.finish(), writer_};
+    const StoredCheckpoint fresh{upload.folder, upload.step, packer.finish(), writer_, upload.term};
+    fault_point(FaultPoint::save_uploaded);
     std::vector<store::Bundle> dropped;
     store::update(*store_, Table::live, keys_.checkpoints, [&](const store::Value& text) {
       auto stored = text ? store::from_record<StoredCheckpoints>(*text) : StoredCheckpoints();
       dropped.clear();
       auto old = std::ranges::find(stored.all, fresh.folder, &StoredCheckpoint::folder);
       if (old != stored.all.end() && old->writer != writer_ &&
-          old->step > fresh.step) {  // This chief has been replaced.
+          std::pair(old->term, old->step) > std::pair(fresh.term, fresh.step)) {  // This chief has been replaced.
         dropped.push_back(fresh.bundle);
         return store::to_record(stored);
       }
@@ -163,6 +191,8 @@ class Mirror {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Upload> waiting_;
+  bool is_sending_ = false;
+  bool is_failing_ = false;
   std::optional<Deadline> last_call_;
   std::string writer_ = to_hex(random_bytes(8));  // Also starts OpenSSL, which then ends after this does.
   int pid_ = getpid();
@@ -181,9 +211,16 @@ Mirror& mirror() {
 bool is_in_use() { return get_variable("COVEY_STORE") && (is_wanted || get_variable("COVEY_STORE_KEY")); }
 void start_using() { is_wanted = true; }
 
-void keep(const fs::path& folder) {
-  if (is_in_use()) mirror().keep(folder);
+void keep(const fs::path& folder, const Manifest& manifest) {
+  report_output(folder);
+  if (is_in_use()) mirror().keep(folder, manifest);
 }
+
+void flush() {
+  if (is_in_use()) mirror().flush();
+}
+
+std::optional<Newest> newest() { return is_in_use() ? mirror().newest() : std::nullopt; }
 
 fs::path locate(const fs::path& folder) { return is_in_use() ? mirror().locate(folder) : folder; }
 

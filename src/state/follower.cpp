@@ -10,6 +10,7 @@
 #include "base/time.h"
 #include "state/checkpoint_folder.h"
 #include "state/checkpoint_mirror.h"
+#include "state/folder_lock.h"
 
 namespace covey {
 
@@ -55,7 +56,10 @@ std::optional<Follower::Checkpoint> Follower::next(double patience) {
 
 bool Follower::export_if_best(double score, const fs::path& folder) {
   const fs::path record = folder / "score.txt";
-  if (std::isnan(score) || (fs::exists(record) && parse_number<double>(read_file(record, kKiB)) >= score)) return false;
+  if (std::isnan(score)) return false;
+  const FolderLock lock(folder, "export to another folder");  // First, so that the score cannot change once it is read.
+  if (lock.is_superseded() || (fs::exists(record) && parse_number<double>(read_file(record, kKiB)) >= score))
+    return false;
   CheckpointFolder(state_->copy.path()).copy_to(folder);
   replace_file(record, cat(std::setprecision(17), score, "\n"));
   return true;

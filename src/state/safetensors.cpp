@@ -18,11 +18,12 @@ using nlohmann::json;
 // In the order of DType.
 constexpr std::array<std::string_view, 12> kTypeNames = {"F32", "F64", "F16", "BF16", "I8",  "I16",
                                                          "I32", "I64", "U8",  "U16",  "U32", "U64"};
+constexpr std::string_view kBoolean = "BOOL";
 constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 
 Entry parse_entry(const std::string& name, const json& fields, std::uint64_t data_begin, std::uint64_t file_bytes) {
   const auto type = fields.at("dtype").get<std::string>();
-  const auto* const found = std::ranges::find(kTypeNames, type);
+  const auto* const found = std::ranges::find(kTypeNames, type == kBoolean ? "U8" : type);
   if (found == kTypeNames.end()) fail("tensor ", name, " has type ", type, "; choose from ", join(kTypeNames));
   Entry entry{.tensor = {.name = name,
                          .dtype = static_cast<DType>(found - kTypeNames.begin()),
@@ -48,9 +49,10 @@ FileSummary write(const std::filesystem::path& path, std::span<const Tensor> ten
   std::uint64_t end = 0;
   for (const std::size_t index : order) {
     const Tensor& tensor = tensors[index];
-    header[tensor.name] = {{"dtype", kTypeNames.at(static_cast<std::size_t>(tensor.dtype))},
-                           {"shape", tensor.shape},
-                           {"data_offsets", {end, end + tensor.bytes()}}};
+    header[tensor.name] = {
+        {"dtype", tensor.is_boolean ? kBoolean : kTypeNames.at(static_cast<std::size_t>(tensor.dtype))},
+        {"shape", tensor.shape},
+        {"data_offsets", {end, end + tensor.bytes()}}};
     end += tensor.bytes();
   }
   std::string text = header.dump();
@@ -73,13 +75,11 @@ FileSummary write(const std::filesystem::path& path, std::span<const Tensor> ten
   return {sizeof end + text.size() + end, hash.hex()};
 }
 
-std::string read_header(const std::filesystem::path& path) {
-  std::ifstream file(path, std::ios::binary);
+std::string read_header(std::istream& file, const std::string& source) {
   std::uint64_t length = 0;
   file.read(reinterpret_cast<char*>(&length), sizeof length);
   std::string header(file && length <= kMaxHeaderBytes ? length : 0, '\0');
-  if (header.empty() || !file.read(header.data(), std::ssize(header)))
-    fail(path.string(), " is not a safetensors file");
+  if (header.empty() || !file.read(header.data(), std::ssize(header))) fail(source, " is not a safetensors file");
   return header;
 }
 

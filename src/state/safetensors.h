@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <iosfwd>
 #include <map>
 
 #include "state/tensor.h"
@@ -23,7 +24,8 @@ struct Entry {
   std::uint64_t file_offset = 0;
 };
 
-std::string read_header(const std::filesystem::path& path);
+/// `source` names the file in errors.
+std::string read_header(std::istream& file, const std::string& source);
 /// Refuses entries that do not lie within a file of `file_bytes`.
 std::map<std::string, Entry> parse_header(const std::string& header, std::uint64_t file_bytes);
 

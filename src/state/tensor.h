@@ -15,6 +15,7 @@ struct Tensor {
   std::vector<std::int64_t> shape;
   std::vector<std::int64_t> strides;  ///< In elements; empty for row-major.
   std::byte* data = nullptr;
+  bool is_boolean = false;  ///< Its `dtype` is then uint8. Only files tell the two apart.
 
   [[nodiscard]] std::size_t count() const;
   [[nodiscard]] std::size_t bytes() const { return count() * size_of(dtype); }

@@ -3,6 +3,8 @@
 
 #include "base/log.h"
 #include "group/discovery.h"
+#include "state/checkpoint_mirror.h"
+#include "state/folder_lock.h"
 #include "strategy/asynchronous.h"
 #include "strategy/deltas.h"
 
@@ -37,19 +39,27 @@ class Federated final : public Asynchronous {
   }
 
   void save(const std::filesystem::path& folder, TrainingState state) override {
-    if (accountant_) accountant_->keep_record_in(folder);  // First: no checkpoint may be found without it.
+    if (accountant_) keep_record_in(folder);  // First: no checkpoint may be found without it.
     Asynchronous::save(folder, std::move(state));
   }
 
   std::string load(const std::filesystem::path& folder, TrainingState state) override {
-    if (accountant_) accountant_->resume_from(folder);
+    if (accountant_) {
+      accountant_->resume_from(folder);
+      accountant_->resume_from(checkpoint_mirror::locate(folder));  // The job may have moved to another host.
+    }
     std::string extra = Asynchronous::load(folder, std::move(state));
-    if (accountant_) accountant_->keep_record_in(folder);
+    if (accountant_) keep_record_in(folder);
     return extra;
   }
 
  private:
   [[nodiscard]] bool is_private() const { return privacy_.clip > 0; }
+
+  // Two jobs that wrote one record would each erase what the other has spent.
+  void keep_record_in(const std::filesystem::path& folder) {
+    if (!FolderLock(folder, "use a copy of the folder").is_superseded()) accountant_->keep_record_in(folder);
+  }
 
   [[nodiscard]] server::Spec make_spec(const ModelDescription& model) const {
     server::Spec spec{.seats = static_cast<int>(options_.clients.value_or(topology_.group.size())),

@@ -1,7 +1,5 @@
 #include "trainer/record.h"
 
-#include <sys/file.h>
-
 #include <fstream>
 #include <nlohmann/json.hpp>
 
@@ -64,17 +62,8 @@ void Record::set_progress(const std::string& bytes) {
   epoch_samples = numbers[2];
 }
 
-RunFolder::RunFolder(const std::filesystem::path& folder, bool alone) : metrics_(folder / "metrics.jsonl") {
-  std::error_code error;
-  std::filesystem::create_directories(folder, error);
-  if (error) fail("cannot create ", folder.string(), ": ", error.message());
-  std::FILE* lock = std::fopen((folder / ".lock").c_str(), "ae");
-  if (lock == nullptr) fail_errno("cannot write in " + folder.string());
-  lock_.reset(lock, &std::fclose);
-  if (flock(fileno(lock), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK && alone) {
-    fail("another run is using ", folder.string(), "; choose another --out");
-  }
-}
+RunFolder::RunFolder(const std::filesystem::path& folder)
+    : metrics_(folder / "metrics.jsonl"), lock_(folder, "choose another --out") {}
 
 void RunFolder::keep_metrics_up_to(std::int64_t epoch, std::map<std::int64_t, std::string> known) const {
   std::ifstream file(metrics_);
@@ -84,10 +73,11 @@ void RunFolder::keep_metrics_up_to(std::int64_t epoch, std::map<std::int64_t, st
     if (entry.contains("epoch") && entry["epoch"].is_number()) known[entry["epoch"]] = line;
   }
   for (const auto& [number, line] : known) kept += number <= epoch ? line + "\n" : "";
-  replace_file(metrics_, kept);
+  if (!lock_.is_superseded()) replace_file(metrics_, kept);
 }
 
 void RunFolder::append_metrics(const nlohmann::ordered_json& line) const {
+  if (lock_.is_superseded()) return;  // The new chief has written this epoch's line.
   if (!(std::ofstream(metrics_, std::ios::app) << line.dump() << "\n" << std::flush))
     fail_errno("cannot write " + metrics_.string());
 }

@@ -3,6 +3,7 @@
 #include <map>
 #include <nlohmann/json_fwd.hpp>
 
+#include "state/folder_lock.h"
 #include "trainer/encoding.h"
 
 namespace covey::trainer {
@@ -28,15 +29,14 @@ struct Record {
   static Record from_json(const std::string& text, const std::string& origin);
 };
 
-/// The folder of a run: two checkpoints and a log. Only rank 0 makes one, and only one process at a time can.
+/// The folder of a run: two checkpoints and a log. Only rank 0 makes one, and only one job at a time can.
 class RunFolder {
  public:
   static constexpr const char* kLatest = "latest";
   static constexpr const char* kBest = "best";
   static constexpr const char* kExport = "export";  ///< An evaluator's choice.
 
-  /// Without `alone`, it does not mind the lock of an earlier chief of the same job, who may be frozen.
-  RunFolder(const std::filesystem::path& folder, bool alone);
+  explicit RunFolder(const std::filesystem::path& folder);
 
   /// Drops the lines of later epochs, which a resumed run is about to write again. Adds those of `known` that it lacks.
   void keep_metrics_up_to(std::int64_t epoch, std::map<std::int64_t, std::string> known) const;
@@ -44,7 +44,7 @@ class RunFolder {
 
  private:
   std::filesystem::path metrics_;
-  std::shared_ptr<std::FILE> lock_;
+  FolderLock lock_;
 };
 
 }  // namespace covey::trainer
