@@ -137,6 +137,7 @@ StepResult Asynchronous::step() {
 StepResult Asynchronous::finish_step(StepResult result) {
   resting_ = false;
   samples_ += result.samples;
+  if (!retired_) finite_buffers_.restore_spoiled(!result.applied);
   server_state_->begin_use();
   if (topology_.leads()) {
     if (result.stop && !stopped_ && !options_.chief)
@@ -145,6 +146,7 @@ StepResult Asynchronous::finish_step(StepResult result) {
     result.stop = result.stop || remote_->client().was_told_to_stop();
   }
   pass_on(result);
+  if (!retired_) finite_buffers_.remember();
   stopped_ = result.stop;
   if (traits_.pushes_gradients) note_weights();
   return result;
@@ -172,7 +174,9 @@ std::optional<StepResult> Asynchronous::stand_in() {
   const Busy busy(*this);
   if (topology_.leads()) before_step();
   if (const auto result = inner_.stand_in()) return finish_step(*result);
+  if (!retired_) finite_buffers_.restore_spoiled(false);  // The program may have skipped a bad batch's step itself.
   come_to_rest();
+  if (!retired_) finite_buffers_.remember();
   return std::nullopt;
 }
 

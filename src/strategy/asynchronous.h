@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "strategy/all_reduce.h"
 #include "strategy/fingerprints.h"
+#include "strategy/finite_buffers.h"
 #include "strategy/server_state.h"
 #include "strategy/topology.h"
 
@@ -56,6 +57,8 @@ class Asynchronous : public Strategy {
   void save(const std::filesystem::path& folder, TrainingState state) override;
   std::string load(const std::filesystem::path& folder, TrainingState state) override;
 
+  /// What save() does on rank 0, on any leader.
+  void write(const std::filesystem::path& folder, TrainingState state);
   /// For an elastic job: the state of this worker's optimizer and of the servers' own, and what else that depends on.
   std::string copy_state_out(OptimizerState& own, OptimizerState& outer);
   /// Collective.
@@ -116,6 +119,7 @@ class Asynchronous : public Strategy {
   TrainingOptions options_;
   Traits traits_;
   Buffers buffers_;
+  FiniteBuffers finite_buffers_{buffers_.tensors()};
   AllReduce inner_;
   const Arena& arena_;
   Fingerprints prints_;

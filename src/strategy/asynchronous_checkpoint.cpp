@@ -47,7 +47,10 @@ class OuterState {
 }  // namespace
 
 void Asynchronous::save(const std::filesystem::path& folder, TrainingState state) {
-  if (topology_.group.rank() != 0) return;
+  if (topology_.group.rank() == 0) write(folder, std::move(state));
+}
+
+void Asynchronous::write(const std::filesystem::path& folder, TrainingState state) {
   inner_.prepare(state);
   state.optimizer = &optimizer_state();
   state.rules = rules_;
@@ -83,6 +86,7 @@ std::string Asynchronous::load(const std::filesystem::path& folder, TrainingStat
   outer.store();  // Zeros, if another strategy saved it.
   inner_.resume_from(state);
   buffers_.remember();
+  finite_buffers_.remember();
   adopt_weights();
   return std::move(state.extra);
 }
