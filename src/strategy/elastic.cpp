@@ -3,7 +3,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/fault_point.h"
 #include "base/log.h"
+#include "base/termination.h"
 #include "group/init.h"
 #include "group/on_rank.h"
 #include "state/checkpoint_mirror.h"
@@ -43,10 +45,16 @@ bool trains_elastically(const Group& group, const ModelDescription& model, const
   if (preset_of(options) != Preset::federated && model.can_redo_steps) return true;
   if (job->joins) fail("only a LibTorch or PyTorch loop can join a running job, and not under federated");
   if (group.rank() != 0) return false;
-  if (preset_of(options) == Preset::federated && !job->store_key.empty())
+  if (preset_of(options) != Preset::federated) {
+    log("--min needs a LibTorch or PyTorch loop, which can redo a step; this job restarts as a whole if a worker "
+        "fails");
+    return false;
+  }
+  try {
     connect_to_store(*job)->put(store::Table::live, JobKeys(job->job).federated, "");
-  if (preset_of(options) != Preset::federated)
-    log("--min needs a LibTorch or PyTorch loop, which can redo a step; this job fails if a worker does");
+  } catch (const store::Unavailable& error) {
+    log("this job restarts as a whole if a client fails, since its store is out of reach: ", error.what());
+  }
   return false;
 }
 
@@ -66,7 +74,10 @@ Elastic::Elastic(const Group& world, const ModelDescription& model, TrainingOpti
   kept_.replication.before_vote = [this] { check_for_changes(); };
   inner_ = build(group_, is_new_);
   kept_.remember_buffers();
-  if (!is_new_) membership_->found(group_, exact_);
+  if (!is_new_) {
+    membership_->found(group_, exact_);
+    follow_chief();
+  }
   world_.communicator()->become_elastic([weak = std::weak_ptr(membership_)] {
     if (const auto membership = weak.lock()) membership->withdraw();
   });
@@ -77,11 +88,17 @@ Elastic::~Elastic() {
 }
 
 void Elastic::leave() {
-  try {
-    if (std::exchange(rests_, false) && is_current_ && std::uncaught_exceptions() == 0) membership_->end_job();
-  } catch (const std::exception& error) {
-    log(error.what());
-  }
+  if (!std::exchange(rests_, false) || !is_current_ || std::uncaught_exceptions() > 0) return;
+  const auto log_errors_of = [](const auto& action) {
+    try {
+      action();
+    } catch (const std::exception& error) {
+      log(error.what());
+    }
+  };
+  log_errors_of([&] { secure_last_save(); });
+  log_errors_of([&] { checkpoint_mirror::flush(); });
+  log_errors_of([&] { membership_->end_job(); });
 }
 
 // In a later generation, the options must fit whoever is left.
@@ -166,6 +183,10 @@ void Elastic::retire() {
 
 StepResult Elastic::count(StepResult result) {
   ++progress_.steps;
+  // The chief has taken part in this step, so it is past its saves of the last one.
+  deferred_.clear();
+  failed_save_.clear();
+  may_lack_save_ = false;
   kept_.remember_buffers();
   // Two workers keep a copy of what the servers hold, in case a server and one of them are lost together.
   if (!exact_ && group_.rank() < 2) attempt([&] { kept_.copy_state_if_due(static_cast<Asynchronous&>(*inner_)); });
@@ -204,6 +225,8 @@ std::optional<StepResult> Elastic::stand_in() {
   if (is_new_ || (!is_current_ && !coming_)) return std::nullopt;
   take_part();
   for (std::optional<StepResult> result;;) {
+    // Once all have met, the others may exit. Until then they can make a save again that is only on this disk.
+    checkpoint_mirror::flush();
     if (attempt([&] { result = inner_->stand_in(); }) && result) return count(*result);
     if (auto settled = broken_since_ && !turn_ ? settle_step(true) : std::nullopt) return settled;
     if (!broken_since_ || turn_ == Turn::catch_up) break;
@@ -222,7 +245,7 @@ std::string Elastic::recover(const Describe& describe) {
   if (auto snapshot = regroup(describe)) return std::move(*snapshot);
   log("the job has ended without the worker on ", job_.host);
   membership_->withdraw();
-  std::exit(0);
+  end_process(0);
 }
 
 // Nothing if this worker is left out.
@@ -256,14 +279,17 @@ std::string Elastic::enter(const Group& fresh, const Describe& describe) {
   const Roster& roster = membership_->roster();
   const Group group = first_of(fresh, fresh.size());
   const bool holds_state = group.rank() < roster.holders;
+  fault_point(FaultPoint::join_connected);
   check_model_of_rank_zero(group, summary_);
   std::array<std::int64_t, 1> source = {describe && holds_state ? group.rank() : group.size()};
   group.all_reduce(source, Op::min);
   const auto describe_all = [&] { return describe(roster.holders < group.size()); };
   std::string snapshot = source[0] < group.size() ? on_rank(group, static_cast<int>(source[0]), describe_all) : "";
+  fault_point(FaultPoint::join_described);
 
   if (!holds_state) {
     has_state_ = is_current_ = false;
+    deferred_.clear();
     membership_->give_up_state();
   }
   kept_.prepare_for_generation();
@@ -272,6 +298,7 @@ std::string Elastic::enter(const Group& fresh, const Describe& describe) {
   for (int rank = exact_ ? roster.holders : 1; rank < group.size(); ++rank) takers.push_back(rank);
   if (takers.size() > 1 && std::ranges::count(takers, group.rank()) > 0)
     kept_.hand_over(group.subgroup(takers), exact_);
+  fault_point(FaultPoint::join_handed_over);
   std::unique_ptr<Strategy> inner = build(group, true);
   inner->set_rules(rules_);
   if (exact_) static_cast<AllReduce&>(*inner).resume_from({.step = roster.progress.steps});
@@ -280,6 +307,7 @@ std::string Elastic::enter(const Group& fresh, const Describe& describe) {
   if (stop_) inner->request_stop();
   if (retired_) inner->retire();
   group.barrier();
+  fault_point(FaultPoint::join_built);
 
   inner_ = std::move(inner);
   group_ = group;
@@ -300,7 +328,9 @@ std::string Elastic::enter(const Group& fresh, const Describe& describe) {
   } else {
     stand_apart();
   }
+  follow_chief();
   is_new_ = false;
+  if (group.rank() == 0) write_deferred();
   return snapshot;
 }
 
@@ -314,25 +344,6 @@ void Elastic::take_part() {
   world_.communicator()->follow(*coming_->communicator());
   coming_.reset();
   is_current_ = true;
-}
-
-void Elastic::save(const std::filesystem::path& folder, TrainingState state) {
-  if (!is_current_ || group_.rank() != 0) return;
-  if (exact_) {
-    auto& strategy = static_cast<AllReduce&>(*inner_);
-    strategy.prepare(state);
-    state.step = progress_.steps;
-    return save_checkpoint(folder, state);
-  }
-  if (!attempt([&] { inner_->save(folder, std::move(state)); }))
-    log(folder.string(), " was not saved, since a part of the job had just been lost");
-}
-
-std::string Elastic::load(const std::filesystem::path& folder, TrainingState state) {
-  std::string extra = inner_->load(folder, std::move(state));
-  progress_.steps = inner_->steps();
-  kept_.remember_buffers();
-  return extra;
 }
 
 }  // namespace covey

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "group/membership.h"
+#include "strategy/deferred_saves.h"
 #include "strategy/keepsake.h"
 #include "strategy/wrapper.h"
 
@@ -57,12 +58,19 @@ class Elastic final : public Wrapper, public Recovery {
   void stand_apart();
   void leave();
 
+  bool write(const std::filesystem::path& folder, TrainingState state);
+  void write_deferred();
+  void follow_chief();
+  std::string find_missing_save();
+  void secure_last_save();
+
   Group world_;
   GroupOptions job_;
   TrainingOptions options_;
   bool exact_;
   std::string summary_;
   mutable Keepsake kept_;
+  DeferredSaves deferred_{kept_.arena, kept_.replication.state};
   std::shared_ptr<Membership> membership_;
   Group group_;                  // Of this generation, for the strategy alone.
   std::optional<Group> coming_;  // What the caller's group becomes in take_part().
@@ -78,6 +86,10 @@ class Elastic final : public Wrapper, public Recovery {
   bool stop_ = false;
   bool rests_ = false;
   bool retired_ = false;
+  std::int64_t chief_since_ = 0;
+  bool has_saved_as_chief_ = false;
+  bool may_lack_save_ = false;  // This worker has become the chief, and has neither stepped nor saved since.
+  std::string failed_save_;     // Why a deferred save failed, since the last step.
 };
 
 /// Whether make_strategy() should make one.

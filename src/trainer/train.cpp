@@ -89,6 +89,8 @@ class Run {
       if (record_.epoch_samples > 0 || ending != Ending::exhausted) end_epoch();
       if (ending == Ending::exhausted) break;
     }
+    // If the chief has been lost since the last step, its successor saves here, and completes the metrics.
+    if (group_.communicator()->is_elastic()) join();
     progress_.say(cat("done; the best and the latest checkpoint are in ", out_.string(), ", and `covey report ",
                       out_.string(), "` shows how it went"));
     return 0;
@@ -155,7 +157,7 @@ class Run {
     progress_.set_speaks(group_.rank() == 0);
     if (group_.rank() != 0) folder_.reset();
     if (group_.rank() != 0 || folder_) return;
-    folder_ = std::make_unique<RunFolder>(out_, false);
+    folder_ = std::make_unique<RunFolder>(out_);
     folder_->keep_metrics_up_to(epoch(), metrics_);
   }
 
@@ -164,7 +166,7 @@ class Run {
   void resume() {
     const fs::path latest = out_ / RunFolder::kLatest;
     on_rank(group_, 0, [&] {
-      if (!joins_) folder_ = std::make_unique<RunFolder>(out_, true);
+      if (!joins_) folder_ = std::make_unique<RunFolder>(out_);
       return record_.to_json();  // A record that cannot be saved is refused now, not after an epoch.
     });
     if (has_checkpoint(latest, group_)) {
@@ -245,7 +247,9 @@ class Run {
     std::string words = cat("epoch ", epoch(), "/", job_.epochs, "  loss ", fixed(loss, 4));
     double score = -loss;
     if (data_.test.size(judges) > 0) {
-      const Evaluation test = evaluate(judges, learner_, data_, job_);
+      Evaluation test = evaluate(judges, learner_, data_, job_);
+      // A worker was lost with its part of the sums. Without a score, the best checkpoint might not be saved.
+      if (test.samples == 0 && group_.communicator()->is_elastic()) test = evaluate(init({}), learner_, data_, job_);
       words += describe(test, job_.model.task, line);
       score = score_of(test, job_.model.task);
     }
@@ -267,11 +271,11 @@ class Run {
     save(RunFolder::kLatest);
   }
 
-  // Rank 0 saves alone, so its clock decides when.
+  // Rank 0 saves alone, so its clock decides when. In an elastic job the others keep the request, in case it is lost.
   void save(const char* name) {
     record_.seconds += seconds_since(saved_);
     saved_ = Clock::now();
-    if (folder_) learner_.save(out_ / name, record_.to_json());
+    if (folder_ || group_.communicator()->is_elastic()) learner_.save(out_ / name, record_.to_json());
   }
 
   Group group_;

@@ -23,11 +23,11 @@ _VERSION = 1
 def save(folder: Folder, model: nn.Module, optimizer: Optimizer, loader: Loader | None = None) -> None:
     """Rank 0 writes the weights, the optimizer with all that it tracks, and the loader's position.
 
-    On other ranks this returns at once, and they need not call it. A crash at any point leaves the folder's old
-    checkpoint or the new one.
+    Other ranks wait for nobody, and need not call it. In an elastic job they should: one of them then saves if rank 0
+    is lost first. A crash at any point leaves the folder's old checkpoint or the new one.
     """
     _require_distributed(optimizer)
-    if optimizer._binding.group.rank > 0:
+    if optimizer._binding.group.rank > 0 and not optimizer._snapshots:
         return
     if optimizer._snapshots:
         optimizer._snapshots.roll_back()
@@ -77,7 +77,10 @@ def load(folder: Folder, model: nn.Module, optimizer: Optimizer | None = None, l
 
 
 def resume(folder: Folder, model: nn.Module, optimizer: Optimizer, loader: Loader | None = None) -> bool:
-    """Collective: `load`, if rank 0 finds a checkpoint there. Returns whether it did."""
+    """Collective: `load`, if rank 0 finds a checkpoint there. Returns whether it did.
+
+    A checkpoint that is damaged or has lost its manifest is an error.
+    """
     _require_distributed(optimizer)
     found = _core.has_checkpoint(Path(folder), optimizer._binding.group._core)
     if found:
