@@ -11,6 +11,9 @@ target_link_libraries(core_tests PRIVATE covey_strategy covey_cluster hwy::hwy G
 add_executable(probe probe.cpp)
 target_link_libraries(probe PRIVATE covey_strategy ${CMAKE_DL_LIBS})
 
+add_executable(elastic_toy elastic_toy.cpp)
+target_link_libraries(elastic_toy PRIVATE covey_strategy)
+
 if(COVEY_TORCH)
   file(GLOB torch_sources CONFIGURE_DEPENDS torch/*.cpp)
   add_executable(torch_tests ${torch_sources})
