@@ -13,7 +13,9 @@ Gradients = list[NDArray[Any] | None]
 class Averager:
     """The workers' gradients, weighted by their samples, for a framework that runs its own optimizer."""
 
-    def __init__(self, group: Group, variables: Sequence[Any], strategy: str = "allreduce", steps: int = 0) -> None:
+    def __init__(
+        self, group: Group, variables: Sequence[Any], strategy: str = "allreduce", steps: int = 0, combine: str = "mean"
+    ) -> None:
         """Collective. Of the variables, only the shapes and types matter. `steps` were taken before."""
         wide = [getattr(variable.dtype, "name", variable.dtype) == "float64" for variable in variables]
         blanks = [
@@ -24,7 +26,7 @@ class Averager:
             for index, blank in enumerate(blanks)
         ]
         strategy = "allreduce" if strategy.lower() in ("auto", "hybrid") else strategy  # It has no layers to plan.
-        options = _core.training_options(strategy, "mean", 0, False, [], "", [], "none")
+        options = _core.training_options(strategy, combine, 0, False, [], "", [], "none")
         self.engine = _core.engine(group._core, tensors, [], options, False, False, [], 1, 0, True, False, steps, -1, 0)
         self._slots = [
             self.engine.arena_bytes(index, True).view(blank.dtype).reshape(blank.shape)
@@ -40,11 +42,6 @@ class Averager:
                 self.engine.gradient_ready(index, False)
         self.engine.reduce_gradients()
         return self.engine.step(), self._take()
-
-    def stand_in(self) -> tuple[_core.StepResult, Gradients] | None:
-        """For a worker with no batches left: the others' next result, or None once all have finished."""
-        result = self.engine.stand_in()
-        return None if result is None else (result, self._take())
 
     def _take(self) -> Gradients:
         gradients = [slot.copy() if self.engine.has_gradient(index) else None for index, slot in enumerate(self._slots)]

@@ -16,13 +16,18 @@ __all__ = ["Reducer"]
 class Reducer:
     """Averages the gradients of `variables` over the workers. Making one is collective; do it outside `tf.function`.
 
+    Each worker's loss is a mean over its own samples. If it is a sum, or a sum divided by the global batch size as
+    `tf.nn.compute_average_loss` makes it, pass `combine="sum"`.
+
     Its operations call back into Python, so they cannot be compiled with XLA or saved in a graph.
     """
 
-    def __init__(self, variables: Sequence[Any], group: Group | None = None) -> None:
+    def __init__(self, variables: Sequence[Any], group: Group | None = None, *, combine: str = "mean") -> None:
+        if combine not in ("mean", "sum"):
+            raise _core.Error(f"combine must be 'mean' or 'sum', not {combine!r}")
         self._group = group or _job.init()
         self._variables = list(variables)
-        self._averager = Averager(self._group, self._variables)
+        self._averager = Averager(self._group, self._variables, combine=combine)
         _job.stand_in_at_exit(self._averager.engine)
         if tf.executing_eagerly():
             self.broadcast()

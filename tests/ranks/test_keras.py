@@ -139,6 +139,6 @@ def test_what_cannot_be_supported_is_refused_by_name():
     with pytest.raises(covey.Error, match="compile"):
         covey.keras.distribute(keras.Sequential([layers.Dense(1)]))
     model = covey.keras.distribute(make())
-    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(reduction="sum"))
-    with pytest.raises(covey.Error, match="reduction='sum'"):
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(reduction="none"))
+    with pytest.raises(covey.Error, match="reduction='none'"):
         model.fit(X, Y)

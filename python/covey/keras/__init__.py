@@ -7,6 +7,7 @@ import keras
 from covey import _core, _job
 from covey._averager import Averager
 from covey._group import Group
+from covey.keras._steps import Choices
 from covey.keras._trainer import Trainer
 
 __all__ = ["distribute"]
@@ -20,12 +21,16 @@ def distribute(
     *,
     sync_batch_norm: bool = True,
     same_stream: bool | None = None,
+    exact: bool = True,
     group: Group | None = None,
 ) -> Model:
     """Makes `fit` and `evaluate` of a compiled model collective. It changes the model in place, and returns it.
 
     Give every worker the same data, as you would give one machine: each takes its share of every batch. If the workers'
     first batches differ, each uses the whole of its own. `same_stream` settles which.
+
+    With `exact=False`, each worker computes losses and metrics from its own rows. Covey then takes a loss of yours to
+    be a mean over rows, and a metric's state to be a sum, and checks neither.
 
     With `strategy` "reduction-server" or "parameter-server", servers sum the gradients.
     """
@@ -40,5 +45,5 @@ def distribute(
     group = group or _job.init()
     if group.role == "server" and strategy != "allreduce":
         Averager(group, [], strategy)  # It serves until the workers have finished, and exits.
-    Trainer(model, group, strategy, sync_batch_norm, same_stream).take_over()
+    Trainer(model, group, strategy, Choices(sync_batch_norm, same_stream, exact)).take_over()
     return model

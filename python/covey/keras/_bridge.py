@@ -1,6 +1,8 @@
-"""Calling NumPy code from a Keras step, which on TensorFlow is a graph."""
+"""Getting into a Keras step, which on TensorFlow is a graph."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -13,8 +15,10 @@ def to_numpy(tensor: Any) -> Any:
     return np.array(keras.ops.convert_to_numpy(tensor), order="C")
 
 
-def call_numpy(function: Callable[..., Sequence[Any]], inputs: Sequence[Any], like: Sequence[Any]) -> list[Any]:
-    """The results get the types and shapes of `like`."""
+def call_numpy(
+    function: Callable[..., Sequence[Any]], inputs: Sequence[Any], like: Sequence[Any], *, any_rows: bool = False
+) -> list[Any]:
+    """The results get the types and shapes of `like`; with `any_rows`, their first axes may have any length."""
     dtypes = [keras.backend.standardize_dtype(tensor.dtype) for tensor in like]
     if not ON_TENSORFLOW:
         results = function(*map(to_numpy, inputs))
@@ -25,6 +29,41 @@ def call_numpy(function: Callable[..., Sequence[Any]], inputs: Sequence[Any], li
     def typed(*arrays: Any) -> list[Any]:
         return [np.asarray(result, dtype) for result, dtype in zip(function(*arrays), dtypes, strict=True)]
 
+    def shape_of(tensor: Any) -> tuple[int | None, ...]:
+        return (None, *tensor.shape[1:]) if any_rows and len(tensor.shape) else tuple(tensor.shape)
+
     dense = [tf.convert_to_tensor(tensor) for tensor in inputs]
     results = tf.nest.flatten(tf.numpy_function(typed, dense, dtypes))
-    return [tf.ensure_shape(result, tuple(tensor.shape)) for result, tensor in zip(results, like, strict=True)]
+    return [tf.ensure_shape(result, shape_of(tensor)) for result, tensor in zip(results, like, strict=True)]
+
+
+def is_keras_own(code: Any) -> bool:
+    """Whether a class or a function comes with Keras."""
+    return str(getattr(code, "__module__", "")).startswith("keras.")
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Calls of a function of an object, class or module go to `wrapper`, which gets the original first."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(original, *arguments, **keywords)
+
+    _kind_of(owner).__setattr__(owner, name, wrapped)
+
+
+@contextlib.contextmanager
+def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """As `wrap`, for the length of a block."""
+    before = vars(owner).get(name)
+    wrap(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        _kind_of(owner).__delattr__(owner, name) if before is None else _kind_of(owner).__setattr__(owner, name, before)
+
+
+def _kind_of(owner: Any) -> Any:
+    """Keras's own `__setattr__` would track the attribute, and may be locked."""
+    return type if isinstance(owner, type) else object

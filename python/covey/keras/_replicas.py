@@ -16,25 +16,36 @@ def _differing(group: Group, variables: Sequence[Any]) -> list[Any]:
     return [variable for variable, column in zip(variables, prints.T, strict=True) if len(set(column)) > 1]
 
 
-def take_rank_zeros(group: Group, variables: Sequence[Any]) -> list[Any]:
-    """Returns the variables that differed."""
+def take_from(group: Group, variables: Sequence[Any], root: int = 0) -> list[Any]:
+    """Gives all workers the values of rank `root`. Returns the variables that differed."""
     differing = _differing(group, variables)
     for variable in differing:
-        variable.assign(group.broadcast(to_numpy(variable)))
+        variable.assign(group.broadcast(to_numpy(variable), root))
     return differing
 
 
-def average(group: Group, variables: Sequence[Any], weight: float) -> None:
-    for variable in _differing(group, [v for v in variables if keras.backend.is_float_dtype(v.dtype)]):
+def find_parted(group: Group, variables: Sequence[Any], root: int, *, is_compared: bool) -> Any:
+    """A variable that differs from rank `root`'s by more than unlike processors' rounding explains, or None."""
+    for variable in _differing(group, variables):
+        own = to_numpy(variable).astype(np.float64)
+        theirs = group.broadcast(own.copy(), root)
+        rounding = 3e-2 if "16" in variable.dtype else 1e-3
+        has_parted = is_compared and np.abs(own - theirs).max() > rounding * np.abs(theirs).max()
+        if group.all_reduce(bool(has_parted), "max"):
+            return variable
+    return None
+
+
+def average(group: Group, variables: Sequence[Any], weight: float) -> list[Any]:
+    """Returns the variables that differed. Whole numbers are rounded."""
+    differing = _differing(group, variables)
+    for variable in differing:
         values = to_numpy(variable).astype(np.float64)
-        own = weight if np.isfinite(values).all() else 0.0  # The moments of an empty share are NaN.
+        own = weight if np.isfinite(values).all() else 0.0
         sums = group.all_reduce(np.append(np.nan_to_num(values) * own, own))
-        variable.assign((sums[:-1] / sums[-1]).reshape(values.shape))
-
-
-def add_up(group: Group, variables: Sequence[Any]) -> None:
-    for variable in variables:
-        variable.assign(group.all_reduce(to_numpy(variable)))
+        mean = (sums[:-1] / sums[-1]).reshape(values.shape)
+        variable.assign(mean if keras.backend.is_float_dtype(variable.dtype) else mean.round().astype(variable.dtype))
+    return differing
 
 
 def shuffle_as_rank_zero(group: Group) -> None:

@@ -1,0 +1,173 @@
+"""Where a step's gradients become the mean of all workers'."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from covey import _core, _streams
+from covey._averager import Averager
+from covey.keras._bridge import ON_TENSORFLOW, call_numpy, wrapped
+from covey.keras._share import Share
+
+Handler = Callable[[Any, list[Any], list[Any]], list[Any]]
+"""Gets a loss, its gradients and their weights, and returns the gradients that the step shall see."""
+
+_SECOND_ORDER = "train_step() differentiates the weights' gradients again, which cannot be done across workers; "
+_SECOND_ORDER += "train this model in one process"
+
+
+@contextlib.contextmanager
+def intercepted(weights: Sequence[Any], handler: Handler) -> Iterator[None]:
+    """Passes each gradient of `weights` that the back end computes through `handler`."""
+    known = {id(key): weight for weight in weights for key in (weight, weight.value)}
+    is_nested = False  # A layer that recomputes its outputs runs a backward pass within the backward pass.
+
+    def unless_nested(compute: Callable[[], Any], then: Callable[[Any], Any]) -> Any:
+        nonlocal is_nested
+        if is_nested:
+            return compute()
+        is_nested = True
+        try:
+            return then(compute())
+        finally:
+            is_nested = False
+
+    def handle(loss: Any, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
+        results = list(gradients)
+        places = [at for at, source in enumerate(sources) if id(source) in known and gradients[at] is not None]
+        if places:
+            handled = handler(loss, [gradients[at] for at in places], [known[id(sources[at])] for at in places])
+            for at, gradient in zip(places, handled, strict=True):
+                results[at] = gradient
+        return results
+
+    if ON_TENSORFLOW:
+        import tensorflow as tf
+
+        def gradient(
+            original: Callable[..., Any], tape: Any, target: Any, sources: Any, *more: Any, **named: Any
+        ) -> Any:
+            def then(results: Any) -> Any:
+                flat = handle(target, tf.nest.flatten(results), tf.nest.flatten(sources))
+                return tf.nest.pack_sequence_as(results, flat)
+
+            return unless_nested(lambda: original(tape, target, sources, *more, **named), then)
+
+        with wrapped(tf.GradientTape, "gradient", gradient):
+            yield
+        return
+
+    import torch
+
+    def backward(original: Callable[..., None], tensors: Any, *more: Any, **named: Any) -> None:
+        def then(_: None) -> None:
+            values = [weight.value for weight in weights]
+            for value, result in zip(values, handle(tensors, [value.grad for value in values], values), strict=True):
+                value.grad = result
+
+        unless_nested(lambda: original(tensors, *more, **named), then)
+
+    def grad(original: Callable[..., Any], outputs: Any, inputs: Any, *more: Any, **named: Any) -> Any:
+        sources = keras.tree.flatten(inputs)
+        return unless_nested(
+            lambda: original(outputs, inputs, *more, **named), lambda results: tuple(handle(outputs, results, sources))
+        )
+
+    with wrapped(torch.autograd, "backward", backward), wrapped(torch.autograd, "grad", grad):
+        yield
+
+
+class Gradients:
+    """Keras's own step is averaged when it calls the optimizer. A custom step may clip or read its gradients before
+    that, so they are averaged as soon as they are computed."""
+
+    def __init__(self, model: Any, share: Share) -> None:
+        self.model, self.share = model, share
+        self.averager: Averager | None = None
+        self.is_finite = True
+        """Whether all gradients of the running step were."""
+        self.exchanges = 0
+        """How many were run, or traced."""
+        self._averaged: set[int] = set()
+        self._is_in_step = False
+
+    @contextlib.contextmanager
+    def in_step(self, *, average_at_once: bool) -> Iterator[None]:
+        self._averaged, self._is_in_step = set(), True
+        try:
+            weights = self.model.trainable_weights
+            with intercepted(weights, self._average_at_once) if average_at_once else contextlib.nullcontext():
+                yield
+        finally:
+            self._is_in_step = False
+
+    def apply(self, apply: Callable[..., None], gradients: Sequence[Any], variables: Any = None) -> None:
+        """Takes the place of the optimizer's."""
+        if not self._is_in_step:
+            raise _core.Error("the optimizer of a distributed model works only inside fit()'s train_step()")
+        optimizer = self.model.optimizer
+        variables = optimizer._trainable_variables if variables is None else variables
+        pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if g is not None]
+        own, used = [gradient for gradient, _ in pairs], [variable for _, variable in pairs]
+        if not {id(variable) for variable in used} <= {id(weight) for weight in self.model.trainable_weights}:
+            raise _core.Error("the optimizer was given a variable that is not among model.trainable_weights")
+        is_averaged = all(id(variable) in self._averaged for variable in used)
+        exchange = self._agree if is_averaged else self._averaging(used)
+        self.exchanges += 1
+
+        def decide(*arrays: Any) -> list[Any]:
+            results = exchange(*arrays)
+            # A loss scaler skips by itself, and must see the overflow.
+            return [self.is_finite or isinstance(optimizer, keras.optimizers.LossScaleOptimizer), *results]
+
+        applied, *means = call_numpy(decide, own, [np.bool_(), *used])
+        keras.ops.cond(applied, lambda: apply(means, used), lambda: None)
+
+    def _average_at_once(self, _: Any, gradients: list[Any], weights: list[Any]) -> list[Any]:
+        self._averaged.update(map(id, weights))
+        self.exchanges += 1
+        if not ON_TENSORFLOW:
+            if any(gradient.requires_grad for gradient in gradients):
+                raise _core.Error(_SECOND_ORDER)
+            return call_numpy(self._averaging(weights), gradients, weights)
+
+        import tensorflow as tf
+
+        def refuse(*_: Any) -> None:
+            raise _core.Error(_SECOND_ORDER)
+
+        average = tf.custom_gradient(lambda *dense: (call_numpy(self._averaging(weights), dense, weights), refuse))
+        return list(tf.nest.flatten(average(*map(tf.convert_to_tensor, gradients))))
+
+    def _averaging(self, weights: Sequence[Any]) -> Callable[..., list[Any]]:
+        places = {id(weight): index for index, weight in enumerate(self.model.trainable_weights)}
+        present = [places[id(weight)] for weight in weights]
+
+        def average(*arrays: Any) -> list[Any]:
+            assert self.averager
+            rows = self.share.rows
+            own = dict(zip(present, arrays if rows else map(np.zeros_like, arrays), strict=True))
+            result, means = self.averager.average([own.get(index) for index in places.values()], rows)
+            if any(mean is not None and index not in own for index, mean in enumerate(means)):
+                raise _core.Error("another worker has a gradient where this one has None; use the same layers on all")
+            self.model.stop_training = self.model.stop_training or result.stop
+            self.is_finite = self.is_finite and result.applied
+            return [own[index] if means[index] is None else means[index] for index in present]
+
+        return average
+
+    def _agree(self, *arrays: Any) -> list[Any]:
+        """A step that adds noise to the mean adds other noise on each worker, and one process would add it once."""
+        group, first = self.share.group, self.share.first_with_rows
+        prints = group.all_gather(_streams.fingerprint(arrays))
+        if len(set(prints)) == 1:
+            return list(arrays)
+        if len(set(prints[self.share.rows_of_all > 0])) > 1:
+            self.share.say_once(
+                "train_step() changes the gradients in another way on each worker, so all apply the first worker's; "
+                "that is right for noise, but not for a change that depends on the batch's rows"
+            )
+        return [group.broadcast(np.array(array), first) for array in arrays]
