@@ -1,6 +1,8 @@
 """A script that knows nothing of Covey but its name."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch.distributed as dist
@@ -42,6 +44,17 @@ def test_ddp_matches_one_process(zero, members):
     if zero:
         optimizer.consolidate_state_dict()
         assert members[0] != RANK or len(optimizer.state_dict()["state"]) == 6
+
+
+def test_a_work_lives_until_it_is_waited_for_as_older_ddp_needs():
+    work = weakref.ref(dist.group.WORLD.allreduce([torch.ones(1)]))
+    for _ in range(40):
+        dist.barrier()
+    gc.collect()
+    assert work().wait()
+    dist.barrier()
+    gc.collect()
+    assert work() is None
 
 
 def test_reductions():

@@ -1,6 +1,6 @@
 """PyTorch: `distribute` the model and its optimizer, and take batches from a `Loader`."""
 
-from covey.torch import backend
+from covey.torch import _requirement, backend  # noqa: F401
 from covey.torch._checkpoint import load, resume, save, save_on_sigterm
 from covey.torch._evaluator import evaluate
 from covey.torch._loader import Loader

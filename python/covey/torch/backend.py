@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import collections
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -49,8 +50,13 @@ class Work(dist.Work):
         super().__init__()
         self._owner, self._results, self._parts = owner, results, list(parts)
         self._lock = threading.Lock()
+        self.is_awaited = False
 
     def wait(self, timeout: Any = None) -> bool:
+        self.is_awaited = True
+        return self._finish()
+
+    def _finish(self) -> bool:
         with self._lock:
             for calls, finish in self._parts:
                 for call in calls:
@@ -61,13 +67,14 @@ class Work(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        return all(call.done() for calls, _ in self._parts for call in calls) and self.wait()
+        return all(call.done() for calls, _ in self._parts for call in calls) and self._finish()
 
     def result(self) -> list[Tensor]:
         return self._results
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
         over: torch.futures.Future[None] = torch.futures.Future()
+        self.is_awaited = True  # The future holds this Work.
 
         def complete() -> None:
             try:
@@ -103,18 +110,23 @@ def _copied(target: Tensor, source: Tensor) -> Started:
 
 class ProcessGroup(dist.ProcessGroup):
     _INTERNAL_TAG = -1
+    _MOST_UNAWAITED = 16  # DDP leaves a few at a time. More were dropped by their callers, and would hold tensors.
 
     def __init__(self, group: Group, store: dist.Store, *, owns_job: bool) -> None:
         super().__init__(group.rank, group.size)  # type: ignore[call-arg, arg-type]
         self.group, self._store, self._owns_job = group, store, owns_job
         self.waiter = ThreadPoolExecutor(1, "covey")
         self._unfinished: list[Work] = []
+        self._unawaited: collections.deque[Work] = collections.deque()
         self._name = self._description = ""
 
     def _work(self, results: list[Tensor], *parts: Started) -> Work:
         # Callers may drop a Work and rely on a later call, so it is kept until it is over.
         work = Work(self, results, parts)
         self._unfinished = [*(earlier for earlier in self._unfinished if not earlier.is_completed()), work]
+        # The C++ of PyTorch 2.6 and older holds no reference to a Work in Python, and may wait long after it is over.
+        waiting = [earlier for earlier in self._unawaited if not earlier.is_awaited]
+        self._unawaited = collections.deque([*waiting, work], self._MOST_UNAWAITED)
         return work
 
     def _reduction(self, tensor: Tensor, op: Any) -> Started:
