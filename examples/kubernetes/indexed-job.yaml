@@ -1,4 +1,5 @@
 # Four workers as an Indexed Job. First: kubectl create secret generic covey --from-literal=key=$(openssl rand -hex 16)
+# Then: kubectl apply -f claim.yaml -f indexed-job.yaml
 apiVersion: v1
 kind: Service
 metadata:
@@ -17,14 +18,22 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
+  backoffLimit: 44  # A fault restarts all four containers, and each restart counts. This survives ten faults.
   template:
     spec:
       subdomain: workers
       restartPolicy: OnFailure
+      terminationGracePeriodSeconds: 120  # For save_on_sigterm() to finish its step and save.
+      volumes:
+        - name: work
+          persistentVolumeClaim: { claimName: train }
       containers:
         - name: worker
           image: your-image-with-covey
-          command: [python, train.py]
+          command: [python, /app/train.py]
+          workingDir: /work
+          volumeMounts:
+            - { name: work, mountPath: /work }
           env:
             - name: RANK
               valueFrom:

@@ -1,0 +1,9 @@
+# The working folder of both examples. train.py saves its checkpoints there, and resumes from them after a fault.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: train
+spec:
+  accessModes: [ReadWriteMany]  # Every pod mounts it, so its storage class must be a shared one, such as NFS.
+  resources:
+    requests: { storage: 20Gi }
