@@ -18,14 +18,20 @@ enum Code : std::uint8_t {
   kByteArray = 12,
   kBoolArray = 19,
   kStringArray = 20,
+  kUuidArray = 21,
+  kDateArray = 22,
   kObjectArray = 23,
   kCollection = 24,
   kMap = 25,
   kWrapped = 27,
   kEnum = 28,
+  kEnumArray = 29,
   kDecimal = 30,
+  kDecimalArray = 31,
   kTimestamp = 33,
+  kTimestampArray = 34,
   kTime = 36,
+  kTimeArray = 37,
   kBinaryEnum = 38,
   kNull = 101,
   kObject = 103
@@ -64,8 +70,14 @@ class Parser {
       case kEnum:
       case kBinaryEnum: skip_class(reader); return number(reader, name, DType::int32);
       case kDecimal: return decimal(reader, name);
+      case kEnumArray:
       case kObjectArray: skip_class(reader); [[fallthrough]];
-      case kStringArray:
+      case kStringArray:  // Each item of these arrays has a code of its own, since it may be null.
+      case kUuidArray:
+      case kDateArray:
+      case kDecimalArray:
+      case kTimestampArray:
+      case kTimeArray:
       case kCollection:
       case kMap: return items(reader, name, code, depth);
       case kWrapped: {

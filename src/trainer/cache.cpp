@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "base/digest.h"
+#include "base/log.h"
 #include "store/cache.h"
 #include "trainer/commands.h"
 #include "trainer/csv.h"
@@ -22,6 +23,8 @@ std::vector<double> numbers_in(const Field& field, const std::string& place) {
     const auto number = parse_decimal(field.bytes);
     if (!number)
       fail(place, ": '", field.bytes, "' in ", field.name, " is not a number; data.ignore leaves a field out");
+    if (field.bytes.find(',') != std::string::npos && may_have_thousands(field.bytes))
+      fail(place, ": the text '", field.bytes, "' in ", field.name, " is ambiguous; store it as a number");
     return {*number};
   }
   const Array array{.dtype = *field.dtype, .bytes = field.bytes};
@@ -76,7 +79,7 @@ void add_sample(const Fields& row, const Columns& columns, Task task, Samples& s
   }
   for (const std::string& name : columns.targets) {
     const Field& field = field_named(row, name, place);
-    if (task == Task::classification && !field.dtype && !parse_decimal(field.bytes)) {
+    if (task == Task::classification && !field.dtype) {
       samples.labels.push_back(field.bytes);
       continue;
     }
@@ -91,15 +94,35 @@ Field number_field(const std::string& name, DType dtype, T value) {
   return {name, dtype, false, Writer().put(value).bytes()};
 }
 
+// For each column, its first cell that would lose by being stored as a number, if any.
+std::vector<std::string> find_codes(Csv table) {
+  std::vector<std::string> codes(table.columns().size());
+  while (table.next()) {
+    for (std::size_t column = 0; column < codes.size(); ++column) {
+      if (!table.columns()[column].empty() && codes[column].empty() && is_code(table.text(column)))
+        codes[column] = table.text(column);
+    }
+  }
+  return codes;
+}
+
 std::vector<Fields> rows_of_table(const std::string& content, const std::string& file) {
+  Csv table(content, file, std::nullopt, {});
+  const std::vector<std::string> codes = find_codes(table);
+  for (std::size_t column = 0; column + 1 < codes.size(); ++column) {
+    if (codes[column].empty()) continue;
+    log("column '", table.columns()[column], "' is stored as numbers, so '", codes[column],
+        "' loses its spelling; labels keep theirs in the last column");
+  }
   std::vector<Fields> rows;
-  for (Csv table(content, file, std::nullopt, {}); table.next();) {
+  while (table.next()) {
     Fields& row = rows.emplace_back();
-    for (std::size_t column = 0; column < table.columns().size(); ++column) {
+    for (std::size_t column = 0; column < codes.size(); ++column) {
       const std::string& name = table.columns()[column];
       if (name.empty()) continue;  // The row numbers that pandas and R write.
-      row.push_back(parse_decimal(table.text(column)) ? number_field(name, DType::float64, table.number(column))
-                                                      : Field{.name = name, .bytes = table.text(column)});
+      const bool is_text = !parse_decimal(table.text(column)) || (column + 1 == codes.size() && !codes.back().empty());
+      row.push_back(is_text ? Field{.name = name, .bytes = table.text(column)}
+                            : number_field(name, DType::float64, table.number(column)));
     }
   }
   return rows;
@@ -123,7 +146,7 @@ Fields row_of_arrays(const Samples& samples, std::int64_t index) {
     return {x, shape, {"y", DType::float32, true, std::string(as_text(std::as_bytes(values)))}};
   }
   const std::string& label = samples.labels[index];
-  const auto number = parse_number<std::int64_t>(label);
+  const auto number = number_in_label(is_whole_float(label) ? label_for(parse_decimal(label).value_or(0)) : label);
   return {x, shape, number ? number_field("y", DType::int64, *number) : Field{.name = "y", .bytes = label}};
 }
 

@@ -52,6 +52,10 @@ bool counts_from_zero(const Rows& row) {
          std::ranges::all_of(row.cells, [&](auto& cell) { return cell == std::to_string(next++); });
 }
 
+bool is_digits(std::string_view text) {
+  return !text.empty() && text.find_first_not_of("0123456789") == std::string_view::npos;
+}
+
 std::string_view checked_text(std::string_view text, const std::string& file) {
   if (text.find('\0') != std::string_view::npos)
     fail(file, " is not IDX, NPY or UTF-8 text; save a table as CSV in UTF-8");
@@ -64,6 +68,21 @@ std::string_view checked_text(std::string_view text, const std::string& file) {
 std::optional<double> parse_decimal(std::string text) {
   std::ranges::replace(text, ',', '.');
   return parse_number<double>(text);
+}
+
+bool may_have_thousands(std::string_view number) {
+  if (number.starts_with('-') || number.starts_with('+')) number.remove_prefix(1);
+  const auto mark = number.find_first_of(".,");
+  return mark <= 3 && number.size() == mark + 4 && !number.starts_with('0') && is_digits(number.substr(0, mark)) &&
+         is_digits(number.substr(mark + 1));
+}
+
+bool is_code(std::string_view text) {
+  constexpr std::size_t kExactDigits = 15;
+  if (text.starts_with('+')) return is_digits(text.substr(1));
+  if (const auto letter = text.find_first_of("eE"); letter != std::string_view::npos)
+    return is_digits(text.substr(0, letter)) && is_digits(text.substr(letter + 1));
+  return is_digits(text) && (text.size() > kExactDigits || (text.size() > 1 && text.starts_with('0')));
 }
 
 std::string Rows::next_cell() {
@@ -150,7 +169,10 @@ std::optional<std::size_t> Csv::find(const std::string& name) const {
 }
 
 bool Csv::next() {
-  if (!rows_.next()) return false;
+  if (!rows_.next()) {
+    if (!is_mark_certain_ && !doubt_.empty()) fail(doubt_);
+    return false;
+  }
   if (rows_.unclosed_quote) fail(file_, ":", line(), ": a quotation mark is never closed");
   if (rows_.cells.size() > columns_.size()) {
     fail(file_, ":", line(), ": this row has ", rows_.cells.size(), " cells, but the table has ",
@@ -173,18 +195,31 @@ double Csv::number(std::size_t column) {
                        cell.find_first_of("0123456789") < cell.size() ? "write it without units or thousands separators"
                                                                       : "data.ignore leaves a column out"));
   }
-  if (const auto mark = cell.find_first_of(".,"); mark != std::string::npos) {
-    if (decimal_mark_ != 0 && decimal_mark_ != cell[mark]) {
-      refuse(column,
-             cat("'", cell, "' is ambiguous: other numbers here have '", decimal_mark_, "' as their decimal mark"));
-    }
-    decimal_mark_ = cell[mark];
-  }
+  if (const auto mark = cell.find_first_of(".,"); mark != std::string::npos) note_mark(column, cell[mark]);
   return value;
 }
 
-void Csv::refuse(std::size_t column, const std::string& problem) const {
-  fail(file_, ":", line(), ": column '", columns_[column], "': ", problem);
+void Csv::note_mark(std::size_t column, char mark) {
+  const std::string& cell = text(column);
+  if (decimal_mark_ != 0 && decimal_mark_ != mark) {
+    refuse(column, cat("'", cell, "' is ambiguous: other numbers here have '", decimal_mark_,
+                       "' as their decimal mark; write all without thousands separators"));
+  }
+  decimal_mark_ = mark;
+  // Spreadsheets write semicolons where the decimal mark is a comma. The other mark needs a number that proves it.
+  const char usual = rows_.separator() == ';' ? ',' : '.';
+  is_mark_certain_ = is_mark_certain_ || mark == usual || !may_have_thousands(cell);
+  if (is_mark_certain_ || !doubt_.empty()) return;
+  std::string whole = cell;
+  std::erase(whole, mark);
+  doubt_ = cat(place(column), ": '", cell, "' is ambiguous; if it is ", whole,
+               ", save the table without thousands separators, and if it is a fraction, write ", cell, "0");
 }
+
+std::string Csv::place(std::size_t column) const {
+  return cat(file_, ":", line(), ": column '", columns_[column], "'");
+}
+
+void Csv::refuse(std::size_t column, const std::string& problem) const { fail(place(column), ": ", problem); }
 
 }  // namespace covey::trainer

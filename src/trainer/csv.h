@@ -13,6 +13,7 @@ class Rows {
   Rows(std::string_view text, char separator) : rest_(text), separator_(separator) {}
 
   bool next();
+  [[nodiscard]] char separator() const { return separator_; }
 
   std::vector<std::string> cells;
   int line = 0;  ///< Where the row begins, from 1.
@@ -38,6 +39,7 @@ class Csv {
   /// By name in any letter case, or else by number from 1.
   [[nodiscard]] std::optional<std::size_t> find(const std::string& name) const;
 
+  /// After the last row, it refuses a table whose numbers could all have either a decimal mark or thousands.
   bool next();
   [[nodiscard]] int line() const { return rows_.line; }
   /// These refuse an empty cell.
@@ -46,6 +48,8 @@ class Csv {
 
  private:
   void find_header(std::optional<bool> header, std::span<const std::string> expected);
+  void note_mark(std::size_t column, char mark);
+  [[nodiscard]] std::string place(std::size_t column) const;
   [[noreturn]] void refuse(std::size_t column, const std::string& problem) const;
 
   std::string file_;
@@ -53,9 +57,15 @@ class Csv {
   std::vector<std::string> columns_;
   bool has_header_ = false;
   char decimal_mark_ = 0;
+  bool is_mark_certain_ = false;
+  std::string doubt_;  ///< The error for the first number whose mark may separate thousands.
 };
 
 /// With a point or a comma.
 std::optional<double> parse_decimal(std::string text);
+/// Such as 12,500 or 1.250, whose mark may be a decimal one or separate thousands.
+bool may_have_thousands(std::string_view number);
+/// Text that reads as a number and would lose by it, such as 007, +44, 12E3 or an id of 16 digits.
+bool is_code(std::string_view text);
 
 }  // namespace covey::trainer

@@ -4,6 +4,7 @@
 #include <map>
 #include <numeric>
 #include <set>
+#include <tuple>
 
 #include "base/bytes.h"
 #include "base/digest.h"
@@ -46,45 +47,78 @@ Scaling measure(const Group& holders, std::span<const std::int64_t> indices, std
   return scaling;
 }
 
-// Labels that are output numbers stay so. Any others take the outputs in sorted order, whatever their letter case.
-std::vector<std::string> find_classes(const Group& holders, const Dataset& data, const Layer& last,
-                                      std::int64_t outputs) {
-  std::map<std::pair<double, std::string>, std::string> found;
-  bool are_outputs = true;
+// The same for Oak and OAK, and for 1, 1.0 and 01.
+std::string without_spelling(const std::string& label) {
+  const auto number = parse_decimal(label);
+  return number ? label_for(*number) : lower(label);
+}
+
+// Those of all holders, in the order of their values and then of their letters.
+std::vector<std::string> sorted_labels(const Group& holders, const Dataset& data) {
   Writer own;
   for (const Split* split : {&data.train, &data.test}) {
     for (const std::string& label : std::set(split->samples->labels.begin(), split->samples->labels.end()))
       own.put_text(label);
   }
+  std::set<std::tuple<double, std::string, std::string>> found;
   for (int rank = 0; rank < holders.size(); ++rank) {
     const std::string labels = on_rank(holders, rank, [&] { return own.bytes(); });
     for (Reader reader(labels); !reader.rest().empty();) {
       const std::string label = reader.get_text();
-      const auto number = parse_number<std::int64_t>(label).value_or(-1);
-      are_outputs = are_outputs && number >= 0 && number < outputs;
       const double value = parse_decimal(label).value_or(0);
-      found.emplace(std::pair(std::isnan(value) ? 0 : value, lower(label)), label);
+      found.emplace(std::isnan(value) ? 0 : value, without_spelling(label), label);
     }
   }
-  std::vector<std::string> classes;
-  for (std::int64_t output = 0; are_outputs && output < outputs; ++output) classes.push_back(std::to_string(output));
-  for (auto entry = found.begin(); !are_outputs && entry != found.end(); ++entry) classes.push_back(entry->second);
-  if (std::ssize(classes) != outputs || outputs == 1) {
-    constexpr std::size_t kListed = 12;
-    fail(last.place, ": it has ", counted(outputs, "output"), ", but classification needs one for each of the ",
-         found.size(), " classes in the data: ", join(std::span(classes).first(std::min(kListed, classes.size()))),
-         classes.size() > kListed ? ", ...; for numbers, set model.task = \"regression\"" : "");
+  std::vector<std::string> labels;
+  labels.reserve(found.size());
+  for (const auto& entry : found) labels.push_back(std::get<2>(entry));
+  return labels;
+}
+
+struct Classes {
+  std::vector<std::string> names;
+  std::map<std::string, float> numbers;  ///< By label.
+};
+
+// Labels that are output numbers stay so, and any others take the outputs in sorted order. Spellings of one label are
+// one class, unless the outputs suffice to tell them all apart, as for the letters a and A.
+Classes assign_classes(const std::vector<std::string>& labels, std::int64_t outputs) {
+  const auto as_output = [](const std::string& label) {
+    return parse_number<std::int64_t>(without_spelling(label)).value_or(-1);
+  };
+  const bool are_outputs =
+      std::ranges::all_of(labels, [&](auto& label) { return as_output(label) >= 0 && as_output(label) < outputs; });
+  const bool are_floats =
+      std::ranges::all_of(labels, [](auto& label) { return is_whole_float(label) || number_in_label(label); });
+  const bool are_distinct = std::ssize(labels) == outputs && !are_floats;
+  Classes classes;
+  if (are_outputs && !are_distinct) {
+    for (std::int64_t output = 0; output < outputs; ++output) classes.names.push_back(std::to_string(output));
+    for (const std::string& label : labels) {
+      classes.numbers[label] = static_cast<float>(as_output(label));
+      if (is_code(label)) classes.names[as_output(label)] = label;
+    }
+    return classes;
+  }
+  for (const std::string& label : labels) {
+    if (are_distinct || classes.names.empty() || without_spelling(classes.names.back()) != without_spelling(label))
+      classes.names.push_back(are_floats ? without_spelling(label) : label);
+    classes.numbers[label] = static_cast<float>(classes.names.size() - 1);
   }
   return classes;
 }
 
 void encode_classes(const Group& holders, Dataset& data, const Layer& last, std::int64_t outputs) {
-  data.encoding.classes = find_classes(holders, data, last, outputs);
-  std::map<std::string, float> numbers;
-  for (const std::string& name : data.encoding.classes)
-    numbers.emplace(lower(name), static_cast<float>(numbers.size()));
+  const auto [names, numbers] = assign_classes(sorted_labels(holders, data), outputs);
+  if (std::ssize(names) != outputs || outputs == 1) {
+    constexpr std::size_t kListed = 12;
+    fail(last.place, ": it has ", counted(outputs, "output"), ", but classification needs one for each of the ",
+         names.size(), " classes in the data: ", join(std::span(names).first(std::min(kListed, names.size()))),
+         names.size() > kListed ? ", ...; for numbers, set model.task = \"regression\"" : "");
+  }
+  data.encoding.classes = names;
   for (Split* split : {&data.train, &data.test}) {
-    for (const std::string& label : split->samples->labels) split->targets.push_back(numbers.at(lower(label)));
+    for (const std::string& label : split->samples->labels) split->targets.push_back(numbers.at(label));
   }
 }
 
@@ -148,6 +182,12 @@ void Scaling::undo(std::span<float> sample) const {
   const std::size_t run = sample.size() / mean.size();
   for (std::size_t element = 0; element < sample.size(); ++element)
     sample[element] = sample[element] * scale[element / run] + mean[element / run];
+}
+
+Encoding Encoding::without_spellings() const {
+  Encoding plain = *this;
+  for (std::string& name : plain.classes) name = without_spelling(name);
+  return plain;
 }
 
 void Encoding::check(const Samples& samples, const ModelPlan& model) const {

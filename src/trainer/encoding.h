@@ -24,6 +24,8 @@ struct Encoding {
   Scaling targets;
   std::vector<std::string> classes;
 
+  /// With the classes under names that do not depend on how their labels were written, for comparing two runs.
+  [[nodiscard]] Encoding without_spellings() const;
   /// Refuses samples that the layers cannot take.
   void check(const Samples& samples, const ModelPlan& model) const;
   void gather_inputs(const Samples& samples, std::span<const std::int64_t> indices, float* to) const;

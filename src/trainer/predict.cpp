@@ -5,6 +5,7 @@
 #include "record/history.h"
 #include "state/checkpoint_folder.h"
 #include "trainer/commands.h"
+#include "trainer/csv.h"
 #include "trainer/evaluation.h"
 #include "trainer/record.h"
 
@@ -19,7 +20,7 @@ double short_form(double value) { return parse_number<double>(cat(value)).value_
 Answer classify(const Encoding& encoding, std::span<const float> scores) {
   const auto best = std::ranges::max_element(scores);
   const std::string& label = encoding.classes.at(best - scores.begin());
-  const auto number = parse_number<std::int64_t>(label);
+  const auto number = number_in_label(label);
   return {{"class", number ? Answer(*number) : Answer(label)},
           {"probability", short_form(std::exp(*best - log_sum_exp(scores)))}};
 }
@@ -36,10 +37,17 @@ Answer regress(const Encoding& encoding, std::span<float> values) {
   return answer;
 }
 
+// A spreadsheet runs a cell that starts like a formula, and turns 007 into 7, whether or not the cell is quoted.
+bool needs_apostrophe(const std::string& text) {
+  return is_code(text) || (text.size() > 1 && text.find_first_of("=+-@\t\r") == 0 && !parse_number<double>(text));
+}
+
 std::string csv_cell(const Answer& value) {
   if (!value.is_string()) return value.dump();
-  const auto text = value.get<std::string>();
-  return text.find_first_of(",\"\r\n") == std::string::npos ? text : cat('"', join(split(text, '"'), "\"\""), '"');
+  auto text = value.get<std::string>();
+  if (needs_apostrophe(text)) text.insert(0, "'");
+  // Some spreadsheets split at semicolons or tabs, and a formula could follow one.
+  return text.find_first_of(",;\t\"\r\n") == std::string::npos ? text : cat('"', join(split(text, '"'), "\"\""), '"');
 }
 
 void print_csv(const Answer& answer, bool with_header) {

@@ -79,8 +79,7 @@ void read_targets(Csv& table, std::span<const std::size_t> places, Task task, Sa
     if (task == Task::regression) {
       samples.values.push_back(static_cast<float>(table.number(column)));
     } else {
-      const auto number = parse_decimal(table.text(column));
-      samples.labels.push_back(number ? label_for(*number) : table.text(column));
+      samples.labels.push_back(table.text(column));
     }
   }
 }
@@ -134,6 +133,17 @@ void read_label_file(const std::filesystem::path& path, const DataPlan& plan, Ta
 }  // namespace
 
 std::string label_for(double number) { return cat(std::setprecision(15), number + 0.0); }
+
+std::optional<std::int64_t> number_in_label(const std::string& label) {
+  const auto number = parse_number<std::int64_t>(label);
+  return number && std::to_string(*number) == label && !is_code(label) ? number : std::nullopt;
+}
+
+bool is_whole_float(const std::string& label) {
+  const auto number = parse_decimal(label);
+  return number && *number == std::floor(*number) &&
+         (label.ends_with(".0") || label.ends_with(",0") || label.find("e+") != std::string::npos);
+}
 
 std::string Samples::place(std::int64_t sample) const {
   return lines.empty() ? cat(file, ": sample ", sample) : cat(file, ":", lines[sample]);

@@ -18,7 +18,7 @@ struct Columns {
 struct Samples {
   std::string file;
   Array inputs;
-  std::vector<std::string> labels;  ///< For classification.
+  std::vector<std::string> labels;  ///< For classification, as they are written.
   std::vector<float> values;        ///< For regression.
   bool is_partitioned = false;      ///< Other workers have other samples of the same data set.
   std::vector<std::uint32_t> keys;  ///< Their checksums, if a job's tasks do not all see the same samples.
@@ -28,8 +28,12 @@ struct Samples {
   [[nodiscard]] std::string place(std::int64_t sample) const;
 };
 
-/// So that 1, 1.0 and 01 are one class.
+/// The label of a number from an array.
 std::string label_for(double number);
+/// Of a label that is a whole number and nothing more: 7, but not 007 or +7.
+std::optional<std::int64_t> number_in_label(const std::string& label);
+/// How pandas and NumPy write whole numbers that they hold as floats: 2.0 and 2.000000000000000000e+00.
+bool is_whole_float(const std::string& label);
 
 /// Fills `columns` in if it is empty, and otherwise follows it.
 Samples read_labelled(const DataFiles& files, const DataPlan& plan, Task task, Columns& columns);

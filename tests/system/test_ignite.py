@@ -1,9 +1,11 @@
 """What only Ignite has: its data sets, its logins and TLS, and the loss of its nodes. pyignite is the other side."""
 
+import datetime
 import decimal
 import json
 import os
 import re
+import uuid
 from collections import OrderedDict
 
 import covey.ignite
@@ -117,6 +119,35 @@ def test_what_pyignite_writes_is_read(ignite, name, compact_footer):
     assert (pixels.tolist(), pixels.dtype, rest) == ([0.5] * 100, np.float32, [-3, -12.25, "größe"])
     with pytest.raises(covey.Error, match="no cache 'absent'"):
         covey.ignite.Dataset(f"{ignite.url}/absent")
+
+
+def test_arrays_of_dates_decimals_times_uuids_and_enums(ignite, peer, name):
+    day, halves = datetime.datetime.fromtimestamp(86400), "0123456789abcdef" * 2
+    schema = OrderedDict(
+        dates=datatypes.DateArrayObject,
+        prices=datatypes.DecimalArrayObject,
+        stamps=datatypes.TimestampArrayObject,
+        times=datatypes.TimeArrayObject,
+        ids=datatypes.UUIDArrayObject,
+        kinds=datatypes.EnumArrayObject,
+        label=datatypes.IntObject,
+    )
+    prices = [decimal.Decimal("1.5"), None, decimal.Decimal("-2.25")]
+    values = [[day], prices, [(day, 0)], [datetime.timedelta(seconds=3)], [uuid.UUID(halves)], (5, [(5, 2)]), 7]
+    peer.create_cache(name).put(1, pyignite.GenericObjectMeta(f"Arrays{name}", (), {}, schema=schema)(*values))
+    assert covey.ignite.Dataset(f"{ignite.url}/{name}", fields=["label"])[0] == (7,)
+    row = covey.ignite.Dataset(f"{ignite.url}/{name}").row(0)
+    assert len(row.pop("ids.1")) == len(halves)
+    wanted = {"dates.1": 86400_000, "prices.1": 1.5, "prices.3": -2.25, "stamps.1": 86400_000, "times.1": 3000}
+    assert row == wanted | {"kinds.1": 2, "label": 7}
+
+
+def test_loaded_labels_keep_their_spelling(ignite, peer, name, tmp_path):
+    (tmp_path / "codes.csv").write_text("hour,agent\n07,007\n12,+44\n13,12\n")
+    done = run("covey", "load", tmp_path / "codes.csv", "--cache", name, "--cluster", ignite.url)
+    assert "column 'hour' is stored as numbers, so '07' loses its spelling" in done.stderr
+    rows = [dict(peer.get_cache(name).get(key)[1]) for key in range(3)]
+    assert rows == [{"hour": 7, "agent": "007"}, {"hour": 12, "agent": "+44"}, {"hour": 13, "agent": "12"}]
 
 
 def test_write_access_to_ignite_runs_nothing_and_read_access_shows_nothing(ignite, peer, name, start, tmp_path):

@@ -1,13 +1,15 @@
 """Job and data files as people save them, and with the mistakes that people make."""
 
+import csv
 import gzip
 import io
 import json
+import shutil
 import struct
 
 import numpy as np
 import pytest
-from jobs import run
+from jobs import ROOT, run
 
 JOB = """version = 1
 [data]
@@ -35,7 +37,7 @@ def attempt(folder, job=JOB, data=TABLE, status=0, options=(), **files):
     if status != 0:
         return done.stderr
     line = json.loads((folder / "runs" / "job" / "metrics.jsonl").read_text())
-    return line["train_loss"], line["test_loss"]
+    return line["train_loss"], line.get("test_loss")
 
 
 @pytest.fixture(scope="module")
@@ -161,6 +163,9 @@ BAD_TABLES = {
     "data.csv:22: this row has 5 cells": TABLE + "1,2,3,oak,4\n",
     "data.csv:22: a quotation mark is never closed": TABLE + '1,2,3,"oak\n',
     "'1,234' is ambiguous": TABLE.replace(",", ";") + "1,234;2;3;oak\n",
+    "data.csv:3: column 'price': '12,500' is ambiguous; if it is 12500": 'price,kind\n987,ash\n"12,500",oak\n',
+    "data.csv:2: column 'price': '-1,250' is ambiguous": "price\tkind\n-1,250\tash\n987\toak\n",
+    "data.csv:3: column 'price': '12.500' is ambiguous": "price;kind\n987;ash\n12.500;oak\n",
     "data.csv:1: this row could be a header or a sample": "1,x,3,oak\n" + BODY,
     "save a table as CSV in UTF-8": TABLE.encode("utf-16"),
     "is not UTF-8": TABLE.replace("oak", "chêne").encode("latin-1"),
@@ -173,6 +178,63 @@ BAD_TABLES = {
 @pytest.mark.parametrize("words", BAD_TABLES)
 def test_a_mistake_in_a_table_is_placed(tmp_path, words):
     assert words in attempt(tmp_path, data=BAD_TABLES[words], status=1)
+
+
+@pytest.mark.parametrize(
+    "table",
+    ['a,kind\n"12,500",ash\n"0,25",oak\n', "a;kind\n12,500;ash\n0,250;oak\n", "a;kind\n12.500;ash\n0.250;oak\n"],
+)
+def test_three_decimals_are_no_thousands_where_the_table_shows_its_decimal_mark(tmp_path, table):
+    attempt(tmp_path, JOB.replace("[model]", "standardize = true\nholdout = 0\n[model]"), table)
+    assert saved_encoding(tmp_path)["inputs"]["mean"] == [(12.5 + 0.25) / 2]
+
+
+def saved_encoding(folder):
+    extra = json.loads((folder / "runs" / "job" / "latest" / "manifest.json").read_text())["extra"]
+    return (json.loads(extra) if isinstance(extra, str) else extra)["encoding"]
+
+
+def predictions_for(folder, labels, outputs):
+    """Trains on rows that each give their label away. Returns the cells of the CSV, and the classes in the JSON."""
+    table = io.StringIO()
+    rows = [[*row, label] for row, label in zip(np.eye(len(labels), dtype=int), labels, strict=True)]
+    csv.writer(table).writerows([[*(f"x{index}" for index in range(len(labels))), "kind"], *rows])
+    job = f"""data = {{ train = "data.csv", holdout = 0 }}
+        model.layers = [{{ type = "linear", units = {outputs}, bias = false }}]
+        optimizer.lr = 5"""
+    attempt(folder, job, table.getvalue())
+    predict = ["covey", "predict", folder / "runs" / "job", folder / "data.csv"]
+    cells = [row["class"] for row in csv.DictReader(run(*predict).stdout.splitlines())]
+    return cells, [json.loads(line)["class"] for line in run(*predict, "--json").stdout.splitlines()]
+
+
+def test_labels_stay_as_they_were_written_and_stay_text_in_a_spreadsheet(tmp_path):
+    risky = ["007", "+44", "=1+2", "@A1", "-x", "12E3", "12345678901234567", "12345678901234568"]
+    plain = ["7", "-1", "1.1", "1.10", "12,500", "a", "A", "x;=1", "-"]
+    cells, classes = predictions_for(tmp_path, risky + plain, len(risky + plain))
+    assert cells == [f"'{label}" for label in risky] + plain
+    assert classes == [*risky, 7, -1, *plain[2:]]
+
+
+@pytest.mark.parametrize(
+    ("labels", "outputs", "classes"),
+    [
+        (["-1.0", "1.000000e+00"], 2, [-1, 1]),
+        (["01", "03"], 4, ["01", "03"]),
+        (["007", "7", "9"], 2, ["007", "007", 9]),
+    ],
+    ids=["floats", "padded output numbers", "two spellings"],
+)
+def test_spellings_of_a_number_are_one_class_where_the_outputs_say_so(tmp_path, labels, outputs, classes):
+    assert predictions_for(tmp_path, labels, outputs)[1] == classes
+
+
+def test_a_stored_run_that_holds_its_labels_as_numbers_predicts_and_resumes(tmp_path):
+    shutil.copytree(ROOT / "tests" / "fixtures" / "run-v1-codes", tmp_path, dirs_exist_ok=True)
+    answers = run("covey", "predict", "run", "data.csv", "--json", cwd=tmp_path).stdout.splitlines()
+    assert [json.loads(answer)["class"] for answer in answers] == [7, 44]
+    run("covey", "train", "job.toml", "--out", "run", "--set", "train.epochs=2", cwd=tmp_path)
+    assert [json.loads(line)["epoch"] for line in (tmp_path / "run" / "metrics.jsonl").open()] == [1, 2]
 
 
 BAD_ARRAYS = {
