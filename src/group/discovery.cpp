@@ -20,11 +20,9 @@ struct Launcher {
 
 constexpr Launcher kCovey{"COVEY_RANK", "COVEY_SIZE", "COVEY_LOCAL_SIZE"};
 constexpr Launcher kRankFamily{"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"};
-// Innermost first: processes that mpirun starts inside a Slurm job inherit misleading SLURM_ values.
-constexpr std::array kOuterLaunchers = {
-    Launcher{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"},
-    Launcher{"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"},
-    Launcher{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"}};
+constexpr Launcher kOpenMpi{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"};
+constexpr Launcher kPmi{"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"};
+constexpr Launcher kSlurm{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"};
 
 template <class T>
 T in_range(std::string_view source, std::string_view text, T low, T high) {
@@ -72,9 +70,18 @@ void meet_at_first_slurm_host(const Environment& environment, GroupOptions& opti
   if (const auto port = environment("MASTER_PORT")) options.port = in_range("MASTER_PORT", *port, 1, kMaxPort);
 }
 
+// `srun --mpi=pmi2` sets PMI's variables beside its own, and MPI is then needed only to hand out a key. MPICH's mpiexec
+// sets them too, and has its own count of local ranks.
+bool slurm_suffices(const Environment& environment, const GroupOptions& options) {
+  const bool is_same_job = environment(kPmi.rank) == environment(kSlurm.rank) &&
+                           environment(kPmi.size) == environment(kSlurm.size) && !environment(kPmi.local_size);
+  const bool needs_key = options.key.empty() && environment(kSlurm.local_size) != environment(kSlurm.size);
+  return is_same_job && !(needs_key && net::has_mpi());
+}
+
 bool read_launcher(const Environment& environment, const Launcher& launcher, GroupOptions& options) {
   const bool is_outer = &launcher != &kCovey && &launcher != &kRankFamily;
-  const bool is_slurm = &launcher == &kOuterLaunchers.back();
+  const bool is_slurm = &launcher == &kSlurm;
   if (!environment(launcher.size) && (!environment(launcher.rank) || is_slurm)) return false;
   options.size = in_range(launcher.size, required(environment, launcher.size, launcher.rank), 1, kMaxRanks);
   options.rank = in_range(launcher.rank, required(environment, launcher.rank, launcher.size), 0, options.size - 1);
@@ -107,9 +114,10 @@ void find_job(const Environment& environment, GroupOptions& options) {
     const auto json = environment(variable);
     if (json && read_cluster_description(variable, *json, options)) return;
   }
-  for (const Launcher& launcher : kOuterLaunchers) {
-    if (read_launcher(environment, launcher, options)) return;
-  }
+  // Innermost first: processes that mpirun starts inside a Slurm job inherit misleading SLURM_ values.
+  if (read_launcher(environment, kOpenMpi, options)) return;
+  if (!slurm_suffices(environment, options) && read_launcher(environment, kPmi, options)) return;
+  read_launcher(environment, kSlurm, options);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "group/communicator.h"
 #include "group/on_rank.h"
+#include "group/store_rendezvous.h"
 #include "python/bindings.h"
 
 namespace covey::python {
@@ -84,6 +85,24 @@ class Call {
   Work work_;
 };
 
+// `store` is one of torch.distributed's.
+Group join_through_store(GroupOptions options, nb::handle store, const std::string& purpose, std::string own_address) {
+  const auto set = [store](const std::string& key, const std::string& value) {
+    const nb::gil_scoped_acquire gil;
+    store.attr("set")(key, nb::bytes(value.data(), value.size()));
+  };
+  const auto get = [store](const std::string& key) -> std::optional<std::string> {
+    const nb::gil_scoped_acquire gil;
+    if (!nb::cast<bool>(store.attr("check")(std::vector{key}))) return std::nullopt;
+    const nb::bytes value(store.attr("get")(key));
+    return std::string(value.c_str(), value.size());
+  };
+  options.interrupt = check_signals;
+  const nb::gil_scoped_release released;
+  options.rendezvous = make_store_rendezvous(options, {set, get}, purpose, std::move(own_address));
+  return init(options);
+}
+
 }  // namespace
 
 void bind_group(nb::module_& module) {
@@ -138,6 +157,7 @@ void bind_group(nb::module_& module) {
       .def("split", &Group::split, WithoutGil())
       .def("abort", &Group::abort, WithoutGil())
       .def("close", &Group::close, WithoutGil());
+  module.def("join_through_store", &join_through_store);
 }
 
 }  // namespace covey::python

@@ -49,6 +49,9 @@ def test_srun(start, make_hosts, tmp_path):
         start(*hosts.on(index, "slurmd", "-D"), env=variables)
     wait_until(lambda: run(*hosts.on(0, "sinfo", "-ho", "%D %t"), env=variables, status=None).stdout == "2 idle\n")
     assert_trains_on_two(hosts.on(0, "srun", "-N", 2, "-n", 2), tmp_path, variables)
+    with_pmi = hosts.on(0, "srun", "--mpi=pmi2", "-N", 2, "-n", 2, "probe", "sum", 64)
+    assert run(*with_pmi, env=variables).stdout.count("of 2") == 2
+    assert "set COVEY_KEY" in run(*with_pmi, env=variables | {"COVEY_KEY": ""}, status=1).stderr
 
 
 @pytest.mark.slow

@@ -87,6 +87,14 @@ def test_ranks_that_mpirun_starts():
     assert sorted(re.findall(r"rank (\d) of 3", done.stdout)) == ["0", "1", "2"]
 
 
+def test_the_variables_of_srun_with_pmi2(start):
+    """The slow tests have the real srun."""
+    step = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_TASKS_PER_NODE": 2, "PMI_SIZE": 2, "MASTER_PORT": free_port()}
+    tasks = [start(*SUM, env=step | {"SLURM_PROCID": rank, "PMI_RANK": rank}) for rank in range(2)]
+    for rank, task in enumerate(tasks):
+        assert f"rank {rank} of 2" in task.finish()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("excess", [-1, 0, 1])
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
