@@ -2,32 +2,37 @@
 
 import atexit
 import contextlib
+import multiprocessing.util
 import os
-import secrets
 import socket
 import sys
 import threading
-import time
-from typing import Any
+from typing import Any, NoReturn, cast
 
 from covey import _core
 from covey._group import Group
 
 _lock = threading.Lock()
 _world: Group | None = None
+_place = (0, 1)  # The rank and size that were described when it was joined. An elastic job's change afterwards.
+_is_inherited = False
 _last_trained: _core.Engine | None = None
 
 
 def init() -> Group:
     """Joins the job that the environment describes, and returns once all its ranks are connected.
 
-    With no launcher it is a group of one. Calling it again gives the same group.
+    With no launcher it is a group of one. Calling it again gives the same group, unless a process that was alone, or a
+    forked child, has since been made a rank of another job: it then joins that one.
     """
-    global _world
+    global _world, _place, _is_inherited, _last_trained
     with _lock:
-        if _world is None:
-            _world = Group(_join())
-            atexit.register(lambda core: _core.leave_at_exit(core, _last_trained), _world._core)
+        if _world is None or _has_new_place():
+            earlier, _world = _world, Group(_join())
+            _place, _is_inherited, _last_trained = _described_place(), False, None
+            _leave_at_exit(_world._core)
+            if earlier is not None:
+                earlier._core = cast(_core.Group, _Superseded())
     return _world
 
 
@@ -37,13 +42,56 @@ def stand_in_at_exit(engine: _core.Engine) -> None:
     _last_trained = engine
 
 
-def _join() -> _core.Group:
-    # PyTorch then holds MASTER_PORT already.
+def _after_fork() -> None:
+    global _lock, _is_inherited
+    _lock, _is_inherited = threading.Lock(), True  # Another thread may have held the lock.
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class _Superseded:
+    """Takes the place of a group's core, so that a loader or a metric that holds the group does not go on alone."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _core.Error(
+            "this group, or the loader or metric that uses it, was made before this process had its RANK; "
+            "make it after the fork, once RANK and WORLD_SIZE are set"
+        )
+
+
+def _has_new_place() -> bool:
+    """A DataLoader's worker has its parent's place, and so keeps its group."""
+    if _place[1] > 1 and not _is_inherited:
+        return False
+    place = _described_place()
+    return place[1] > 1 and place != _place
+
+
+def _described_place() -> tuple[int, int]:
+    if distributed := _initialised_distributed():
+        return distributed.get_rank(), distributed.get_world_size()
+    options = _core.discover()
+    return options.rank, options.size
+
+
+def _initialised_distributed() -> Any:
     distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
+    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+
+
+def _join() -> _core.Group:
+    if distributed := _initialised_distributed():  # PyTorch then holds MASTER_PORT already.
         store = distributed.distributed_c10d._get_default_store()
         return join_through_store(store, "init", distributed.get_rank(), distributed.get_world_size())
     return _core.join(_core.discover())
+
+
+def _leave_at_exit(core: _core.Group) -> None:
+    atexit.register(lambda: _core.leave_at_exit(core, _last_trained if _world and _world._core is core else None))
+    # A child that multiprocessing has forked ends with os._exit(), while others may still need its part of the state.
+    if multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn":
+        multiprocessing.util.Finalize(None, core.close, exitpriority=-1)
 
 
 def _address_towards_master() -> str:
@@ -61,25 +109,4 @@ def join_through_store(store: Any, purpose: str, rank: int, size: int) -> _core.
     """Rank 0 hands the job's key out through a torch.distributed store, unless COVEY_KEY gives one."""
     options = _core.discover_settings()
     options.rank, options.size = rank, size
-    # A store can outlive a restart of the workers, and serve several joins.
-    prefix = f"covey/{purpose}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    prefix += f"/{store.add(f'{prefix}/joins/{rank}', 1)}"
-
-    def fetch(name: str, giver: int) -> bytes:
-        deadline = time.monotonic() + options.start_timeout
-        while not store.check([f"{prefix}/{name}"]):  # The store's own wait would not heed Ctrl-C.
-            if time.monotonic() > deadline:
-                raise _core.PeerError(f"rank {giver} never came in {options.start_timeout:g} s (COVEY_START_TIMEOUT)")
-            time.sleep(0.01)
-        return bytes(store.get(f"{prefix}/{name}"))
-
-    def swap(card: bytes) -> list[tuple[bytes, str]]:
-        store.set(f"{prefix}/{rank}", _address_towards_master().encode() + b" " + card)
-        entries = [fetch(str(other), other).partition(b" ") for other in range(size)]
-        return [(other_card, address.decode()) for address, _, other_card in entries]
-
-    if not options.key:
-        if rank == 0:
-            store.set(f"{prefix}/key", secrets.token_hex(32))
-        options.key = fetch("key", 0).decode()
-    return _core.join_through(options, swap)
+    return _core.join_through_store(options, store, purpose, _address_towards_master())

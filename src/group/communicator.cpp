@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/bytes.h"
+#include "group/forks.h"
 
 namespace covey {
 namespace {
@@ -147,6 +148,7 @@ Communicator::Prepared Communicator::message(const Buffer& values, Method method
 }
 
 Communicator::Prepared Communicator::prepare(net::Call call, Method method, Layout layout, int peer) {
+  refuse_inherited_group(*engine_, size());
   const bool collective = call.kind != Kind::message;
   if (collective) call.algorithm = static_cast<std::uint8_t>(method);
   layout.part_bytes = islands_ == 1 ? kLocalPartBytes : net::kMaxPayload;

@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "group/communicator.h"
+#include "group/forks.h"
 
 namespace covey {
 
@@ -29,7 +30,9 @@ Work::~Work() {
 }
 
 void Work::wait() {
-  if (operation_) communicator_->engine().wait(*operation_);
+  if (!operation_) return;
+  refuse_inherited_group(communicator_->engine(), communicator_->size());
+  communicator_->engine().wait(*operation_);
 }
 
 bool Work::done() const { return !operation_ || communicator_->engine().is_done(*operation_); }
@@ -95,7 +98,10 @@ Group Group::split(int color) const {
   return subgroup(ranks);
 }
 
-void Group::abort(const std::string& reason) const { communicator_->engine().abort(reason); }
+void Group::abort(const std::string& reason) const {
+  refuse_inherited_group(communicator_->engine(), size());
+  communicator_->engine().abort(reason);
+}
 
 void Group::close() const { communicator_->close(); }
 

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <sys/timerfd.h>
+#include <unistd.h>
 
 #include <array>
 #include <cstdlib>
@@ -47,7 +48,7 @@ class Library {
     static auto* const library = new Library;  // It must outlast whatever a program keeps until it exits.
     if (library->rank != rank || library->size != size) {
       fail("MPI knows this process as rank ", library->rank, " of ", library->size, ", and the job as rank ", rank,
-           " of ", size, "; start it with mpirun or srun");
+           " of ", size, "; start it with mpirun or srun. Under srun, set COVEY_KEY, and ranks meet without MPI");
     }
     return *library;
   }
@@ -89,9 +90,11 @@ class Library {
 
   // It waits for all ranks, which a process that has failed must not.
   static void finalise(int status, void* library) {
-    if (status == 0 && !static_cast<Library*>(library)->ended) static_cast<Library*>(library)->calls.finalise();
+    const auto& own = *static_cast<Library*>(library);
+    if (status == 0 && !own.ended && getpid() == own.pid_) own.calls.finalise();
   }
 
+  int pid_ = getpid();  // A forked child inherits the call of finalise().
   std::thread mover_;
 };
 

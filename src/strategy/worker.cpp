@@ -1,5 +1,7 @@
 #include "strategy/worker.h"
 
+#include <unistd.h>
+
 #include <cmath>
 
 #include "base/bytes.h"
@@ -97,6 +99,7 @@ Worker::Worker(const Group& workers, const ModelDescription& description, const 
       arena(description.parameters, description.shared_weights, description.shared_gradients),
       replicas(communicator, mix(mix(communicator->context(), number), 0), arena),
       observer(communicator->engine(), arena.size()),
+      pid_(getpid()),
       compression_(is_resident ? Compression::none : options.compression) {
   plan::Plan first = plan::lay_out(model, options, group.size());
   // Reducers return the sum to every worker, and each updates the whole.
@@ -167,7 +170,16 @@ void Worker::rearrange(plan::Plan plan, std::span<const Rule> rules) {
   arrangement_ = std::move(next);
 }
 
+void Worker::refuse_forked_child() const {
+  if (getpid() != pid_) {
+    fail(
+        "this process was forked after distribute(), and shares that model's weights and gradients with its parent; "
+        "call distribute() after the fork");
+  }
+}
+
 void Worker::fence(const Buffer& input, const Buffer& output) const {
+  refuse_forked_child();
   communicator->run(communicator->fence(number, input, output));
 }
 

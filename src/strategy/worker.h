@@ -36,6 +36,7 @@ struct ModelDescription {
   std::int64_t earlier_steps = 0;  ///< For the record: those that the framework's own optimizer has taken.
   Device device;                   ///< Of all parameters. Buffers may lie anywhere.
   void* stream = nullptr;          ///< On which the framework computes there.
+  std::vector<bool> is_frozen;     ///< By parameter, or empty. On a GPU these take room for their weights alone.
   std::shared_ptr<GpuArena> gpu;   ///< Set by the core, in the description of such a model's copy on the host.
 };
 
@@ -50,6 +51,8 @@ class Worker {
   void rearrange(plan::Plan plan, std::span<const Rule> rules);
   /// An all-gather that is done once all that any worker has put here before it has arrived.
   void fence(const Buffer& input = {}, const Buffer& output = {}) const;
+  /// A forked child shares the arena with its parent, and with any other child.
+  void refuse_forked_child() const;
   /// Calls `body(offset, bytes)` for each stretch of the arena that is not split.
   void for_whole_stretches(const std::function<void(std::size_t, std::size_t)>& body) const;
 
@@ -70,6 +73,7 @@ class Worker {
   std::unique_ptr<Arrangement> arrange(plan::Plan plan);
   void start_from_rank_zero(std::uint64_t seed);
 
+  int pid_;
   Compression compression_;
   int arrangements_ = 0;
   std::unique_ptr<Arrangement> arrangement_;

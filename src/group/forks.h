@@ -1,0 +1,11 @@
+#pragma once
+
+#include "net/engine.h"
+
+namespace covey {
+
+/// Throws in a forked child, whose connections are its parent's. A group of one still works there, unless the child's
+/// environment makes it a rank of a larger job. `size` is that of the group in use.
+void refuse_inherited_group(const net::Engine& engine, int size);
+
+}  // namespace covey
