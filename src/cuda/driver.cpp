@@ -183,6 +183,8 @@ class Cuda final : public Driver {
     on_device([&] { return ncclCommAbort(as_communicator(fabric)); });
   }
 
+  Fault fabric_version(int* version) override { return fault_of(ncclGetVersion(version)); }
+
  private:
   template <class Call>
   Fault on_device(Call call) const {

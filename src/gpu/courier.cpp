@@ -4,7 +4,7 @@
 
 namespace covey::gpu {
 
-Courier::Courier(const Group& group) {
+Courier::Courier(const Group& group, std::atomic<int>& unfinished) : unfinished_(unfinished) {
   std::vector<int> ranks(group.size());
   std::iota(ranks.begin(), ranks.end(), 0);
   communicator_ = group.communicator()->subgroup(ranks);
@@ -22,6 +22,7 @@ Courier::~Courier() {
   }
   changed_.notify_one();
   thread_.join();
+  unfinished_ -= static_cast<int>(errands_.size());
 }
 
 void Courier::add(std::function<void()> errand) {
@@ -29,6 +30,7 @@ void Courier::add(std::function<void()> errand) {
   communicator_->engine().start(meeting);
   const std::scoped_lock lock(mutex_);
   errands_.push_back({meeting, std::move(errand)});
+  ++unfinished_;
   changed_.notify_one();
 }
 
@@ -56,6 +58,7 @@ void Courier::run() {
         std::exchange(errand, {})();
         lock.lock();
         errands_.pop_front();
+        --unfinished_;
         since = Clock::now();
       }
     }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 
@@ -13,7 +14,8 @@ namespace covey::gpu {
 /// to load a kernel or free memory, for as long as another rank is elsewhere; and that one may be waiting for it.
 class Courier {
  public:
-  explicit Courier(const Group& group);
+  /// `unfinished` counts its errands.
+  Courier(const Group& group, std::atomic<int>& unfinished);
   Courier(const Courier&) = delete;
   Courier& operator=(const Courier&) = delete;
   ~Courier();
@@ -31,6 +33,7 @@ class Courier {
   void run();
 
   std::shared_ptr<Communicator> communicator_;  // Of its own, so that its calls are in no order with others.
+  std::atomic<int>& unfinished_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Errand> errands_;

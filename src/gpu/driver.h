@@ -24,12 +24,12 @@ struct Transfer {
 /// One GPU, for as long as the process lives. Any thread may call it. What takes a stream only queues work there.
 class Driver {
  public:
-  static constexpr int kVersion = 2;
+  static constexpr int kVersion = 3;
   enum class Place : std::uint8_t { device, pinned };
 
   virtual Fault identify(Identity* identity) = 0;
 
-  /// Zeroed.
+  /// Zeroed. A failure leaves the GPU usable.
   virtual Fault allocate(Place place, std::size_t bytes, void** memory) = 0;
   virtual void release(Place place, void* memory) = 0;
   virtual Fault pin(void* memory, std::size_t bytes) = 0;
@@ -56,6 +56,8 @@ class Driver {
   virtual Fault poll(void* fabric, bool* ready) = 0;
   /// Ends its kernels, and frees it.
   virtual void abort(void* fabric) = 0;
+  /// As 22903 for NCCL 2.29.3.
+  virtual Fault fabric_version(int* version) = 0;
 
  protected:
   ~Driver() = default;

@@ -1,7 +1,6 @@
 #include "gpu/fabric.h"
 
-#include "base/bytes.h"
-#include "group/on_rank.h"
+#include "base/text.h"
 
 namespace covey::gpu {
 namespace {
@@ -12,46 +11,20 @@ constexpr std::string_view kAdvice = "; NCCL_DEBUG=INFO tells more, and COVEY_NC
 
 }  // namespace
 
-Fabric::Fabric(const Group& group, Gpu& gpu) : communicator_(group.communicator()), gpu_(gpu) {
-  const std::string address = on_rank(group, 0, [&] {
-    FabricAddress made{};
-    check(gpu.driver().make_address(&made));
-    return Writer().put(made).bytes();
-  });
+Fabric::Fabric(const Group& group, Gpu& gpu, void* connected)
+    : communicator_(group.communicator()), gpu_(gpu), order_(LaunchOrder::of(gpu.driver())), fabric_(connected) {
   watcher_ = net::start_background_thread([this] { watch(); });
   counter_ = net::start_background_thread([this] { count_progress(); });
-  try {
-    call(
-        [&] {
-          return gpu.driver().connect(Reader(address).get<FabricAddress>(), group.rank(), group.size(), &fabric_);
-        },
-        communicator_->engine().settings().start_timeout);
-    // NCCL connects two ranks when they first exchange, and both must then be there.
-    const auto room = gpu.allocate(2 * kCacheLine * group.size());
-    std::vector<Transfer> greetings;
-    for (int index = 0; index < 2 * group.size(); ++index) {
-      if (index / 2 != group.rank())
-        greetings.push_back({room.get() + index * kCacheLine, kCacheLine, index / 2, index % 2 == 0});
-    }
-    group.barrier();
-    exchange(greetings);
-    finish();
-  } catch (...) {
-    end();
-    throw;
-  }
+  ++order_.fabrics;
 }
 
 Fabric::~Fabric() {
-  if (!communicator_->engine().is_forked_copy()) {
-    end();
-  } else {
+  --order_.fabrics;
+  if (communicator_->engine().is_forked_copy()) {
     watcher_.detach();
     counter_.detach();
+    return;
   }
-}
-
-void Fabric::end() {
   drop_finished();
   {
     const std::scoped_lock lock(mutex_);
@@ -68,16 +41,18 @@ void Fabric::finish() {
   communicator_->engine().check(kDuring);
 }
 
-void Fabric::call(const std::function<Fault()>& action, double patience) {
+void Fabric::launch(std::span<const Transfer> transfers) {
   net::Engine& engine = communicator_->engine();
-  const Deadline deadline(patience);
+  const Deadline deadline(engine.settings().timeout);
   bool has_acted = false;
   gpu_.wait_until([&] {
     const std::scoped_lock lock(mutex_);
     engine.check(kDuring);
     is_in_call_ = true;
     bool ready = false;
-    Fault fault = std::exchange(has_acted, true) ? nullptr : action();
+    Fault fault = nullptr;
+    if (!std::exchange(has_acted, true))
+      fault = gpu_.driver().exchange(fabric_, gpu_.stream(Gpu::side), transfers.data(), transfers.size());
     if (fault == nullptr) fault = gpu_.driver().poll(fabric_, &ready);
     if (fault == nullptr && !ready && deadline.passed()) fault = "it cannot connect in time";
     if (fault == nullptr) return ready;
@@ -90,9 +65,10 @@ void Fabric::call(const std::function<Fault()>& action, double patience) {
 void Fabric::exchange(std::span<const Transfer> transfers) {
   if (transfers.empty()) return;
   net::Engine& engine = communicator_->engine();
-  call([&] { return gpu_.driver().exchange(fabric_, gpu_.stream(Gpu::side), transfers.data(), transfers.size()); },
-       engine.settings().timeout);
+  order_.follow_last(gpu_);
+  launch(transfers);
   Pending pending{gpu_.mark(Gpu::side)};
+  order_.set_last(gpu_, pending.mark);
   for (const Transfer& transfer : transfers) {
     pending.peers.insert(transfer.peer);
     if (transfer.sends)

@@ -4,7 +4,7 @@
 #include <deque>
 #include <set>
 
-#include "gpu/gpu.h"
+#include "gpu/launch_order.h"
 #include "group/communicator.h"
 
 namespace covey::gpu {
@@ -15,8 +15,8 @@ namespace covey::gpu {
 /// job fails it ends them, and when they fail or stall it fails the job.
 class Fabric {
  public:
-  /// Collective.
-  Fabric(const Group& group, Gpu& gpu);
+  /// `connected` comes from connect_nccl().
+  Fabric(const Group& group, Gpu& gpu, void* connected);
   Fabric(const Fabric&) = delete;
   Fabric& operator=(const Fabric&) = delete;
   ~Fabric();
@@ -32,18 +32,18 @@ class Fabric {
     std::set<int> peers;
   };
 
-  void call(const std::function<Fault()>& action, double patience);
+  void launch(std::span<const Transfer> transfers);
   void drop_finished();
   void count_progress();
   void watch();
   [[nodiscard]] std::string find_trouble();
-  void end();
 
   std::shared_ptr<Communicator> communicator_;
   Gpu& gpu_;
+  LaunchOrder& order_;
   std::mutex mutex_;
   std::condition_variable ended_;
-  void* fabric_ = nullptr;
+  void* fabric_;
   bool is_over_ = false;
   bool is_in_call_ = false;
   std::deque<Pending> pending_;

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <mutex>
 #include <thread>
 
 #include "base/elements.h"
@@ -10,6 +11,38 @@
 #include "base/time.h"
 
 namespace covey::gpu {
+namespace {
+
+// One for the process, like the framework's cache.
+class CacheEmptier {
+ public:
+  static CacheEmptier& get() {
+    static auto* const emptier = new CacheEmptier;  // It must outlast a script's last steps, at exit.
+    return *emptier;
+  }
+
+  void set(std::function<void()> action) {
+    const std::scoped_lock lock(mutex_);
+    action_ = std::move(action);
+  }
+
+  // False if there is no framework to ask.
+  bool run() {
+    std::unique_lock lock(mutex_);
+    const std::function<void()> action = action_;
+    lock.unlock();
+    if (action) action();
+    return action != nullptr;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::function<void()> action_;
+};
+
+}  // namespace
+
+void when_out_of_memory(std::function<void()> empty_cache) { CacheEmptier::get().set(std::move(empty_cache)); }
 
 void check(Fault fault) {
   if (fault != nullptr) fail("the GPU failed: ", fault);
@@ -71,9 +104,18 @@ Identity Gpu::identity() const {
   return identity;
 }
 
+int Gpu::nccl_version() const {
+  int version = 0;
+  check(driver_.fabric_version(&version));
+  return version;
+}
+
 std::shared_ptr<std::byte> Gpu::allocate(std::size_t bytes, Driver::Place place) const {
   void* memory = nullptr;
-  if (const Fault fault = driver_.allocate(place, std::max(bytes, kCacheLine), &memory))
+  const auto attempt = [&] { return driver_.allocate(place, std::max(bytes, kCacheLine), &memory); };
+  Fault fault = attempt();
+  if (fault != nullptr && place == Driver::Place::device && CacheEmptier::get().run()) fault = attempt();
+  if (fault != nullptr)
     fail("cannot get ", bytes / kMiB, " MiB of ", place == Driver::Place::device ? "GPU" : "pinned",
          " memory: ", fault);
   return {static_cast<std::byte*>(memory),

@@ -41,6 +41,7 @@ class Gpu {
 
   [[nodiscard]] Driver& driver() const { return driver_; }
   [[nodiscard]] Identity identity() const;
+  [[nodiscard]] int nccl_version() const;
   void use_stream(void* stream) { streams_[caller] = stream; }
   [[nodiscard]] void* stream(Lane lane) const { return streams_[lane]; }
 
@@ -103,6 +104,10 @@ class Tally {
   std::vector<std::uint32_t> borders_;
   Gpu::Mark done_;
 };
+
+/// A framework keeps the memory that it has freed. When an allocation fails, `empty_cache` is called on that thread,
+/// and the allocation is tried once more.
+void when_out_of_memory(std::function<void()> empty_cache);
 
 /// Throws it.
 void check(Fault fault);

@@ -7,13 +7,27 @@ namespace covey {
 
 using gpu::Gpu;
 
-GpuArena::GpuArena(std::shared_ptr<Gpu> device, std::span<const Tensor> parameters, bool resident)
+namespace {
+
+std::vector<std::size_t> padded_bytes(std::span<const Tensor> parameters) {
+  std::vector<std::size_t> bytes;
+  for (const Tensor& parameter : parameters) bytes.push_back(Arena::bytes_for({&parameter, 1}));
+  return bytes;
+}
+
+}  // namespace
+
+GpuArena::GpuArena(std::shared_ptr<Gpu> device, std::span<const Tensor> parameters, std::vector<bool> is_frozen,
+                   bool resident, std::unique_ptr<gpu::Fabric> fabric)
     : gpu_(std::move(device)),
       resident_(resident),
-      memory_{gpu_->allocate(Arena::bytes_for(parameters)), gpu_->allocate(Arena::bytes_for(parameters))},
+      is_frozen_(std::move(is_frozen)),
+      weights_(gpu_->allocate(Arena::bytes_for(parameters))),
+      gradients_(*gpu_, padded_bytes(parameters), is_frozen_),
       is_copied_(parameters.size()),
       as_put_(*gpu_),
-      as_found_(*gpu_) {
+      as_found_(*gpu_),
+      fabric_(std::move(fabric)) {
   for (const Tensor& parameter : parameters) dtypes_.push_back(parameter.dtype);
 }
 
@@ -22,12 +36,22 @@ void GpuArena::attach(const Arena& host) {
   host_ = {host.memory(Arena::weights), host.memory(Arena::gradients)};
 }
 
+std::shared_ptr<std::byte> GpuArena::memory(Arena::Half half, std::size_t parameter) {
+  if (half == Arena::gradients) return gradients_.of(parameter);
+  return {weights_, weights_.get() + offsets_.at(parameter)};
+}
+
+std::byte* GpuArena::at(Arena::Half half, std::size_t parameter, std::size_t offset) {
+  if (half == Arena::weights) return weights_.get() + offset;
+  return gradients_.of(parameter).get() + (offset - offsets_[parameter]);
+}
+
 void GpuArena::copy(Arena::Half half, std::size_t parameter, bool upwards) {
   if (!resident_ && !pins_[half]) pins_[half] = gpu_->pin({host_[half]->data(), host_[half]->size()});
   const std::size_t offset = offsets_[parameter];
   std::byte* const on_host = host_[half]->data() + offset;
-  gpu_->copy(Gpu::side, upwards ? at(half, offset) : on_host, upwards ? on_host : at(half, offset),
-             offsets_[parameter + 1] - offset);
+  std::byte* const on_gpu = at(half, parameter, offset);
+  gpu_->copy(Gpu::side, upwards ? on_gpu : on_host, upwards ? on_host : on_gpu, offsets_[parameter + 1] - offset);
 }
 
 void GpuArena::unpin() {
@@ -43,7 +67,7 @@ void GpuArena::forget_copy(std::size_t parameter) {
 
 void GpuArena::scale_gradient(std::size_t parameter, double ratio) {
   forget_copy(parameter);
-  std::byte* const gradient = at(Arena::gradients, offsets_[parameter]);
+  std::byte* const gradient = gradients_.of(parameter).get();
   const std::array term = {gpu::Term{gradient, ratio}};
   jobs_.add(
       {gradient, (offsets_[parameter + 1] - offsets_[parameter]) / size_of(dtypes_[parameter]), dtypes_[parameter]},
@@ -80,7 +104,7 @@ void GpuArena::fetch_gradients(const Chosen& exists) {
 void GpuArena::take_fingerprints(gpu::Tally& tally, Gpu::Lane lane) {
   for (std::size_t parameter = 0; parameter < dtypes_.size(); ++parameter) {
     jobs_.add({.count = (offsets_[parameter + 1] - offsets_[parameter]) / sizeof(std::uint32_t)},
-              {{at(Arena::weights, offsets_[parameter])}});
+              {{weights_.get() + offsets_[parameter]}});
   }
   tally.start(lane, gpu::Kernel::fingerprint, jobs_);
 }
@@ -90,7 +114,7 @@ void GpuArena::fetch_weights() {
   if (resident_) {
     // Not on the side lane, where gradients may be on their way.
     gpu_->finish(Gpu::caller);
-    return gpu_->copy_now(host_[Arena::weights]->data(), at(Arena::weights, 0), offsets_.back());
+    return gpu_->copy_now(host_[Arena::weights]->data(), weights_.get(), offsets_.back());
   }
   gpu_->follow_other(Gpu::side);
   take_fingerprints(as_found_, Gpu::side);
@@ -104,7 +128,7 @@ void GpuArena::fetch_weights() {
 void GpuArena::put(Arena::Half half, const Chosen& is_due) {
   if (resident_) {
     gpu_->finish(Gpu::caller);
-    return gpu_->copy_now(at(half, 0), host_[half]->data(), offsets_.back());
+    return gpu_->copy_now(weights_.get(), host_[Arena::weights]->data(), offsets_.back());
   }
   gpu_->follow_other(Gpu::side);
   for (std::size_t parameter = 0; parameter < dtypes_.size(); ++parameter) {

@@ -1,5 +1,6 @@
 #include "strategy/gpu_exchange.h"
 
+#include "base/log.h"
 #include "kernels/codec.h"
 #include "state/shares.h"
 
@@ -21,7 +22,7 @@ class Transfers {
   void add(const GpuExchange::Part& part, gpu::Transfer transfer) {
     const auto [found, is_first] = latest_.try_emplace({transfer.peer, transfer.sends});
     auto& [previous, index] = found->second;
-    if (!is_first && previous + 1 == &part) {
+    if (!is_first && previous + 1 == &part && part.adjoins_previous) {
       all_[index].bytes += transfer.bytes;
     } else {
       index = all_.size();
@@ -47,31 +48,52 @@ GpuExchange::GpuExchange(Worker& worker, Compression form)
       form_(worker.group.size() > 1 ? form : Compression::none),
       slice_bytes_(choose_slice_bytes(worker.arena.bytes(), worker.group.size())),
       pieces_(worker.arena, worker.now().pieces.holdings, normalise_shares({}, worker.group.size()), slice_bytes_),
+      order_(gpu::LaunchOrder::of(gpu_.driver())),
+      fabric_(twin_.take_fabric()),
       is_wanted_(worker.arena.size()),
       is_offered_(worker.arena.size()) {
   constexpr std::size_t kAlignment = 16;
-  std::vector<std::size_t> inboxes(worker.group.size());
-  std::size_t all_encoded = 0;
-  for (std::size_t parameter = 0; parameter < worker.arena.size(); ++parameter) {
+  const std::size_t ranks = worker.group.size();
+  const std::vector<bool>& is_frozen = twin_.frozen_at_start();
+  std::vector<std::size_t> plain(worker.arena.size());  // These three are bytes, by parameter.
+  std::vector<std::size_t> encoded(plain.size());
+  std::vector<std::size_t> inbox(plain.size());
+  for (std::size_t parameter = 0; parameter < plain.size(); ++parameter) {
+    std::vector<std::size_t> by_owner(ranks);
     for (const Piece& piece : pieces_.of_parameter[parameter]) {
       const std::size_t bytes = form_ == Compression::none
                                     ? piece.bytes
                                     : round_up(kernels::encoded_bytes(form_, piece.bytes / sizeof(float)), kAlignment);
-      if (piece.offset >= borders_.size() * slice_bytes_ * inboxes.size()) borders_.push_back(parts_.size());
-      parts_.push_back({parameter, piece, all_encoded, bytes, inboxes[piece.owner]});
-      all_encoded += bytes;
-      inboxes[piece.owner] += bytes;
+      if (piece.offset >= borders_.size() * slice_bytes_ * ranks) borders_.push_back(parts_.size());
+      const std::size_t previous = parts_.empty() ? parameter : parts_.back().parameter;
+      const bool adjoins = previous == parameter || (!is_frozen[previous] && !is_frozen[parameter]);
+      parts_.push_back({parameter, piece, encoded[parameter], bytes, by_owner[piece.owner], adjoins});
+      plain[parameter] += piece.bytes;
+      encoded[parameter] += bytes;
+      by_owner[piece.owner] += bytes;
     }
+    inbox[parameter] = by_owner[rank_];
   }
   held_ = borders_.size();
   borders_.push_back(parts_.size());
-  if (worker.group.size() == 1) return;
-  inbox_bytes_ = inboxes[rank_];
-  inbox_ = gpu_.allocate((inboxes.size() - 1) * inbox_bytes_);
-  if (form_ != Compression::none) encoded_ = gpu_.allocate(all_encoded);
-  if (form_ != Compression::none) errors_ = gpu_.allocate(worker.arena.bytes());
-  fabric_ = std::make_unique<gpu::Fabric>(worker.group, gpu_);
-  courier_ = std::make_unique<gpu::Courier>(worker.group);
+  if (!fabric_) return;
+  inboxes_.assign(ranks, {gpu_, inbox, is_frozen});
+  if (form_ != Compression::none) encoded_.emplace(gpu_, encoded, is_frozen);
+  if (form_ != Compression::none) errors_.emplace(gpu_, plain, is_frozen);
+  for (std::size_t parameter = 0; parameter < plain.size(); ++parameter) {
+    if (!is_frozen[parameter]) make_room(parameter);
+  }
+  courier_ = std::make_unique<gpu::Courier>(worker.group, order_.unlaunched);
+}
+
+// Before the courier needs it, since that thread must not allocate.
+void GpuExchange::make_room(std::size_t parameter) {
+  static_cast<void>(twin_.memory(Arena::gradients, parameter));
+  for (int rank = 0; rank < std::ssize(inboxes_); ++rank) {
+    if (rank != rank_ && inboxes_[rank].bytes(parameter) > 0) inboxes_[rank].of(parameter);
+  }
+  if (encoded_) encoded_->of(parameter);
+  if (errors_) errors_->of(parameter);
 }
 
 gpu::Job GpuExchange::job_on(const Part& part) const {
@@ -83,17 +105,27 @@ std::span<const GpuExchange::Part> GpuExchange::parts_of(std::size_t stripe) con
   return std::span(parts_).subspan(borders_[stripe], borders_[stripe + 1] - borders_[stripe]);
 }
 
-gpu::Term GpuExchange::term_of(int rank, const Part& part, double weight) const {
-  if (rank == rank_) return {twin_.at(Arena::gradients, part.piece.offset), weight};
-  return {inbox_.get() + (rank < rank_ ? rank : rank - 1) * inbox_bytes_ + part.inbox_offset, weight, form_};
+gpu::Term GpuExchange::term_of(int rank, const Part& part, double weight) {
+  if (rank == rank_) return {twin_.at(Arena::gradients, part.parameter, part.piece.offset), weight};
+  return {inboxes_[rank].of(part.parameter).get() + part.inbox_offset, weight, form_};
 }
 
-gpu::Term GpuExchange::encoded(const Part& part, double weight) const {
-  return {encoded_.get() + part.encoded_offset, weight, form_};
+std::byte* GpuExchange::encoded_place(const Part& part) {
+  return encoded_ ? encoded_->of(part.parameter).get() + part.encoded_offset : nullptr;
 }
 
-std::byte* GpuExchange::changes_of(const Part& part) const {
-  return errors_ ? errors_.get() + part.piece.offset : nullptr;
+gpu::Term GpuExchange::encoded(const Part& part, double weight) { return {encoded_place(part), weight, form_}; }
+
+std::byte* GpuExchange::changes_of(const Part& part) {
+  if (!errors_) return nullptr;
+  return errors_->of(part.parameter).get() + (part.piece.offset - worker_.arena.offsets()[part.parameter]);
+}
+
+bool GpuExchange::may_send_early() {
+  if (order_.fabrics == 1) return true;
+  if (rank_ == 0 && !std::exchange(has_told_of_holding_, true))
+    log("several optimizers share a GPU, so gradients leave in step(), and not during the backward pass");
+  return false;
 }
 
 void GpuExchange::offer(std::size_t parameter) {
@@ -102,7 +134,7 @@ void GpuExchange::offer(std::size_t parameter) {
   const std::vector<Piece>& pieces = pieces_.of_parameter[parameter];
   if (!pieces.empty() && pieces.back().offset >= held_ * slice_bytes_ * worker_.group.size()) is_stale_ = true;
   const auto is_there = [&](const Part& part) { return is_offered_[part.parameter] || !is_wanted_[part.parameter]; };
-  while (held_ > 0 && std::ranges::all_of(parts_of(held_ - 1), is_there)) release_stripe();
+  while (held_ > 0 && std::ranges::all_of(parts_of(held_ - 1), is_there) && may_send_early()) release_stripe();
 }
 
 void GpuExchange::release_stripe() {
@@ -134,7 +166,7 @@ void GpuExchange::send_stripe(std::size_t stripe) {
 
 void GpuExchange::encode(const Part& part, std::initializer_list<gpu::Term> terms) {
   gpu::Job job = job_on(part);
-  job.target = encoded_.get() + part.encoded_offset;
+  job.target = encoded_place(part);
   job.form = form_;
   jobs_.add(job, terms);
 }
@@ -171,6 +203,7 @@ void GpuExchange::hear(std::span<const Report> reports, std::span<const std::spa
     if (is_wanted_[parameter] ||
         std::ranges::all_of(forms, [&](const auto& of) { return of[parameter] == kNoGradient; }))
       continue;
+    make_room(parameter);
     is_wanted_[parameter] = true;
     has_arrived_ = false;
   }
@@ -195,14 +228,14 @@ void GpuExchange::keep_errors(const Contributions& from) {
   gpu_.launch(Gpu::side, Kernel::combine, jobs_);
 }
 
-void GpuExchange::spread(std::byte* memory, bool is_encoded, const GpuArena::Chosen& is_new) {
+void GpuExchange::spread(Arena::Half half, bool is_encoded, const GpuArena::Chosen& is_new) {
   for (std::size_t stripe = 0; stripe + 1 < borders_.size(); ++stripe) {
     Transfers transfers;
     for (const Part& part : parts_of(stripe)) {
       const bool sends = part.piece.owner == rank_;
       for (int peer = 0; peer < worker_.group.size() && is_new(part.parameter); ++peer) {
         if (peer == rank_ || (!sends && peer != part.piece.owner)) continue;
-        transfers.add(part, {memory + (is_encoded ? part.encoded_offset : part.piece.offset),
+        transfers.add(part, {is_encoded ? encoded_place(part) : twin_.at(half, part.parameter, part.piece.offset),
                              is_encoded ? part.encoded_bytes : part.piece.bytes, peer, sends});
       }
     }
@@ -217,15 +250,15 @@ void GpuExchange::publish(Arena::Half half, const GpuArena::Chosen& is_new) {
       if (part.piece.owner == rank_ && is_new(part.parameter)) encode(part, {{changes_of(part)}});
     }
     gpu_.launch(Gpu::side, Kernel::encode, jobs_);
-    spread(encoded_.get(), true, is_new);
+    spread(half, true, is_new);
     for (const Part& part : parts_) {
       if (!is_new(part.parameter)) continue;
-      add_to(twin_.at(half, part.piece.offset), part, {encoded(part, 1)});
+      add_to(twin_.at(half, part.parameter, part.piece.offset), part, {encoded(part, 1)});
       if (part.piece.owner == rank_) add_to(changes_of(part), part, {encoded(part, -1)});
     }
     gpu_.launch(Gpu::side, Kernel::combine, jobs_);
   } else if (fabric_) {
-    spread(twin_.at(half, 0), false, is_new);
+    spread(half, false, is_new);
   }
   gpu_.follow_other(Gpu::caller);
 }
@@ -233,7 +266,10 @@ void GpuExchange::publish(Arena::Half half, const GpuArena::Chosen& is_new) {
 void GpuExchange::forget_errors() {
   if (!errors_) return;
   gpu::Jobs clearing;
-  clearing.add({errors_.get(), worker_.arena.bytes() / sizeof(float)}, {});
+  for (std::size_t parameter = 0; parameter < worker_.arena.size(); ++parameter) {
+    if (errors_->has(parameter))
+      clearing.add({errors_->of(parameter).get(), errors_->bytes(parameter) / sizeof(float)}, {});
+  }
   gpu_.launch(Gpu::caller, Kernel::combine, clearing);
 }
 

@@ -13,15 +13,17 @@ namespace covey {
 /// each with a slice for every rank, and in a *round* every rank sends each stripe once, from the last to the first.
 /// A rank *releases* a stripe as soon as its gradients are there, or else after the reports, and it leaves once all
 /// have. If the reports show that something has changed since its release, or was left out, a second round follows.
+/// Where several optimizers share a GPU, every stripe waits for the reports; `gpu::LaunchOrder` says why.
 class GpuExchange final : public GradientExchange {
  public:
-  /// A piece of a parameter, with its place when encoded: among all pieces, and among its owner's.
+  /// A piece of a parameter, with its place when encoded: among all of the parameter's pieces, and among its owner's.
   struct Part {
     std::size_t parameter = 0;
     Piece piece;
     std::size_t encoded_offset = 0;
     std::size_t encoded_bytes = 0;
     std::size_t inbox_offset = 0;
+    bool adjoins_previous = false;  ///< In every kind of memory, on every rank.
   };
 
   /// Collective.
@@ -39,25 +41,28 @@ class GpuExchange final : public GradientExchange {
   void hear(std::span<const Report> reports, std::span<const std::span<const std::uint8_t>> forms);
   /// After this, what the side lane is given may use the terms.
   void deliver(const Contributions& from);
-  [[nodiscard]] gpu::Term term_of(int rank, const Part& part, double weight) const;
+  [[nodiscard]] gpu::Term term_of(int rank, const Part& part, double weight);
 
   /// Where an update of this rank's part leaves its change, if that is compressed.
-  [[nodiscard]] std::byte* changes_of(const Part& part) const;
+  [[nodiscard]] std::byte* changes_of(const Part& part);
   /// Every owner's results go to all, and the caller's stream follows.
   void publish(Arena::Half half, const GpuArena::Chosen& is_new);
   void forget_errors();
 
  private:
+  void make_room(std::size_t parameter);
+  [[nodiscard]] bool may_send_early();
   void release_stripe();
   void send_stripe(std::size_t stripe);
   void finish_round();
-  void spread(std::byte* memory, bool is_encoded, const GpuArena::Chosen& is_new);
+  void spread(Arena::Half half, bool is_encoded, const GpuArena::Chosen& is_new);
   /// These two add a job.
   void encode(const Part& part, std::initializer_list<gpu::Term> terms);
   void add_to(std::byte* target, const Part& part, std::initializer_list<gpu::Term> terms);
   void keep_errors(const Contributions& from);
   [[nodiscard]] std::span<const Part> parts_of(std::size_t stripe) const;
-  [[nodiscard]] gpu::Term encoded(const Part& part, double weight) const;
+  [[nodiscard]] gpu::Term encoded(const Part& part, double weight);
+  [[nodiscard]] std::byte* encoded_place(const Part& part);
 
   Worker& worker_;
   GpuArena& twin_;
@@ -67,11 +72,11 @@ class GpuExchange final : public GradientExchange {
   std::size_t slice_bytes_;
   Pieces pieces_;
   std::vector<Part> parts_;
-  std::vector<std::size_t> borders_;  // Each stripe's first part, and last the end.
-  std::size_t inbox_bytes_ = 0;       // For each sender.
-  std::shared_ptr<std::byte> inbox_;
-  std::shared_ptr<std::byte> encoded_;
-  std::shared_ptr<std::byte> errors_;  // Of weights where this rank is the owner, and of gradients elsewhere.
+  std::vector<std::size_t> borders_;           // Each stripe's first part, and last the end.
+  std::vector<gpu::ParameterMemory> inboxes_;  // By sender.
+  std::optional<gpu::ParameterMemory> encoded_;
+  std::optional<gpu::ParameterMemory> errors_;  // Of weights where this rank is the owner, and of gradients elsewhere.
+  gpu::LaunchOrder& order_;
   std::unique_ptr<gpu::Fabric> fabric_;
   gpu::Jobs jobs_;
 
@@ -81,6 +86,7 @@ class GpuExchange final : public GradientExchange {
   bool is_stale_ = false;
   bool has_arrived_ = false;
   bool has_kept_errors_ = false;
+  bool has_told_of_holding_ = false;
   std::unique_ptr<gpu::Courier> courier_;  // The side lane and `jobs_` are its own until the round is finished.
 };
 

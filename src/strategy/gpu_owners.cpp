@@ -21,7 +21,7 @@ class GpuOwners final : public Owners {
         twin_(*worker.gpu),
         exchange_(worker, compression),
         state_(worker.communicator, mix(mix(worker.communicator->context(), worker.number), ~0ULL), worker.arena,
-               exchange_.pieces(), twin_.shared_gpu()),
+               exchange_.pieces(), twin_.shared_gpu(), twin_.frozen_at_start()),
         tally_(twin_.gpu()),
         squares_(worker.group.size()) {
     std::ranges::fill(worker.now().exchanges, &exchange_);
@@ -58,7 +58,7 @@ class GpuOwners final : public Owners {
   void publish_gradients(const Contributions& from) override {
     const auto is_used = [&](std::size_t parameter) { return Owner::is_used(from, parameter); };
     for_each_owned(from, is_used, [&](const Part& part, gpu::Job job) {
-      job.target = twin_.at(Arena::gradients, part.piece.offset);
+      job.target = twin_.at(Arena::gradients, part.parameter, part.piece.offset);
       jobs_.add(job, terms_);
     });
     twin_.gpu().launch(Gpu::side, Kernel::combine, jobs_);
@@ -81,12 +81,12 @@ class GpuOwners final : public Owners {
     }
     for_each_owned(from, changes, [&](const Part& part, gpu::Job job) {
       const Rule& rule = rules[part.parameter];
-      job.target = twin_.at(Arena::weights, part.piece.offset);
+      job.target = twin_.at(Arena::weights, part.parameter, part.piece.offset);
       job.changes = exchange_.changes_of(part);
       job.scale = scale;
       const auto names = state_names(rule);
       for (std::size_t slot = 0; slot < kStateSlots; ++slot) {
-        if (!names[slot].empty()) job.state[slot] = state_.of(part.piece, slot);
+        if (!names[slot].empty()) job.state[slot] = state_.of(part.parameter, part.piece, slot);
       }
       jobs_.add_update(job, terms_, rule, state_.updates(part.parameter));
     });

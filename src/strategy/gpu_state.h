@@ -1,17 +1,18 @@
 #pragma once
 
-#include "gpu/gpu.h"
+#include "gpu/parameter_memory.h"
 #include "state/owned_state.h"
 
 namespace covey {
 
-/// The optimizer's state for the pieces that this rank owns, on its GPU. A slot takes memory from its first use.
+/// The optimizer's state for the pieces that this rank owns, on its GPU. A slot takes memory from its first use,
+/// and none for a frozen parameter until that is updated.
 class GpuState final : public OptimizerState {
  public:
   GpuState(std::shared_ptr<Communicator> communicator, std::uint64_t id, const Arena& arena, const Pieces& pieces,
-           std::shared_ptr<gpu::Gpu> gpu);
+           std::shared_ptr<gpu::Gpu> gpu, const std::vector<bool>& is_frozen);
 
-  std::byte* of(const Piece& piece, std::size_t slot);
+  std::byte* of(std::size_t parameter, const Piece& piece, std::size_t slot);
   std::int64_t count_update(std::size_t parameter) { return on_host_.count_update(parameter); }
   /// Readers wait for what the side lane holds now.
   void note_update();

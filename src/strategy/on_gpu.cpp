@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/log.h"
+#include "gpu/nccl_connection.h"
 #include "group/discovery.h"
 #include "strategy/gpu_arena.h"
 #include "strategy/gpu_buffers.h"
@@ -17,19 +18,19 @@ using gpu::Gpu;
 // changed on the GPU, and afterwards the GPU gets what the call has changed.
 class OnGpu final : public Wrapper, public Recovery {
  public:
-  OnGpu(const Group& group, ModelDescription model, const TrainingOptions& options, const std::shared_ptr<Gpu>& gpu,
-        bool resident, const MakeStrategy& make)
+  OnGpu(const Group& group, ModelDescription model, const TrainingOptions& options, std::shared_ptr<GpuArena> twin,
+        const MakeStrategy& make)
       : group_(group),
-        twin_(std::make_shared<GpuArena>(gpu, model.parameters, resident)),
-        buffers_(*gpu, model.buffers),
+        twin_(std::move(twin)),
+        buffers_(twin_->gpu(), model.buffers),
         is_synchronous_(is_synchronous(options)),
         has_own_optimizer_(model.has_own_optimizer),
         is_trained_(model.parameters.size()) {
-    gpu->finish(Gpu::caller);
+    twin_->gpu().finish(Gpu::caller);
     std::vector<std::vector<std::byte>> values;
     for (Tensor& parameter : model.parameters) {
       std::byte* const copy = values.emplace_back(parameter.bytes()).data();
-      gpu->copy_now(copy, std::exchange(parameter.data, copy), parameter.bytes());
+      twin_->gpu().copy_now(copy, std::exchange(parameter.data, copy), parameter.bytes());
     }
     model.buffers = buffers_.copies();
     model.gpu = twin_;
@@ -38,7 +39,7 @@ class OnGpu final : public Wrapper, public Recovery {
     put_everything();
   }
 
-  [[nodiscard]] std::shared_ptr<std::byte> memory(Arena::Half half) const override { return twin_->memory(half); }
+  [[nodiscard]] std::shared_ptr<std::byte> memory(Arena::Half half) const override { return twin_->memory(half, 0); }
   [[nodiscard]] bool is_on_gpu() const override { return true; }
   void use_stream(void* stream) override { twin_->gpu().use_stream(stream); }
 
@@ -89,7 +90,8 @@ class OnGpu final : public Wrapper, public Recovery {
   }
 
   void save(const std::filesystem::path& folder, TrainingState state) override {
-    if (group_.rank() != 0) return;
+    // In an elastic job the other workers keep the request, in case the chief is lost before it has saved.
+    if (group_.rank() != 0 && recovery() == nullptr) return;
     fetch_everything();
     // NCCL's kernels leave anything behind when they are ended.
     if (twin_->is_resident() && group_.size() > 1) group_.communicator()->engine().check("save()");
@@ -173,7 +175,7 @@ class OnGpu final : public Wrapper, public Recovery {
 
   // Returns copies of those that are neither in the arena nor buffers, such as another optimizer's parameters.
   GpuBuffers point_to_host(std::vector<Tensor>& tensors) {
-    const std::byte* const weights = twin_->at(Arena::weights, 0);
+    const std::byte* const weights = twin_->at(Arena::weights, 0, 0);
     const auto is_in_arena = [&](const Tensor& tensor) {
       return !std::less<>()(tensor.data, weights) && std::less<>()(tensor.data, weights + arena().bytes());
     };
@@ -201,14 +203,40 @@ class OnGpu final : public Wrapper, public Recovery {
 };
 
 struct Seat {
-  std::uint8_t has_gpu = 0;
-  std::uint8_t may_use_nccl = 0;
+  std::int32_t has_gpu = 0;
+  std::int32_t may_use_nccl = 0;
+  std::int32_t has_unsent_gradients = 0;
+  std::int32_t nccl_version = 0;
   gpu::Identity identity{};
 };
 
+// Another optimizer's courier launches its exchanges once all workers have released them, which some may never do.
+bool has_unsent_gradients(const Gpu& gpu) {
+  const gpu::LaunchOrder& order = gpu::LaunchOrder::of(gpu.driver());
+  const Deadline deadline(1);
+  gpu.wait_until([&] { return order.unlaunched == 0 || deadline.passed(); });
+  return order.unlaunched > 0;
+}
+
+Seat own_seat(const Communicator& communicator, const Gpu* gpu) {
+  if (gpu == nullptr) return {};
+  const bool may_use_nccl =
+      !communicator.engine().settings().tls && (!get_variable("COVEY_NCCL") || is_on(get_variable, "COVEY_NCCL"));
+  return {true, may_use_nccl, communicator.size() > 1 && has_unsent_gradients(*gpu), gpu->nccl_version(),
+          gpu->identity()};
+}
+
+// Both ends of a transfer must agree on where gradients lie, so it is frozen if it is on any worker.
+std::vector<bool> agree_on_frozen(const Group& group, const ModelDescription& model) {
+  std::vector<std::uint8_t> is_frozen(model.is_frozen.begin(), model.is_frozen.end());
+  is_frozen.resize(model.parameters.size());
+  group.all_reduce(is_frozen, Op::max);
+  return {is_frozen.begin(), is_frozen.end()};
+}
+
 // Empty if it can be resident.
-std::string_view reason_to_stage(std::span<const Seat> seats, const ModelDescription& model,
-                                 const TrainingOptions& options) {
+std::string reason_to_stage(const Communicator& communicator, std::span<const Seat> seats,
+                            const ModelDescription& model, const TrainingOptions& options) {
   std::set<gpu::Identity> gpus;
   for (const Seat& seat : seats) gpus.insert(seat.identity);
   const auto is_float32 = [](const Tensor& parameter) { return parameter.dtype == DType::float32; };
@@ -220,6 +248,16 @@ std::string_view reason_to_stage(std::span<const Seat> seats, const ModelDescrip
   if (!options.layout.empty()) return "there is a layout";
   if (options.compression != Compression::none && !std::ranges::all_of(model.parameters, is_float32))
     return "only some parameters are float32 and can be compressed";
+  const auto describe = [&](std::size_t rank) {
+    const int version = seats[rank].nccl_version;
+    return cat(communicator.name(static_cast<int>(rank)), " has NCCL ", version / 10000, ".", version / 100 % 100, ".",
+               version % 100);
+  };
+  for (std::size_t rank = 1; rank < seats.size(); ++rank) {
+    if (seats[rank].nccl_version != seats[0].nccl_version) return cat(describe(0), " and ", describe(rank));
+  }
+  if (std::ranges::count(seats, 1, &Seat::has_unsent_gradients) > 0)
+    return "another optimizer's gradients are on their way between the GPUs; distribute before the first backward pass";
   return "";
 }
 
@@ -232,9 +270,7 @@ std::unique_ptr<Strategy> on_its_device(const Group& group, const ModelDescripti
     if (const auto alive = weak.lock()) alive->engine().heed_interrupt();
   });
   const bool is_elastic = communicator->job && communicator->job->is_elastic();
-  const bool may_use_nccl =
-      !communicator->engine().settings().tls && (!get_variable("COVEY_NCCL") || is_on(get_variable, "COVEY_NCCL"));
-  const std::array own = {Seat{gpu != nullptr, may_use_nccl, gpu ? gpu->identity() : gpu::Identity{}}};
+  const std::array own = {own_seat(*communicator, gpu.get())};
   std::vector<Seat> seats(group.size());
   group.all_gather(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(seats)));
   if (std::ranges::all_of(seats, [](const Seat& seat) { return seat.has_gpu == 0; })) return make(model, options);
@@ -244,11 +280,23 @@ std::unique_ptr<Strategy> on_its_device(const Group& group, const ModelDescripti
         "this optimizer would round differently on a GPU and on a CPU; to mix them, use SGD, Adam, AdamW, Adagrad or "
         "RMSprop");
   const TrainingOptions fitted = without_split_layers(options, "on a GPU");
-  const std::string_view reason = is_elastic ? "the job is elastic" : reason_to_stage(seats, model, options);
+  std::vector<bool> is_frozen = agree_on_frozen(group, model);
+  std::string reason = is_elastic ? "the job is elastic" : reason_to_stage(*communicator, seats, model, options);
+  std::unique_ptr<gpu::Fabric> fabric;
+  if (reason.empty() && group.size() > 1) {
+    const gpu::NcclConnection connection = gpu::connect_nccl(group, *gpu);
+    if (connection.fabric != nullptr) {
+      fabric = std::make_unique<gpu::Fabric>(group, *gpu, connection.fabric);
+    } else {
+      reason = connection.failure + "; NCCL_DEBUG=INFO tells more, and COVEY_NCCL=0 skips the attempt";
+    }
+  }
   if (group.rank() == 0 && !reason.empty()) log("gradients and weights pass through the hosts' memory, since ", reason);
   if (!gpu) return make(model, fitted);
   gpu->use_stream(model.stream);
-  return std::make_unique<OnGpu>(group, model, fitted, gpu, reason.empty(), make);
+  auto twin =
+      std::make_shared<GpuArena>(gpu, model.parameters, std::move(is_frozen), reason.empty(), std::move(fabric));
+  return std::make_unique<OnGpu>(group, model, fitted, std::move(twin), make);
 }
 
 }  // namespace covey

@@ -4,7 +4,14 @@
 // real threads' code. Sends and receives meet in files, and wait for each other as NCCL's do.
 //
 // EMULATED_GPUS lists each rank's GPU, or - for none; by default each has its own. With EMULATED_STALL=N, nothing moves
-// from the Nth exchange on.
+// from the Nth exchange on. These concern one rank alone:
+//   EMULATED_NCCL=VERSION
+//   EMULATED_MEMORY=MIB is the size of the GPU.
+//   EMULATED_FAULT=address, connect or exchange makes that call of NCCL's fail; with `silence` it never connects.
+//   EMULATED_INTERFACE=NAME is the only one that leads to the other ranks.
+//   EMULATED_LATE_FABRIC=N delays each launch on the Nth fabric, from 0.
+//
+// As NCCL may, a GPU runs the exchanges of all its fabrics one at a time, in the order of their launches.
 #include <unistd.h>
 
 #include <condition_variable>
@@ -27,6 +34,16 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 using Event = std::shared_ptr<std::atomic<bool>>;
+
+int setting(const char* name, int otherwise) {
+  return parse_number<int>(get_variable(name).value_or("")).value_or(otherwise);
+}
+
+bool has_fault(const char* kind) { return get_variable("EMULATED_FAULT") == kind; }
+
+std::atomic<std::size_t> bytes_allocated = 0;  // Since the start.
+std::atomic<std::size_t> bytes_in_use = 0;
+std::atomic<std::size_t> bytes_in_cache = 0;
 
 void wait_for(const Event& event) { event->wait(false); }
 
@@ -97,7 +114,8 @@ struct Fabric {
 
   std::string prefix;
   int rank = 0;
-  int stalls_at = parse_number<int>(get_variable("EMULATED_STALL").value_or("")).value_or(1 << 30);
+  bool is_late = false;
+  int stalls_at = setting("EMULATED_STALL", 1 << 30);
   int exchanges = 0;
   std::map<std::string, int> counts;
   std::atomic<bool> is_aborted = false;
@@ -133,16 +151,22 @@ class Emulator final : public Driver {
 
   Fault identify(Identity* identity) override { return name_.copy(identity->data(), identity->size()), nullptr; }
 
-  Fault allocate(Place /*place*/, std::size_t bytes, void** memory) override {
+  Fault allocate(Place place, std::size_t bytes, void** memory) override {
+    if (place == Place::device) {
+      if (bytes_in_use + bytes_in_cache + bytes > capacity_) return "out of memory";
+      bytes_in_use += bytes;
+      bytes_allocated += bytes;
+    }
     *memory = std::memset(operator new(bytes, kAlignment), 0, bytes);
     const std::scoped_lock lock(mutex_);
     allocations_[static_cast<std::byte*>(*memory)] = bytes;
     return nullptr;
   }
 
-  void release(Place /*place*/, void* memory) override {
+  void release(Place place, void* memory) override {
     wait_for_all();
     const std::scoped_lock lock(mutex_);
+    if (place == Place::device) bytes_in_use -= allocations_.at(static_cast<std::byte*>(memory));
     allocations_.erase(static_cast<std::byte*>(memory));
     operator delete(memory, kAlignment);
   }
@@ -175,18 +199,33 @@ class Emulator final : public Driver {
   Fault query(void* event, bool* done) override { return *done = **static_cast<Event*>(event), fault_.load(); }
 
   Fault make_address(FabricAddress* address) override {
+    if (has_fault("address")) return "no interface was found";
     const std::string prefix = fs::temp_directory_path() / cat("covey-emulated-", getpid(), "-", fabrics_++);
     return prefix.copy(address->data(), address->size() - 1), nullptr;
   }
   Fault connect(const FabricAddress& address, int rank, int /*size*/, void** fabric) override {
-    return *fabric = new Fabric{address.data(), rank}, nullptr;
+    const auto interface = get_variable("EMULATED_INTERFACE");
+    if (interface && get_variable("NCCL_SOCKET_IFNAME") != "=" + *interface) return "there is no route to the peer";
+    if (has_fault("connect")) return "the connection was refused";
+    return *fabric = new Fabric{address.data(), rank, connections_++ == setting("EMULATED_LATE_FABRIC", -1)}, nullptr;
   }
   Fault exchange(void* fabric, void* stream, const Transfer* transfers, std::size_t count) override {
+    if (has_fault("exchange")) return "the peer was not reached";
     for (const Transfer& transfer : std::span(transfers, count)) require(transfer.data, transfer.bytes);
-    return queue(stream,
-                 [fabric, all = std::vector(transfers, transfers + count)] { static_cast<Fabric*>(fabric)->run(all); });
+    auto* const own = static_cast<Fabric*>(fabric);
+    if (own->is_late) std::this_thread::sleep_for(50ms);
+    const std::scoped_lock lock(launching_);
+    const Fault fault = queue(stream, [own, earlier = last_exchange_, all = std::vector(transfers, transfers + count)] {
+      while (earlier && !*earlier && !own->is_aborted) std::this_thread::sleep_for(200us);
+      own->run(all);
+    });
+    last_exchange_ = record(stream);
+    return fault;
   }
-  Fault poll(void* fabric, bool* ready) override { return *ready = true, static_cast<Fabric*>(fabric)->fault.load(); }
+  Fault poll(void* fabric, bool* ready) override {
+    return *ready = !is_silent_, static_cast<Fabric*>(fabric)->fault.load();
+  }
+  Fault fabric_version(int* version) override { return *version = setting("EMULATED_NCCL", 22903), nullptr; }
   void abort(void* fabric) override { static_cast<Fabric*>(fabric)->is_aborted = true; }
 
  private:
@@ -238,7 +277,12 @@ class Emulator final : public Driver {
 
   std::string name_;
   int pid_ = getpid();
+  std::size_t capacity_ = static_cast<std::size_t>(setting("EMULATED_MEMORY", 1 << 30)) << 20U;
+  bool is_silent_ = has_fault("silence");
   int fabrics_ = 0;
+  int connections_ = 0;
+  std::mutex launching_;
+  Event last_exchange_;
   std::mutex mutex_;
   std::map<const std::byte*, std::size_t> allocations_;
   std::atomic<int> unfinished_ = 0;
@@ -246,6 +290,10 @@ class Emulator final : public Driver {
 };
 
 }  // namespace
+
+// For tests: all that Covey has ever allocated on the GPU, and how much of the GPU a framework's cache takes up.
+extern "C" std::size_t emulated_bytes_allocated() { return bytes_allocated; }
+extern "C" void emulated_fill_cache(std::size_t bytes) { bytes_in_cache = bytes; }
 
 Fault covey_open_gpu(int /*version*/, int /*index*/, Driver** driver) {
   const std::size_t rank = parse_number<std::size_t>(get_variable("RANK").value_or("0")).value_or(0);

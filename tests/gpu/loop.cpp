@@ -16,6 +16,7 @@ nn::Sequential make_model() {
   at::manual_seed(0);
   nn::Sequential model(nn::Linear(6, 300), nn::BatchNorm1d(300), nn::Tanh(), nn::Linear(300, 3));
   model->to(at::kDouble);
+  model->parameters().front().set_requires_grad(false);
   return model;
 }
 
@@ -51,6 +52,7 @@ int main(int /*argc*/, char** argv) try {
     optimizer.zero_grad();
     theirs.step();
     theirs.zero_grad();
+    for (const nn::Sequential& each : {model, expected}) each->parameters().front().set_requires_grad(first >= 48);
   }
   expect_alike(*model, *expected);
   optimizer.save(folder);

@@ -1,5 +1,6 @@
 """On a GPU where PyTorch sees one, and otherwise on the emulator. tools/gpu-check runs this file alone."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -26,6 +27,30 @@ for x in covey.torch.Loader(rows, 12):
     optimizer.zero_grad()
     model.weight.sum().item()
 print(f"{model.weight.sum().item():.9f}")
+"""
+TWO_OPTIMIZERS = """
+import gc, covey.torch
+from reference import RANK, Pair, batch, loss, own, sgd
+
+def train_with_two():
+    pair = Pair(make_optimizer=lambda parameters: sgd(list(parameters)[:2]))
+    _, second = covey.torch.distribute(pair.model, sgd(pair.model[2:].parameters()))
+    theirs = sgd(pair.expected[2:].parameters())
+    for index in range(4):
+        pair.backward(*batch(index, 4))
+        pair.step()
+        for optimizer in (second, theirs):
+            optimizer.step()
+            optimizer.zero_grad()
+    pair.check()
+
+train_with_two()
+# With those gone, the next sends during the backward pass again. Another then starts in the midst of that.
+first = Pair().train(1)
+gc.collect()
+if RANK == 0:
+    loss(first.model, *own(*batch(0))).backward()
+Pair().train(2).check()
 """
 
 
@@ -115,6 +140,33 @@ def test_an_elastic_job_outlives_a_gpu():
 def test_an_exchange_that_stalls_ends_in_an_error():
     variables = {"EMULATED_STALL": 7, "COVEY_TIMEOUT": 2, "COVEY_START_TIMEOUT": 60}
     assert "has not moved for 2 s" in job("0,1", "python3", "-c", LOOP, "none", env=variables, status=1).stderr
+
+
+@pytest.mark.skipif(GPUS > 0, reason="only the emulator fails on request")
+@pytest.mark.parametrize(
+    ("rank", "setting", "reason"),
+    [
+        (0, "EMULATED_FAULT=address", r"NCCL cannot connect on rank 0 .*no interface was found"),
+        (1, "EMULATED_FAULT=connect", r"NCCL cannot connect on rank 1 .*the connection was refused"),
+        (1, "EMULATED_FAULT=exchange", r"NCCL cannot connect on rank 1 .*the peer was not reached"),
+        pytest.param(1, "EMULATED_FAULT=silence", r"on rank 1 .*no answer came in 20 s", marks=pytest.mark.slow),
+        (1, "EMULATED_NCCL=22705", r"rank 0 .* has NCCL 2\.29\.3 and rank 1 .* has NCCL 2\.27\.5"),
+    ],
+)
+def test_a_job_whose_nccl_cannot_connect_says_so_and_stages(rank, setting, reason, tmp_path):
+    on_that_rank = ["sh", "-c", f'[ $RANK != {rank} ] || export {setting}; exec "$@"', "sh"]
+    done = job("0,1", *on_that_rank, "gpu_loop", tmp_path, ..., env={"COVEY_TIMEOUT": 5, "COVEY_START_TIMEOUT": 60})
+    assert done.stdout.count("the weights agree") == 2
+    assert re.search(f"pass through the hosts' memory, since .*{reason}", done.stderr)
+
+
+def test_two_optimizers_on_one_backward_pass_launch_their_exchanges_in_one_order():
+    """On the emulator each rank is late with another of the two, and exchanges in unlike orders stall."""
+    late = ["sh", "-c", 'EMULATED_LATE_FABRIC=$RANK exec "$@"', "sh"]
+    errors = job("0,1", *late, "python3", "-c", TWO_OPTIMIZERS, cwd=ROOT / "tests" / "support").stderr
+    assert "several optimizers share a GPU" in errors
+    assert errors.count("hosts' memory") == 1
+    assert "hosts' memory, since another optimizer's gradients are on their way" in errors
 
 
 @pytest.mark.skipif(
