@@ -99,12 +99,15 @@ BatchNormRegistry& batch_norms() {
 Tensor normalise_batch(const Tensor& given, const OptionalTensor& weight, const OptionalTensor& bias,
                        const OptionalTensor& running_mean, const OptionalTensor& running_var, bool training,
                        double momentum, double eps, bool cudnn) {
-  const Tensor input = made_whole(given);
+  Tensor input = made_whole(given);
   const Passing passing;
   const auto moments = c10::make_intrusive<Moments>();
   if (training) moments->with = batch_norms().find(weight && weight->defined() ? weight : running_mean);
   if (!moments->with)
     return at::batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn);
+  // As in PyTorch's own kernels, moments and sums are in float32: in half precision they would overflow or round away.
+  const at::ScalarType given_type = input.scalar_type();
+  input = input.to(at::promote_types(given_type, at::kFloat));
   {
     const at::NoGradGuard no_grad;
     const std::int64_t channels = input.size(1);
@@ -125,7 +128,8 @@ Tensor normalise_batch(const Tensor& given, const OptionalTensor& weight, const 
   }
   Tensor output = Normalise::apply(input, moments);
   if (weight && weight->defined()) output = output * per_channel(*weight, input);
-  return bias && bias->defined() ? output + per_channel(*bias, input) : output;
+  if (bias && bias->defined()) output = output + per_channel(*bias, input);
+  return output.to(given_type);
 }
 
 void synchronise_batch_norm(const Tensor& marker, const std::shared_ptr<SynchronisedBatchNorm>& with) {
