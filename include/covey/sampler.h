@@ -18,6 +18,9 @@ struct SamplerOptions {
   /// If each worker has its own part of the data set, their sizes. It then gives its part's share of every batch, and
   /// indices count within that part.
   std::vector<std::int64_t> parts;
+  /// Each share is a multiple of this. What is left over of a short last batch goes to the last worker that has a
+  /// share.
+  std::int64_t multiple_of = 1;
 };
 
 struct Position {

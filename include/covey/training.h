@@ -68,6 +68,9 @@ struct TrainingOptions {
 
   std::string out;  ///< The folder in which rank 0 records the run, for `covey report`; by default COVEY_OUT, or none.
   bool trace = false;  ///< Adds a timeline of all workers. COVEY_TRACE does so too.
+  /// Buffers' names, which may hold `*`, each with how the workers' changes to it become one after a step: "mean",
+  /// "sum" (of the changes, for a count), "min", "max" or "first". A later entry wins.
+  std::vector<std::pair<std::string, std::string>> buffers;
 };
 
 /// How a recorded run has gone in the last few seconds.

@@ -35,6 +35,7 @@ class Group:
         self._core = core
         self._shares: list[float] = []
         self._asynchronous: Callable[[], Any] | None = None  # Gives the optimizer whose workers do not step together.
+        self._bindings: list[Callable[[], Any]] = []  # Each gives a distributed model's tie to the core, or None.
         self._elastic: Callable[[], Any] | None = None  # Gives the snapshots of an elastic job's optimizer.
 
     @property

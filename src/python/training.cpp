@@ -79,6 +79,7 @@ void bind_values(nb::module_& module) {
       .def("set", &set_setting)
       .def_rw("out", &TrainingOptions::out)
       .def_rw("trace", &TrainingOptions::trace)
+      .def_rw("buffers", &TrainingOptions::buffers)
       .def_prop_ro("is_synchronous", &is_synchronous)
       .def_prop_ro("is_federated",
                    [](const TrainingOptions& options) { return preset_of(options) == Preset::federated; });
@@ -115,12 +116,36 @@ void bind_sampler(nb::module_& module) {
                    [](const Sampler& sampler) { return Pair(sampler.position().epoch, sampler.position().offset); })
       .def_prop_ro("seed", [](const Sampler& sampler) { return sampler.options().seed; })
       .def_prop_ro("batches_per_epoch", &Sampler::batches_per_epoch);
-  module.def("sampler",
-             [](const Group& group, std::int64_t samples, std::int64_t batch_size, bool shuffle, std::uint64_t seed,
-                bool drop_last, std::vector<double> shares, bool own_data, std::vector<std::int64_t> parts) {
-               return Sampler(group.rank(), group.size(), samples,
-                              {batch_size, shuffle, seed, drop_last, std::move(shares), own_data, std::move(parts)});
-             });
+  module.def(
+      "sampler",
+      [](const Group& group, std::int64_t samples, std::int64_t batch_size, bool shuffle, std::uint64_t seed,
+         bool drop_last, std::vector<double> shares, bool own_data, std::vector<std::int64_t> parts,
+         std::int64_t multiple_of) {
+        return Sampler(
+            group.rank(), group.size(), samples,
+            {batch_size, shuffle, seed, drop_last, std::move(shares), own_data, std::move(parts), multiple_of});
+      },
+      nb::arg("group"), nb::arg("samples"), nb::arg("batch_size"), nb::arg("shuffle"), nb::arg("seed"),
+      nb::arg("drop_last"), nb::arg("shares"), nb::arg("own_data"), nb::arg("parts"), nb::arg("multiple_of") = 1);
+}
+
+void bind_habits(nb::module_& module) {
+  nb::class_<Habits>(module, "Habits")
+      .def_rw("reports_clearing", &Habits::reports_clearing)
+      .def_rw("touched_weights", &Habits::touched_weights)
+      .def_rw("looks_back", &Habits::looks_back)
+      .def_rw("seed", &Habits::seed)
+      .def_rw("data", &Habits::data)
+      .def_ro("uncombined", &Habits::uncombined)
+      .def("forget_state_edits", [](Habits& habits) { habits.state.clear(); })
+      .def("edit_state", [](Habits& habits, std::size_t parameter, std::int64_t updates,
+                            const std::array<std::optional<Tensor>, kStateSlots>& slots) {
+        EditedState::Edit edit{.updates = updates};
+        for (std::size_t slot = 0; slot < kStateSlots; ++slot) {
+          if (const auto& whole = slots[slot]) edit.slots[slot].assign(whole->span().begin(), whole->span().end());
+        }
+        habits.state.put(parameter, std::move(edit));
+      });
 }
 
 void bind_engine(nb::module_& module) {
@@ -151,6 +176,11 @@ void bind_engine(nb::module_& module) {
            [](const Engine& engine) -> std::optional<std::shared_ptr<Recovery>> {
              if (engine.strategy->recovery() == nullptr) return std::nullopt;
              return std::shared_ptr<Recovery>(engine.strategy, engine.strategy->recovery());
+           })
+      .def("habits",
+           [](const Engine& engine) -> std::optional<std::shared_ptr<Habits>> {
+             if (engine.strategy->habits() == nullptr) return std::nullopt;
+             return std::shared_ptr<Habits>(engine.strategy, engine.strategy->habits());
            })
       .def("hold_gradients", forward(&Strategy::hold_gradients))
       .def("set_samples", forward(&Strategy::set_samples), WithoutGil())
@@ -245,6 +275,7 @@ void bind_engine(nb::module_& module) {
 void bind_training(nb::module_& module) {
   bind_values(module);
   bind_sampler(module);
+  bind_habits(module);
   bind_engine(module);
   module.def("has_checkpoint", &has_checkpoint, WithoutGil());
   module.def("read_extra", &read_extra, WithoutGil());

@@ -32,6 +32,10 @@ std::int64_t taken_from(std::span<const std::int64_t> parts, int rank, std::int6
 Sampler::Sampler(int rank, int size, std::int64_t samples, SamplerOptions options)
     : rank_(rank), samples_(samples), options_(std::move(options)), fixed_(!options_.shares.empty()) {
   if (options_.batch_size < 1) fail("batch_size is ", options_.batch_size, "; it must be 1 or more");
+  if (options_.multiple_of < 1 || options_.batch_size % options_.multiple_of != 0)
+    fail("multiple_of is ", options_.multiple_of, "; it must divide batch_size, which is ", options_.batch_size);
+  if (options_.multiple_of > 1 && !options_.parts.empty())
+    fail("multiple_of cannot be used when each worker has its own part of the data set");
   if (samples < 0 || rank < 0 || rank >= size)
     fail("no sampler for rank ", rank, " of ", size, " on ", samples, " samples");
   if (const auto& parts = options_.parts; !parts.empty()) {
@@ -68,7 +72,11 @@ std::optional<Share> Sampler::at(Position position) {
   }
   Share share{.total = total};
   dealt_ = std::max(dealt_, {position.epoch, position.offset + 1});
-  auto [first, last] = share_range(std::prev(shares_.upper_bound(std::max(position, {})))->second, rank_, total);
+  const std::vector<double>& shares = std::prev(shares_.upper_bound(std::max(position, {})))->second;
+  const std::int64_t unit = options_.multiple_of;
+  const auto [first_unit, last_unit] = share_range(shares, rank_, (total + unit - 1) / unit);
+  std::int64_t first = std::min(first_unit * unit, total);
+  std::int64_t last = std::min(last_unit * unit, total);
   first = options_.parts.empty() ? position.offset + first : taken_from(options_.parts, rank_, position.offset);
   last = options_.parts.empty() ? position.offset + last : taken_from(options_.parts, rank_, position.offset + total);
   for (std::int64_t i = first; i < last; ++i) share.indices.push_back(options_.shuffle ? order_.at(i) : i);

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "base/bytes.h"
 #include "base/digest.h"
@@ -39,12 +40,13 @@ AllReduce::AllReduce(const Group& group, const ModelDescription& model, Training
       balances_(options_.combine == Combine::mean && !model.has_local_batch_norm),
       worker_(group, model, options_),
       arena_(worker_.arena),
-      gradients_(worker_, options_.combine == Combine::mean),
+      gradients_(worker_, options_.combine),
       whole_layers_(worker_, gradients_),
       split_layers_(worker_, gradients_),
       owners_(make_owners(worker_, gradients_, model, options_)),
       tuner_(worker_, options_, model.overlap_forward),
-      buffers_(group, model.buffers),
+      buffers_(group, model.buffers, options_.buffers),
+      checks_(worker_, habits_),
       rules_(arena_.size()),
       loss_(kNaN),
       reports_(group.size()),
@@ -70,6 +72,7 @@ void AllReduce::set_batch(double rows, double total, Sampler* sampler) {
   gradients_.set_batch(rows, total);
   if (sampler != nullptr && !balances_) sampler->fix_shares();  // For any other optimizer too.
   balancer_.use(sampler);
+  checks_.use(sampler);
 }
 
 void AllReduce::set_samples(double samples) {
@@ -96,14 +99,20 @@ void AllReduce::wait_for_weights(std::optional<std::size_t> parameter) {
 void AllReduce::reduce_gradients() {
   looked_ = true;
   if (!gradients_.reduced()) negotiate(Intent::reduce);
+  habits_.looks_back = false;
 }
 
 std::optional<StepResult> AllReduce::negotiate(Intent intent, double next_samples) {
   worker_.arrivals.wait_for_all();
   hear_of_veto();
-  edits_hash_ = intent == Intent::step ? worker_.now().shards.take_edits() : 0;
+  gradients_.track_leftovers(habits_.reports_clearing);
+  edits_hash_ = intent == Intent::step ? mix(sample_weights(worker_), worker_.now().shards.take_edits()) : 0;
+  const bool hash_is_due = steps_ % kStepsBetweenHashes == 0 || std::has_single_bit<std::uint64_t>(steps_);
+  bool hashes =
+      intent == Intent::finish ? !retired_ : intent == Intent::step && (hash_is_due || habits_.touched_weights);
+  Intent reported = intent;
   while (true) {
-    swap_reports(intent, next_samples);
+    swap_reports(std::exchange(reported, intent), next_samples, hashes);
     const Intent served = least_intent(reports_);
     const auto reduced = std::ranges::count_if(reports_, &Report::reduced);
     if (served == Intent::next_pass) {
@@ -112,6 +121,17 @@ std::optional<StepResult> AllReduce::negotiate(Intent intent, double next_sample
       check_replicas(worker_, reports_, steps_);
       standing_in_ = false;
       return std::nullopt;
+    } else if (std::ranges::any_of(reports_, &Report::looks_back)) {
+      checks_.before_looking_back(reports_, weights_);
+      if (!std::ranges::all_of(reports_, is_active)) {
+        if (intent == Intent::finish) reported = Intent::reduce;  // Only then does it offer its gradients.
+        continue;
+      }
+      publish_gradients(contributions(false));  // With the last step's weights.
+    } else if (served == Intent::step && group_.size() > 1 && std::ranges::any_of(reports_, &Report::touched_weights) &&
+               !std::ranges::all_of(reports_, &Report::weights_hash)) {
+      hashes = true;
+      continue;
     } else if (reduced > 0 && reduced < group_.size()) {
       // Some have added to the combined gradient. The mean of all arenas is still right, once all have offered theirs.
       gradients_.forget_reduction();
@@ -132,12 +152,14 @@ std::optional<StepResult> AllReduce::negotiate(Intent intent, double next_sample
   }
 }
 
-void AllReduce::swap_reports(Intent intent, double next_samples) {
+void AllReduce::swap_reports(Intent intent, double next_samples, bool hashes) {
   const std::size_t length = messages_.size() / group_.size();
   const auto message = std::span(messages_).subspan(group_.rank() * length, length);
   Report own;
-  gradients_.describe(intent, own, message.subspan(sizeof own, arena_.size()));
-  owners_->describe(own, message.subspan(sizeof own, arena_.size()), rules_);
+  const auto forms = message.subspan(sizeof own, arena_.size());
+  gradients_.describe(intent, own, forms, rules_);
+  owners_->describe(own, forms, rules_);
+  checks_.describe(own, forms);
   own.stop = stop_ || sigterm_received();
   own.rules_hash = rules_hash_;
   own.edits_hash = edits_hash_;
@@ -147,9 +169,7 @@ void AllReduce::swap_reports(Intent intent, double next_samples) {
   if (intent >= Intent::step) buffers_.find_changed(message.last(buffers_.size()));
   own.busy = worker_.observer.busy_seconds();
   balancer_.describe(own);
-  const bool hash_is_due = steps_ % kStepsBetweenHashes == 0 || std::has_single_bit<std::uint64_t>(steps_);
-  if (group_.size() > 1 && !retired_ && (intent == Intent::finish || (intent == Intent::step && hash_is_due)))
-    hash_weights(worker_, own);
+  if (hashes && group_.size() > 1) hash_weights(worker_, own);
   Ledger& ledger = worker_.now().ledger;
   ledger.publish_table();
   std::memcpy(message.data(), &own, sizeof own);
@@ -172,11 +192,22 @@ Contributions AllReduce::contributions(bool reduced) const {
 
 // Workers that looked at the combined gradient may have changed it, as clipping does. The others have not.
 Contributions AllReduce::reduced_contributions() {
+  if (const auto editor = checks_.gradient_editor(reports_)) {
+    publish_gradients(from_one(*editor));
+    const std::size_t length = messages_.size() / group_.size();
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      if (rank != *editor) std::ranges::copy(gradient_forms_[*editor], &messages_[rank * length + sizeof(Report)]);
+    }
+    return contributions(true);
+  }
   const auto looker = std::ranges::find_if(reports_, &Report::looked);
   const bool updates = std::ranges::any_of(rules_, [](const Rule& rule) { return rule.kind != Rule::Kind::none; });
   if (!updates || looker == reports_.end() || std::ranges::all_of(reports_, &Report::looked))
     return contributions(true);
-  const auto rank = looker - reports_.begin();
+  return from_one(static_cast<int>(looker - reports_.begin()));
+}
+
+Contributions AllReduce::from_one(int rank) {
   std::ranges::fill(weights_, 0);
   weights_[rank] = 1;
   if (rank == group_.rank()) gradients_.offer_all();
@@ -186,9 +217,15 @@ Contributions AllReduce::reduced_contributions() {
 
 void AllReduce::serve_reduce() {
   weigh(reports_, options_.combine, weights_);
+  checks_.before_combining(reports_, weights_);
   if (log_exceptions(false)) commit_compression_errors();
   if (worker_.now().compressed) worker_.fence();  // Owners are about to overwrite what the errors are taken from.
-  const Contributions from = contributions(false);
+  publish_gradients(contributions(false));
+  if (const double total = std::accumulate(weights_.begin(), weights_.end(), 0.0); total > 0)
+    gradients_.set_share_of_reduced(weights_[group_.rank()] / total);
+}
+
+void AllReduce::publish_gradients(const Contributions& from) {
   std::vector<std::uint8_t> used(arena_.size());
   for (std::size_t parameter = 0; parameter < arena_.size(); ++parameter)
     used[parameter] = Owner::is_used(from, parameter);
@@ -197,14 +234,26 @@ void AllReduce::serve_reduce() {
 }
 
 StepResult AllReduce::serve_step(bool reduced) {
+  checks_.before_step(reports_, steps_ + 1);
   check_replicas(worker_, reports_, steps_);
+  if (reports_[0].state_hash != 0) {
+    habits_.state.write_to(owners_->state());
+    worker_.fence();  // Where servers hold the state, one worker has written for all.
+  }
   std::ranges::transform(reports_, per_rank_.begin(),
-                         [](const Report& report) { return report.not_finite != 0 ? 0 : report.samples; });
+                         [](const Report& report) { return report.not_finite != 0 ? -1 : report.samples; });
   communicator_->engine().meter.add_lead(std::ranges::max(reports_, {}, &Report::busy).busy -
                                          reports_[group_.rank()].busy);
   buffers_.merge(buffer_flags_, per_rank_);
   StepResult result = apply(reduced);
-  gradients_.end_step();
+  habits_.state.clear();
+  habits_.touched_weights = false;
+  habits_.uncombined.clear();
+  for (std::size_t parameter = 0; !gradients_.reduced() && group_.size() > 1 && parameter < arena_.size();
+       ++parameter) {
+    if (Owner::is_used(contributions(false), parameter)) habits_.uncombined.push_back(parameter);
+  }
+  gradients_.end_step(weights_[group_.rank()]);
   owners_->end_step();
   loss_ = kNaN;
   looked_ = was_vetoed_ = false;
@@ -229,6 +278,7 @@ StepResult AllReduce::step_split_layers() {
 StepResult AllReduce::apply(bool reduced) {
   agree_on_rules();
   weigh(reports_, reduced ? Combine::mean : options_.combine, weights_);
+  if (!reduced) checks_.before_combining(reports_, weights_);
   const bool finite = log_exceptions(reduced);
   StepResult& result = outcome_;
   result = {.applied = finite && std::ranges::any_of(reports_, &Report::contributes),
@@ -274,6 +324,8 @@ bool AllReduce::log_exceptions(bool reduced) {
   std::vector<std::string> notes;
   bool finite = true;
   bool unequal = false;
+  // An optimizer that takes a closure has done its work before the step, and may have cleared the gradients.
+  const bool was_used_up = looked_ && std::ranges::none_of(reports_, &Report::has_gradients);
   for (int rank = 0; rank < group_.size(); ++rank) {
     const Report& report = reports_[rank];
     const bool spoils = report.not_finite != 0 && (reduced || weights_[rank] != 0);
@@ -281,7 +333,7 @@ bool AllReduce::log_exceptions(bool reduced) {
     unequal = unequal || report.samples != reports_[0].samples;
     if (reduced) continue;
     if (spoils) notes.push_back(cat(communicator_->name(rank), kNotFinite));
-    if (report.samples > 0 && report.has_gradients == 0 && group_.size() > 1) {
+    if (report.samples > 0 && report.has_gradients == 0 && group_.size() > 1 && !was_used_up) {
       notes.push_back(communicator_->name(rank) + " has no gradient and counts for nothing");
     }
   }
@@ -316,6 +368,7 @@ void AllReduce::hear_of_veto() {
 void AllReduce::retire() {
   retired_ = true;
   balancer_.use(nullptr);
+  checks_.use(nullptr);
   buffers_.let_go();
 }
 
@@ -334,6 +387,8 @@ void AllReduce::prepare(TrainingState& state) {
 void AllReduce::save(const std::filesystem::path& folder, TrainingState state) {
   if (group_.rank() != 0) return;
   prepare(state);
+  const auto edited = habits_.state.over(*state.optimizer, arena_);
+  state.optimizer = edited.get();
   state.step = steps_;
   save_checkpoint(folder, state);
 }
@@ -347,6 +402,7 @@ std::string AllReduce::load(const std::filesystem::path& folder, TrainingState s
 
 void AllReduce::resume_from(const TrainingState& loaded) {
   steps_ = loaded.step;
+  habits_.state.clear();
   buffers_.remember();
   if (worker_.now().compressed) worker_.now().compressed->forget_errors();
   owners_->forget_errors();

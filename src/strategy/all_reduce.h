@@ -3,6 +3,7 @@
 #include "strategy/balancer.h"
 #include "strategy/buffers.h"
 #include "strategy/local_gradients.h"
+#include "strategy/loop_checks.h"
 #include "strategy/replication.h"
 #include "strategy/strategy.h"
 #include "strategy/tuner.h"
@@ -46,6 +47,7 @@ class AllReduce final : public Strategy {
   void request_stop() override { stop_ = true; }
   [[nodiscard]] bool was_asked_to_stop() const override { return std::ranges::any_of(reports_, &Report::stop); }
 
+  Habits* habits() override { return &habits_; }
   void reduce_gradients() override;
   [[nodiscard]] bool gradients_are_reduced() const override { return gradients_.reduced(); }
   StepResult step() override { return negotiate(Intent::step).value_or(StepResult{}); }
@@ -67,10 +69,12 @@ class AllReduce final : public Strategy {
 
  private:
   std::optional<StepResult> negotiate(Intent intent, double next_samples = 0);
-  void swap_reports(Intent intent, double next_samples);
+  void swap_reports(Intent intent, double next_samples, bool hashes);
   [[nodiscard]] Contributions contributions(bool reduced) const;
   Contributions reduced_contributions();
+  Contributions from_one(int rank);
   void serve_reduce();
+  void publish_gradients(const Contributions& from);
   StepResult serve_step(bool reduced);
   StepResult apply(bool reduced);
   void commit_compression_errors();
@@ -93,10 +97,12 @@ class AllReduce final : public Strategy {
   Tuner tuner_;
   Balancer balancer_;
   Buffers buffers_;
+  Habits habits_;
+  LoopChecks checks_;
 
   std::vector<Rule> rules_;
   std::uint32_t rules_hash_ = 0;
-  std::uint32_t edits_hash_ = 0;
+  std::uint64_t edits_hash_ = 0;
   std::int64_t steps_ = 0;
   StepResult outcome_;
   double loss_;

@@ -17,10 +17,11 @@ void Balancer::describe(Report& report) const {
 double Balancer::after_step(std::span<const Report> reports) {
   if (reports[0].sampler == 0 || find_dissent(reports, &Report::sampler, [](const Report&) { return true; })) return 0;
   std::vector<double> seconds_per_row(reports.size());
+  const std::int64_t unit = sampler_->options().multiple_of;  // So many rows count as one.
   std::ranges::transform(reports, seconds_per_row.begin(),
-                         [](const Report& report) { return report.busy / report.rows; });
+                         [&](const Report& report) { return report.busy / report.rows * static_cast<double>(unit); });
   const std::int64_t batch = sampler_->options().batch_size;
-  if (auto shares = balance_.observe(std::move(seconds_per_row), sampler_->latest_shares(), batch)) {
+  if (auto shares = balance_.observe(std::move(seconds_per_row), sampler_->latest_shares(), batch / unit)) {
     // Loaders fetch ahead, each as far as it likes.
     sampler_->reshare(std::ranges::max(reports, {}, &Report::dealt).dealt, std::move(*shares));
   }

@@ -9,8 +9,18 @@
 
 namespace covey {
 
-LocalGradients::LocalGradients(Worker& worker, bool weighted)
-    : worker_(worker), arena_(worker.arena), weighted_(weighted), entries_(arena_.size()) {}
+namespace {
+
+bool is_same_weight(double first, double second) { return std::abs(first - second) < 1e-12; }
+
+}  // namespace
+
+LocalGradients::LocalGradients(Worker& worker, Combine combine)
+    : worker_(worker),
+      arena_(worker.arena),
+      combine_(combine),
+      weighted_(combine == Combine::mean),
+      entries_(arena_.size()) {}
 
 void LocalGradients::ready(std::size_t parameter, bool known_finite) {
   written(parameter);
@@ -33,7 +43,7 @@ void LocalGradients::recorded(std::size_t parameter) {
 void LocalGradients::count_pass(std::size_t parameter) {
   worker_.observer.saw_gradient(parameter);
   reduced_ = false;
-  in_progress_ = true;
+  in_progress_ = moved_on_ = true;
   if (std::exchange(pass_counted_, true)) return;
   samples_seen_ += samples_;
   rows_seen_ += batch_.first;
@@ -47,7 +57,11 @@ void LocalGradients::written(std::size_t parameter) {
 
 void LocalGradients::changed(std::size_t parameter) {
   written(parameter);
-  if (std::exchange(entries_[parameter].has_factors, false)) worker_.now().ledger.drop_passes(parameter);
+  Entry& entry = entries_[parameter];
+  entry.is_leftover = entry.is_leftover && reduced_;
+  entry.is_misweighted = false;
+  edited_ = moved_on_ = true;
+  if (std::exchange(entry.has_factors, false)) worker_.now().ledger.drop_passes(parameter);
 }
 
 void LocalGradients::dropped(std::size_t parameter) {
@@ -55,10 +69,12 @@ void LocalGradients::dropped(std::size_t parameter) {
   if (!entry.exists) return;
   if (entry.has_factors) worker_.now().ledger.drop_passes(parameter);
   entry = {.passes_last_step = entry.passes_last_step};
+  edited_ = moved_on_ = true;
   if ((in_progress_ || reduced_) && std::ranges::none_of(entries_, &Entry::exists)) {
     // The step was given up, as a gradient scaler does after an overflow.
     in_progress_ = reduced_ = accumulated_ = pass_counted_ = false;
     samples_seen_ = rows_seen_ = 0;
+    if (!declared_) adopt_batch();
   }
 }
 
@@ -92,6 +108,11 @@ void LocalGradients::offer_all() {
 void LocalGradients::set_batch(double rows, double total) {
   batch_ = {rows, total};
   if (declared_ || (in_progress_ && total == 0)) return;
+  if (!in_progress_ && total > 0 && weighted_ && !is_same_weight(leftover_weight_, rows / total) &&
+      std::ranges::any_of(entries_, &Entry::is_leftover)) {
+    share_ = samples_ = leftover_weight_;
+    in_progress_ = true;
+  }
   if (in_progress_) {
     change_share(rows, rows / total);
   } else {
@@ -146,15 +167,30 @@ void LocalGradients::change_share(double samples, double share) {
     written(parameter);
     reduced_ = false;
   }
+  if (ratio != 1 && in_progress_) {
+    // What has been zeroed was right only if it counted for nothing.
+    leftover_weight_ = ratio != 0 ? leftover_weight_ / ratio : leftover_weight_ == 0 ? share : leftover_weight_;
+    moved_on_ = true;
+  }
   samples_ = samples;
   share_ = share;
   pass_counted_ = false;
 }
 
-void LocalGradients::describe(Intent intent, Report& report, std::span<std::uint8_t> forms) {
+void LocalGradients::describe(Intent intent, Report& report, std::span<std::uint8_t> forms,
+                              std::span<const Rule> rules) {
   const bool active = intent != Intent::finish;
-  const bool sends = active && intent != Intent::next_pass && (samples_ > 0 || reduced_);
-  report = {.intent = intent, .reduced = reduced_, .accumulated = accumulated_};
+  // With no pass since the last step, leftovers keep the weight that they had in it.
+  const bool repeats = !in_progress_ && !reduced_ && intent != Intent::next_pass &&
+                       std::ranges::any_of(entries_, &Entry::is_leftover) &&
+                       std::ranges::equal(entries_, entries_, {}, &Entry::exists, &Entry::is_leftover);
+  const double samples = repeats ? leftover_weight_ : samples_;
+  const bool sends = active && intent != Intent::next_pass && (samples > 0 || reduced_);
+  report = {.intent = intent,
+            .reduced = reduced_,
+            .accumulated = accumulated_ || repeats,
+            .edited_gradients = reduced_ && edited_ && active,
+            .moved_on = moved_on_};
   for (std::size_t parameter = 0; parameter < entries_.size(); ++parameter) {
     const Entry& entry = entries_[parameter];
     const bool is_due = intent != Intent::step_split_layers || worker_.now().holding(parameter).is_split();
@@ -166,25 +202,51 @@ void LocalGradients::describe(Intent intent, Report& report, std::span<std::uint
     report.not_finite |= entry.in_arena && !entry.finite;
   }
   report.rows = active ? rows_seen_ : 0;
-  report.samples = active ? samples_ : 0;
-  report.share = active ? share_.value_or(-1) : 0;
+  report.samples = active ? samples : 0;
+  report.share = !active ? 0 : repeats ? leftover_weight_ : share_.value_or(-1);
   report.samples_seen = active ? samples_seen_ : 0;
+  if (active && !reduced_) describe_leftovers(report, rules);
+}
+
+void LocalGradients::describe_leftovers(Report& report, std::span<const Rule> rules) const {
+  for (std::size_t parameter = 0; parameter < entries_.size(); ++parameter) {
+    const Entry& entry = entries_[parameter];
+    Leftover& first = rules[parameter].kind != Rule::Kind::none ? report.trained_leftover : report.other_leftover;
+    if (entry.is_leftover && (!first.exists() || entry.is_misweighted))
+      first = {parameter, entry.is_misweighted ? std::numeric_limits<double>::quiet_NaN() : leftover_weight_};
+  }
 }
 
 void LocalGradients::become_reduced(std::span<const std::uint8_t> exists) {
   for (std::size_t parameter = 0; parameter < entries_.size(); ++parameter) {
     changed(parameter);
-    entries_[parameter].exists = entries_[parameter].in_arena = exists[parameter] != 0;
+    Entry& entry = entries_[parameter];
+    entry.exists = entry.in_arena = exists[parameter] != 0;
+    // A mean, a minimum or a maximum of the workers' copies is the gradient again, but their sum is not.
+    entry.is_leftover = tracks_leftovers_ && entry.exists && combine_ == Combine::sum;
   }
+  leftover_weight_ = 1.0 / worker_.group.size();
   reduced_ = true;
+  edited_ = false;
 }
 
-void LocalGradients::end_step() {
-  for (Entry& entry : entries_)
+void LocalGradients::set_share_of_reduced(double share) {
+  if (weighted_ && share_) share_ = share;
+}
+
+void LocalGradients::end_step(double weight) {
+  const bool is_weighed = tracks_leftovers_ && weighted_ && !reduced_ && worker_.group.size() > 1;
+  const bool weight_has_moved = is_weighed && !is_same_weight(weight, leftover_weight_);
+  for (Entry& entry : entries_) {
     entry = {.exists = entry.exists,
              .in_arena = entry.in_arena,
              .has_factors = entry.has_factors,
+             .is_leftover = is_weighed ? entry.exists : entry.is_leftover,
+             .is_misweighted = entry.is_misweighted || (entry.is_leftover && weight_has_moved),
              .passes_last_step = entry.passes};
+  }
+  if (is_weighed) leftover_weight_ = weight;
+  moved_on_ = false;
   samples_seen_ = rows_seen_ = 0;
   pass_counted_ = in_progress_ = declared_ = accumulated_ = reduced_ = false;
   adopt_batch();

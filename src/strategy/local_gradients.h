@@ -11,10 +11,11 @@ namespace covey {
 ///
 /// The arena holds one sum for all passes of a step and the owners apply one weight to it. So when a pass has another
 /// share of its global batch than the pass before, the sum so far is rescaled to the new share.
+/// A *leftover*, which is a gradient that the caller has not cleared since a step, counts as such an earlier pass.
 class LocalGradients {
  public:
-  /// Without `weighted`, shares only tell whether a worker has samples at all.
-  LocalGradients(Worker& worker, bool weighted);
+  /// Unless `combine` is `mean`, shares only tell whether a worker has samples at all.
+  LocalGradients(Worker& worker, Combine combine);
 
   void ready(std::size_t parameter, bool known_finite);
   /// A backward pass has put factors in the ledger.
@@ -25,6 +26,8 @@ class LocalGradients {
   [[nodiscard]] bool exists(std::size_t parameter) const { return entries_.at(parameter).exists; }
   [[nodiscard]] bool is_in_arena(std::size_t parameter) const { return entries_.at(parameter).in_arena; }
   [[nodiscard]] bool has_factors(std::size_t parameter) const { return entries_.at(parameter).has_factors; }
+  /// Without it, gradients that are there after a step are taken to be overwritten before the next.
+  void track_leftovers(bool track) { tracks_leftovers_ = track; }
   void hold(bool hold) { holds_ += hold ? 1 : -1; }
 
   void set_batch(double rows, double total);
@@ -35,13 +38,16 @@ class LocalGradients {
   [[nodiscard]] double weight() const { return samples_; }
 
   /// Offers whatever has not been, and fills in this worker's part of a report.
-  void describe(Intent intent, Report& report, std::span<std::uint8_t> forms);
+  void describe(Intent intent, Report& report, std::span<std::uint8_t> forms, std::span<const Rule> rules);
   /// The arena now holds the combined gradient of these parameters, and no other.
   void become_reduced(std::span<const std::uint8_t> exists);
   void offer_all();
+  /// A later pass adds to the combined gradients, of which this worker's copy then counts as `share`.
+  void set_share_of_reduced(double share);
   void forget_reduction() { reduced_ = false; }
   [[nodiscard]] bool reduced() const { return reduced_; }
-  void end_step();
+  /// `weight` is what this worker's gradients had in the step.
+  void end_step(double weight);
 
  private:
   struct Entry {
@@ -50,6 +56,8 @@ class LocalGradients {
     bool has_factors = false;
     bool offered = false;
     bool finite = false;  // Until it has been scanned or vouched for.
+    bool is_leftover = false;
+    bool is_misweighted = false;  // A leftover whose parts need different weights.
     int passes = 0;
     int passes_last_step = 0;
   };
@@ -60,9 +68,11 @@ class LocalGradients {
   void offer(std::size_t parameter);
   void change_share(double samples, double share);
   void adopt_batch();
+  void describe_leftovers(Report& report, std::span<const Rule> rules) const;
 
   Worker& worker_;
   const Arena& arena_;
+  Combine combine_;
   bool weighted_;
   std::vector<Entry> entries_;
   std::pair<double, double> batch_{0, 0};
@@ -75,6 +85,10 @@ class LocalGradients {
   bool declared_ = false;
   bool accumulated_ = false;
   bool reduced_ = false;
+  bool edited_ = false;    // Since they were reduced.
+  bool moved_on_ = false;  // Since the last step.
+  bool tracks_leftovers_ = false;
+  double leftover_weight_ = 0;
   int holds_ = 0;
 };
 

@@ -26,6 +26,16 @@ enum GradientNews : std::uint8_t {
   kEditedWeights = 4  ///< Its weights are no longer the servers'.
 };
 
+/// A gradient that the caller has not cleared since a step or a reduction, and the weight with which it must count.
+struct Leftover {
+  static constexpr std::uint64_t kNone = -1;
+
+  std::uint64_t parameter = kNone;
+  double weight = 0;  ///< NaN if no one weight is right.
+
+  [[nodiscard]] bool exists() const { return parameter != kNone; }
+};
+
 /// Flags are bytes, since a peer's bool could hold any value.
 struct Report {
   Intent intent = Intent::step;
@@ -34,11 +44,16 @@ struct Report {
   std::uint8_t reduced = 0;      ///< Its arena holds the combined gradients.
   std::uint8_t accumulated = 0;  ///< Its gradients span passes whose shares may differ.
   std::uint8_t stop = 0;
-  std::uint8_t looked = 0;  ///< It asked for the combined gradients.
-  std::uint8_t news = 0;    ///< `GradientNews` flags.
+  std::uint8_t looked = 0;            ///< It asked for the combined gradients.
+  std::uint8_t news = 0;              ///< `GradientNews` flags.
+  std::uint8_t edited_gradients = 0;  ///< It has changed the combined gradients.
+  std::uint8_t moved_on = 0;          ///< Its gradients are no longer those of the last step.
+  std::uint8_t looks_back = 0;        ///< It asks for the gradients of the last step.
+  std::uint8_t touched_weights = 0;   ///< Its caller may have changed weights.
+  std::uint32_t unused = 0;           ///< In place of padding, which would travel uninitialised.
   std::uint32_t rules_hash = 0;
   std::uint32_t weights_hash = 0;
-  std::uint64_t edits_hash = 0;                                    ///< Of what its caller has done to split parameters.
+  std::uint64_t edits_hash = 0;  ///< Of a sample of its weights, and of edits to split ones.
   std::array<std::uint32_t, plan::Mesh::kMaxAxes> shard_hashes{};  ///< By the axis along which they are split.
   double samples = 0;                                              ///< Its weight, when `share` is not needed.
   double share = -1;        ///< Of the global batch; negative if it does not know.
@@ -49,6 +64,17 @@ struct Report {
   double rows = 0;            ///< That a loader gave it in this step.
   std::uint64_t sampler = 0;  ///< Tells that loader's sampler from others; 0 if its shares cannot move.
   Position dealt;
+
+  // The rest is for `LoopChecks`.
+  std::uint64_t loader = 0;  ///< Tells its loader from others; 0 if it has none that all workers share.
+  std::uint64_t order = 0;   ///< That loader's seed.
+  Position position;
+  std::uint64_t seed = 0;        ///< As in `Habits`.
+  std::uint64_t data = 0;        ///< Equal on workers that train on the same rows; 0 if not known.
+  std::uint64_t state_hash = 0;  ///< Of its caller's changes to the optimizer's state.
+  double edited_squares = 0;     ///< Of a sample of the gradients that it has changed.
+  Leftover trained_leftover;     ///< Among the parameters that the step updates.
+  Leftover other_leftover;
 
   [[nodiscard]] bool contributes() const { return has_gradients != 0 && samples > 0; }
 };

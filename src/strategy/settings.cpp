@@ -147,6 +147,7 @@ std::string describe_settings(const TrainingOptions& options) {
         },
         setting.field);
   }
+  for (const auto& [pattern, rule] : options.buffers) lines += cat("\nthe buffers ", pattern, " = ", rule);
   return lines;
 }
 
@@ -174,6 +175,7 @@ void check_options(const TrainingOptions& options, int workers) {
     refuse(options.compression != Compression::none, "compression", "auto, hybrid and allreduce");
   }
   if (!is_synchronous(options)) {
+    refuse(!options.buffers.empty(), "a rule for buffers", "workers that all step together");
     refuse(options.sync_batch_norm, "sync_batch_norm", "workers that all step together");
     refuse(options.combine != Combine::mean, "combine", "workers that all step together");
   }

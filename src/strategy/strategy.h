@@ -7,6 +7,7 @@
 #include "covey/plan.h"
 #include "covey/training.h"
 #include "state/checkpoint.h"
+#include "strategy/habits.h"
 #include "strategy/recovery.h"
 #include "strategy/settings.h"
 #include "strategy/split_layers.h"
@@ -65,6 +66,9 @@ class Strategy {
   virtual void request_stop() = 0;
   /// Whether the last step, or the end of standing in, brought word that some worker was asked to stop.
   [[nodiscard]] virtual bool was_asked_to_stop() const = 0;
+
+  /// Null unless all workers step together. In an elastic job it lasts for one generation.
+  virtual Habits* habits() { return nullptr; }
 
   /// Replaces the local gradients with the combined ones. The other workers may call this too, or step().
   virtual void reduce_gradients() = 0;

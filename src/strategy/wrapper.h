@@ -40,6 +40,7 @@ class Wrapper : public Strategy {
   void request_stop() override { inner().request_stop(); }
   [[nodiscard]] bool was_asked_to_stop() const override { return inner().was_asked_to_stop(); }
 
+  Habits* habits() override { return inner().habits(); }
   void reduce_gradients() override { inner().reduce_gradients(); }
   [[nodiscard]] bool gradients_are_reduced() const override { return inner().gradients_are_reduced(); }
   StepResult step() override { return inner().step(); }

@@ -23,8 +23,8 @@ def rank_tests(*names):
 @pytest.mark.parametrize(
     ("names", "workers", "transport"),
     [
-        ("training data", 2, "auto"),
-        pytest.param("training data", 3, "tcp", marks=SLOW),
+        ("training habits data", 2, "auto"),
+        pytest.param("training habits data", 3, "tcp", marks=SLOW),
         ("layouts tuning", 2, "auto"),
         pytest.param("layouts", 4, "tcp", marks=SLOW),
         pytest.param("layouts tuning", 3, "tcp", marks=SLOW),

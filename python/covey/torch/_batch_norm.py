@@ -10,7 +10,7 @@ from covey.torch._binding import Binding
 from torch import Tensor
 
 
-def train(layer: _BatchNorm, input: Tensor, binding: Binding) -> Tensor:
+def train(layer: _BatchNorm, input: Tensor, binding: Binding, name: str) -> Tensor:
     layer._check_input_dim(input)
     with torch.no_grad():
         mean, variance = torch.zeros(2, input.shape[1], dtype=torch.float64, device="cpu")
@@ -32,14 +32,14 @@ def train(layer: _BatchNorm, input: Tensor, binding: Binding) -> Tensor:
             momentum = 1 / tracked.item() if layer.momentum is None else layer.momentum
             running_mean.lerp_(mean.to(running_mean.dtype), momentum)
             running_variance.lerp_((variance * count / (count - 1)).to(running_variance.dtype), momentum)
-    output: Tensor = _Normalise.apply(input, layer.weight, layer.bias, mean, variance, count, layer.eps, binding)
+    output: Tensor = _Normalise.apply(input, layer.weight, layer.bias, mean, variance, count, layer.eps, binding, name)
     return output
 
 
 class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Tensor:
-        mean, variance, context.count, context.eps, context.binding = rest
+        mean, variance, context.count, context.eps, context.binding, context.layer = rest
         scale = input.new_ones(input.shape[1]) if weight is None else weight
         context.moments = mean, variance
         context.save_for_backward(input, scale)
@@ -48,8 +48,16 @@ class _Normalise(torch.autograd.Function):
         )
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        with torch.no_grad():
+            results = _Normalise.gradients(context, gradient)
+        if not torch.is_grad_enabled():
+            return results
+        sources = gradient, *context.saved_tensors
+        return tuple(one if one is None else _Underivable.apply(context.layer, one, *sources) for one in results)
+
+    @staticmethod
+    def gradients(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (input, scale), (mean, variance), binding = context.saved_tensors, context.moments, context.binding
         of_input, of_weight, of_bias = torch.zeros_like(input), torch.zeros_like(scale), torch.zeros_like(scale)
         if input.numel():
@@ -72,3 +80,19 @@ class _Normalise(torch.autograd.Function):
         of_input.sub_(per_channel(scale * inverse * means[0]))
         _, wants_weight, wants_bias, *rest = context.needs_input_grad
         return of_input, of_weight if wants_weight else None, of_bias if wants_bias else None, *[None] * len(rest)
+
+
+class _Underivable(torch.autograd.Function):
+    """Stands between a gradient and what it came from, and refuses to be differentiated."""
+
+    @staticmethod
+    def forward(context: Any, layer: str, gradient: Tensor, *sources: Tensor) -> Tensor:
+        context.layer = layer
+        return gradient.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        raise _core.Error(
+            f"{context.layer} is a synchronised batch norm, which has no second derivative, as a gradient penalty "
+            "needs; use LayerNorm or GroupNorm there, or leave sync_batch_norm off"
+        )

@@ -1,14 +1,17 @@
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import weakref
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from covey import _core
 from covey._group import Group
-from covey.torch import _batches, _linear, _watched
+from covey.torch import _batches, _linear, _parameter, _watched
 from covey.torch._entry import Entry, entry_of, take_gradients, weakly
+from covey.torch._guard import is_called_by
+from covey.torch._habits import Observer, buffer_places
 from covey.torch._tensors import describe_all, device_of, plain_name
 from torch import Tensor, nn
 
@@ -40,12 +43,7 @@ class Binding:
             _watched.make_plain(parameter)
             if overlap_forward and type(parameter) is not nn.Parameter:
                 raise _core.Error(f"overlap_forward needs plain parameters, and {name} is a {type(parameter).__name__}")
-        self.buffer_places = [
-            (plain_name(f"{path}.{name}".lstrip(".")), module, name)
-            for path, module in model.named_modules()
-            for name, _ in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set
-        ]
+        self.buffer_places = buffer_places(model)
         buffers = describe_all((full, getattr(module, name)) for full, module, name in self.buffer_places)
         seed = int(torch.randint(1 << 62, (), device="cpu")) if any(parameter.is_meta for _, parameter in named) else 0
         self.device = device_of(named)
@@ -73,6 +71,8 @@ class Binding:
         self.entries: list[Entry] = []
         self.batch = _batches.current()
         self.in_pass = self.has_new_gradients = self.has_had_pass = False
+        self.after_pass: list[Callable[[], None]] = []
+        self.share_of_graphs = (0.0, 0)
         self.steps_with_others = steps_with_others
         self.warns_of_assignment = group.rank == 0 and steps_with_others
         for index, (name, parameter) in enumerate(named):
@@ -82,6 +82,14 @@ class Binding:
             if self.entries[-1].take_gradient():  # One from before distribute(), which one rank alone may read.
                 self.engine.gradient_changed(index)
         self.by_index = list(self.entries)
+        for entry in [] if self.is_unhooked else self.entries:
+            self.hook(entry)
+        self.observer = Observer(self, model) if steps_with_others else None
+        if steps_with_others:
+            _parameter.watch_all()
+            for entry in self.entries:
+                _parameter.wrap_hooks(entry)
+        group._bindings = [*(reference for reference in group._bindings if reference()), weakref.ref(self)]
         self.follow_plan()
 
     # These two are not kept, since each generation of an elastic job has its own.
@@ -105,13 +113,17 @@ class Binding:
 
     def release(self, entry: Entry) -> None:
         self.entries.remove(entry)
+        entry.forget_gradient()
         self.engine.gradient_dropped(entry.index)
         for hook in entry.hooks:
             hook.remove()
 
     def hook(self, entry: Entry) -> None:
+        """A frozen parameter too, since the caller may unfreeze it right before a pass."""
+        parameter, requires_grad = entry.parameter, entry.parameter.requires_grad
         with torch.inference_mode(False), torch.enable_grad(), _watched.unwatched():
-            node = entry.accumulator = torch.autograd.graph.get_gradient_edge(entry.parameter).node
+            node = entry.accumulator = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
+            parameter.requires_grad_(requires_grad)
         entry.hooks = [
             node.register_prehook(weakly(self.before_gradient, entry.index)),
             node.register_hook(weakly(self.on_gradient, entry.index)),
@@ -129,9 +141,12 @@ class Binding:
         self.notice_gradients()
         self.declare_batch()
         for entry in self.entries:
+            entry.is_uncombined = False
             if entry.is_placeholder:  # Autograd would add to it.
+                entry.ask(None)
                 entry.parameter.grad, entry.is_placeholder = None, False
         self.in_pass = self.has_had_pass = True
+        self.after_pass = []
         torch.autograd.Variable._execution_engine.queue_callback(self.end_pass)
 
     def before_gradient(self, index: int, gradients: tuple[Tensor | None]) -> None:
@@ -141,82 +156,187 @@ class Binding:
 
     def wrote(self, entry: Entry) -> None:
         """A layer has written to the entry's slot."""
-        entry.parameter.grad = entry.guard
+        entry.parameter.grad = entry.home.guard
         if self.whole_layers.hurries_other_uses(entry.index):
             self.on_gradient(entry.index)
 
     def on_gradient(self, index: int, *_: Any) -> None:
         entry = self.by_index[index]
+        if torch.is_grad_enabled():
+            self.keep_graph(entry)
         if entry.take_gradient():
             self.has_new_gradients = True
             if self.gpu >= 0:
                 self.engine.use_stream(self.current_stream())
             self.engine.gradient_ready(index, entry.finite_at == entry.version)
 
+    def keep_graph(self, entry: Entry) -> None:
+        """Under `create_graph=True`. The gradient that autograd has made has the graph of this pass alone."""
+        if entry.shows_slot() or (gradient := entry.gradient) is None or not gradient.requires_grad:
+            return
+        home, share = entry.home, (self.engine.pass_weight(), self.batch[1])
+        if home.graph is not None and self.steps_with_others and share != self.share_of_graphs:
+            raise _core.Error(
+                f"backward(create_graph=True) adds to the gradient of {entry.name} from batches of different sizes; "
+                "take the penalty of each batch before the next, and then detach_() the gradients"
+            )
+        home.graph, self.share_of_graphs = gradient.to_dense() + (0 if home.graph is None else home.graph), share
+
     def end_pass(self) -> None:
         """Code that clips must also find gradients that are kept as factors, and those that only other workers have."""
         self.in_pass = False
         for entry in self.entries:
-            expected = self.steps_with_others or self.engine.has_gradient(entry.index)
-            if expected and entry.parameter.grad is None and entry.parameter.requires_grad:
+            if entry.gradient is not None:
+                continue
+            if self.engine.has_gradient(entry.index):
+                entry.show_slot(is_placeholder=True)
+            elif self.steps_with_others and entry.parameter.requires_grad:
                 if not self.has_new_gradients:  # Then nothing will replace it before it is read.
                     entry.slot.zero_()
-                entry.parameter.grad, entry.version, entry.is_placeholder = entry.guard, entry.slot._version, True
+                entry.show_slot(is_placeholder=True)
+                entry.ask(weakly(self.settle_unused))
+        for hook in self.after_pass:
+            with torch.no_grad():
+                hook()
+        self.after_pass = []
+
+    def settle_unused(self) -> None:
+        # With two optimizers, workers that have used different parameters would ask in different orders.
+        waiting = [other for reference in self.group._bindings if (other := reference()) and other.has_new_gradients]
+        if waiting == [self] and not self.in_pass:
+            self.reduce_gradients()
 
     def reveal(self, index: int) -> None:
+        """Before any use of a gradient's values."""
+        entry = self.by_index[index]
         if self.in_pass:
             return
-        if self.has_new_gradients:
+        if not entry.shows_slot():  # It has been cleared, and the caller has kept it.
+            self.notice_gradients()
+        elif self.has_new_gradients:
             self.reduce_gradients()
+        elif entry.is_uncombined:
+            if not is_called_by("_apply"):  # That is model.to(), which one worker may call alone.
+                self.look_back(entry)
         elif self.engine.has_gradient(index):
             self.whole_layers.fold(index)
-            self.by_index[index].is_placeholder = False
+            entry.is_placeholder = False
+
+    def clear(self, index: int) -> bool:
+        """Zeroes a gradient, which needs no other worker. False if it is no longer the parameter's."""
+        entry = self.by_index[index]
+        if not entry.shows_slot():
+            return False
+        entry.home.take_back()
+        entry.slot.zero_()
+        entry.is_uncombined, entry.home.graph = False, None
+        if entry.is_placeholder and not self.engine.has_gradient(index):  # It may yet turn out to be None.
+            entry.version = entry.slot._version
+        return True
+
+    def look_back(self, entry: Entry) -> None:
+        """After a step, each worker still has its own part of the gradient."""
+        if habits := self.engine.habits():
+            habits.looks_back = True
+        try:
+            self.reduce_gradients()
+        except _core.MismatchError as error:
+            raise _core.Error(
+                f"this worker reads the gradient of {entry.name} after step(), and others do not; "
+                "read gradients before step(), or on every worker"
+            ) from error
 
     def reduce_gradients(self) -> None:
         self.notice_gradients()
+        if self.has_new_gradients or not any(entry.is_uncombined for entry in self.entries):
+            self.declare_empty_share()
         self.has_new_gradients = False
+        if self.observer and (habits := self.engine.habits()):
+            self.observer.before_combining(habits)
         self.engine.reduce_gradients()
         self.show_gradients()
 
+    def declare_empty_share(self) -> None:
+        """A worker may skip the passes over a share that has no rows."""
+        rows, total, _ = _batches.current()
+        if rows == 0 and total > 0 and not self.engine.gradients_are_reduced():
+            self.declare_batch()
+
     def show_gradients(self) -> None:
         for entry in self.entries:
-            exists = self.engine.has_gradient(entry.index)
-            entry.parameter.grad, entry.version = entry.guard if exists else None, entry.slot._version
-            entry.is_placeholder = exists and not self.engine.gradient_is_in_arena(entry.index)
+            entry.ask(None)
+            entry.is_uncombined = False
+            if self.engine.has_gradient(entry.index):
+                entry.show_slot(is_placeholder=not self.engine.gradient_is_in_arena(entry.index))
+                continue
+            entry.parameter.grad, entry.is_placeholder = None, False
+            if entry.is_kept():  # As by code that clips, which must then find zeros.
+                entry.slot.zero_()
+                entry.leave_to_caller()
 
     def clear_gradients(self, parameters: Collection[Tensor], *, set_to_none: bool) -> None:
-        self.in_pass = self.has_new_gradients = False
+        self.in_pass = False
+        own = [entry for parameter in parameters if (entry := entry_of(parameter)) and entry.binding is self]
         for parameter in parameters:
-            entry = entry_of(parameter)
-            stands_for_none = False
-            if entry and entry.binding is self:
-                stands_for_none = entry.is_placeholder and not self.engine.has_gradient(entry.index)
-                self.engine.gradient_dropped(entry.index)
-            if set_to_none or stands_for_none:
+            if set_to_none:
                 parameter.grad = None
-            elif parameter.grad is not None:
-                parameter.grad.zero_()
+            elif (gradient := Tensor.grad.__get__(parameter)) is not None:  # type: ignore[union-attr]
+                gradient.detach_().zero_()
+                del gradient
+        self.free_slots()
+        for entry in own:
+            if entry.is_placeholder and not self.engine.has_gradient(entry.index):
+                entry.parameter.grad = None
+            entry.forget_gradient()
+            self.engine.gradient_dropped(entry.index)
+        if self.has_new_gradients:  # Some may be left that the optimizer does not train.
+            cleared = set(map(id, own))
+            self.has_new_gradients = any(e.gradient is not None for e in self.entries if id(e) not in cleared)
 
     def forget_gradients(self) -> None:
         """Those of a step that will be redone, which may be half combined."""
+        self.has_new_gradients = self.has_had_pass = False
+        for entry in self.entries:
+            entry.forget_gradient()
         self.clear_gradients([entry.parameter for entry in self.entries], set_to_none=True)
-        self.has_had_pass = False
         torch.autograd.graph.increment_version([entry.parameter for entry in self.entries])
+
+    def free_slots(self) -> None:
+        """Gradients that were cleared or replaced, and that the caller has kept, get memory of their own."""
+        kept = [entry for entry in self.entries if not entry.shows_slot() and entry.is_kept()]
+        if not kept:
+            return
+        # They must be the global ones first, for which all are put back for a moment.
+        gone = [(entry, entry.gradient) for entry in self.entries if not entry.shows_slot()]
+        for entry, _ in gone:
+            if self.engine.has_gradient(entry.index) or entry in kept:
+                entry.parameter.grad = entry.home.guard
+        for entry in kept:
+            if entry.shows_slot():
+                self.reveal(entry.index)
+        for entry, gradient in gone:
+            entry.parameter.grad = gradient
+            if entry.is_kept():
+                entry.leave_to_caller()
 
     def notice_gradients(self) -> None:
         """Catches up with gradients that were cleared, edited or assigned outside a backward pass."""
         self.engine.use_stream(self.current_stream())
+        self.free_slots()
         if self.is_unhooked:
             self.notice_passes()
             return
-        for entry in self.entries:
-            gradient = entry.parameter.grad
-            if gradient is not None and gradient is not entry.guard and not self.engine.has_gradient(entry.index):
-                self.notice_assignment()
-            if gradient is None:
-                entry.is_placeholder = False
+        present = []
+        for entry in self.entries:  # The cleared ones first, so that the engine hears if all have gone.
+            if entry.gradient is None or (entry.is_uncombined and not entry.shows_slot()):
+                entry.forget_gradient()
                 self.engine.gradient_dropped(entry.index)
-            elif entry.take_gradient() or not (entry.is_placeholder or self.engine.has_gradient(entry.index)):
+            if entry.gradient is not None:
+                present.append(entry)
+        for entry in present:
+            if not entry.shows_slot() and not self.engine.has_gradient(entry.index):
+                self.notice_assignment()
+            if entry.take_gradient() or not (entry.is_placeholder or self.engine.has_gradient(entry.index)):
                 self.engine.gradient_changed(entry.index)
 
     def notice_passes(self) -> None:
@@ -225,7 +345,7 @@ class Binding:
         for entry in changed:
             self.engine.gradient_ready(entry.index, False)
         for entry in self.entries if len(changed) < len(self.entries) else []:
-            if entry.parameter.grad is None:
+            if entry.gradient is None:
                 self.engine.gradient_dropped(entry.index)
             elif not self.engine.has_gradient(entry.index):
                 self.engine.gradient_changed(entry.index)
@@ -248,26 +368,56 @@ class Binding:
         for entry in self.entries:
             if not entry.is_in_arena():
                 entry.return_to_arena()
-        self.watch_unfrozen()
         self.notice_gradients()
         buffers = [getattr(module, name) for _, module, name in self.buffer_places]
-        self.engine.move_buffers([(buffer.data_ptr(), buffer.nbytes) for buffer in buffers])
+        try:
+            self.engine.move_buffers([(buffer.data_ptr(), buffer.nbytes) for buffer in buffers])
+        except _core.Error as error:
+            raise _core.Error(
+                f"{error}; if the first forward pass shapes it, as after prepare_qat, run one before distribute()"
+            ) from None
 
-    def watch_unfrozen(self) -> None:
-        for entry in [] if self.is_unhooked else self.entries:
-            if entry.accumulator is None and entry.parameter.requires_grad:
-                self.hook(entry)
+    def step(self) -> _core.StepResult:
+        if self.has_new_gradients and self.steps_with_others and any(entry.is_kept() for entry in self.entries):
+            self.reduce_gradients()  # The caller may read it when the others have dropped their parts.
+        self.declare_empty_share()
+        if self.observer and (habits := self.engine.habits()):
+            self.observer.before_step(habits)
+        try:
+            return self.engine.step()
+        except _core.Error as error:
+            for name in self.observer.renormalised if self.observer else []:
+                if f" differ in {name};" in str(error):
+                    raise _core.Error(
+                        f"{error}. Its layer has max_norm, which changes only the rows that this worker looks up; "
+                        "leave that out, and call weight.data.renorm_(2, 0, max_norm) after each step"
+                    ) from None
+            raise
 
     def after_step(self, result: _core.StepResult) -> None:
         self.has_new_gradients = self.has_had_pass = False
         if result.planned:
             self.follow_plan()
         torch.autograd.graph.increment_version([entry.parameter for entry in self.entries])
+        self.accept_weights()
+        habits = self.engine.habits() if result.committed else None
+        uncombined = set(habits.uncombined if habits else ())
+        if habits and not uncombined and self.steps_with_others:  # A worker that has not looked has them all too.
+            self.show_gradients()
         for entry in self.entries:
-            if entry.is_placeholder and not self.engine.has_gradient(entry.index):
-                entry.parameter.grad, entry.is_placeholder = None, False
+            entry.ask(None)
+            entry.is_uncombined = entry.index in uncombined
+            if not self.engine.has_gradient(entry.index):
+                if entry.is_uncombined:
+                    entry.show_slot(is_placeholder=True)
+                elif entry.is_placeholder:
+                    entry.parameter.grad, entry.is_placeholder = None, False
             if self.overlap_forward:
                 _watched.watch(entry.parameter, arriving=partial(self.engine.wait_for_weights, entry.index))
+
+    def accept_weights(self) -> None:
+        if self.observer:
+            self.observer.accept_weights()
 
     def wait_for_weights(self) -> None:
         if self.overlap_forward:

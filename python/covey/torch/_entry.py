@@ -2,31 +2,32 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from covey import _core
-from covey.torch._guard import Gradient
-from covey.torch._watched import unwatched
+from covey.torch._guard import Home, unwatched
+from covey.torch._watched import Asked, watch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from covey.torch._binding import Binding
 
 _entries: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary()
+_gradient_of: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignore[union-attr]
 
 
 def entry_of(parameter: Tensor) -> Entry | None:
     return _entries.get(id(parameter))
 
 
-def weakly(method: Callable[..., None], *arguments: Any) -> Callable[..., None]:
+def weakly(method: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
     """Autograd's nodes hide their hooks from the garbage collector, so a hook must not hold what holds the node."""
     reference = weakref.WeakMethod(method)
 
-    def call(*given: Any) -> None:
-        if alive := reference():
-            alive(*arguments, *given)
+    def call(*given: Any) -> Any:
+        return alive(*arguments, *given) if (alive := reference()) else None
 
     return call
 
@@ -37,11 +38,11 @@ class Entry:
     def __init__(self, binding: Binding, index: int, name: str, parameter: Tensor) -> None:
         self.binding, self.index, self.name, self.parameter = binding, index, name, parameter
         self.layout = (parameter.dtype, parameter.shape, parameter.stride())
-        self.slot = self.view(gradient=True)
-        self.guard = Gradient.over(self.slot, weakly(binding.reveal, index))
         self.version = -1
         self.finite_at = -1  # The version of the slot that is known to be finite.
         self.is_placeholder = False  # Its `.grad` is the guard, but the slot holds no gradient.
+        self.is_uncombined = False  # The last step has left each worker with its own part of the gradient.
+        self.is_asked = False
         self.accumulator: Any = None
         self.hooks: list[Any] = []
         if parameter.is_meta:
@@ -49,7 +50,49 @@ class Entry:
         else:
             parameter.data = self.view(gradient=False)
         self.address = parameter.data_ptr()
+        self.weights = self.view(gradient=False)  # What `.data` gives, so that its version counts changes through that.
         _entries[id(parameter)] = self
+
+    @cached_property
+    def home(self) -> Home:
+        binding = self.binding
+        return Home(self.view(gradient=True), weakly(binding.reveal, self.index), weakly(binding.clear, self.index))
+
+    @property
+    def slot(self) -> Tensor:
+        return self.home.slot
+
+    @property
+    def gradient(self) -> Tensor | None:
+        """The parameter's `.grad`, with no question to the other workers."""
+        return _gradient_of(self.parameter)
+
+    def shows_slot(self) -> bool:
+        return "home" in vars(self) and self.gradient is self.home.guard
+
+    def show_slot(self, *, is_placeholder: bool) -> None:
+        self.parameter.grad, self.version, self.is_placeholder = self.home.guard, self.slot._version, is_placeholder
+
+    def is_kept(self) -> bool:
+        """Whether the caller has kept the gradient that is, or was, in the slot."""
+        return "home" in vars(self) and self.home.is_kept(is_attached=self.shows_slot())
+
+    def leave_to_caller(self) -> None:
+        self.home.move_out()
+        del self.home
+        self.version = self.finite_at = -1
+
+    def ask(self, question: Callable[[], None] | None) -> None:
+        """Has `question` called before anyone gets the parameter's `.grad`."""
+        if (question or self.is_asked) and (type(self.parameter) is nn.Parameter or isinstance(self.parameter, Asked)):
+            watch(self.parameter, asked=question)
+            self.is_asked = question is not None
+
+    def forget_gradient(self) -> None:
+        self.is_placeholder = self.is_uncombined = False
+        self.ask(None)
+        if "home" in vars(self):
+            self.home.graph = None
 
     def view(self, *, gradient: bool) -> Tensor:
         dtype, shape, strides = self.layout
@@ -65,16 +108,18 @@ class Entry:
 
     def take_gradient(self) -> bool:
         """Moves a gradient that autograd made into the arena. True if the arena's has changed since the last call."""
-        gradient = self.parameter.grad
+        gradient = self.gradient
         if gradient is None:
             return False
-        if gradient is not self.guard:
+        home = self.home
+        home.take_back()
+        if gradient is not home.guard:
             if gradient.is_sparse:
-                self.slot.zero_().add_(gradient.detach())
-            elif gradient is not self.slot:
-                self.slot.copy_(gradient.detach())
-            self.parameter.grad = self.guard
-        changed, self.version = self.version != self.slot._version, self.slot._version
+                home.slot.zero_().add_(gradient.detach())
+            elif gradient is not home.slot:
+                home.slot.copy_(gradient.detach())
+            self.parameter.grad = home.guard
+        changed, self.version = self.version != home.slot._version, home.slot._version
         self.is_placeholder = self.is_placeholder and not changed
         return changed
 
@@ -101,18 +146,19 @@ class Entry:
                 f"{parameter.dtype} {list(parameter.shape)} on {parameter.device}; convert or move the model first"
             )
         values = parameter.detach()  # First, since this gathers a split parameter into the arena.
-        parameter.data = self.view(gradient=False).copy_(values)
+        self.weights.copy_(values)
+        parameter.data = self.view(gradient=False)
 
 
 def take_gradients(entries: list[Entry]) -> list[Entry]:
     """As `Entry.take_gradient`, with one launch for all. Returns those that have changed."""
     slots, gradients = [], []
     for entry in entries:
-        gradient = entry.parameter.grad
-        if gradient is not None and gradient is not entry.guard and not gradient.is_sparse:
+        gradient = entry.gradient
+        if gradient is not None and gradient is not entry.home.guard and not gradient.is_sparse:
             slots.append(entry.slot)
             gradients.append(gradient)
-            entry.parameter.grad, entry.version = entry.guard, -1
+            entry.parameter.grad, entry.version = entry.home.guard, -1
     if slots:
         with torch.no_grad():
             torch._foreach_copy_(slots, gradients)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils._pytree import tree_map_only
+import torch
+from torch import Tensor, nn
 
-from torch import Tensor
-
+unwatched = torch._C.DisableTorchFunctionSubclass
 _TENSOR: Any = Tensor
-_PROPERTIES = "shape dtype device layout ndim itemsize nbytes requires_grad grad_fn grad"
+_PROPERTIES = "shape dtype device layout ndim itemsize nbytes requires_grad grad_fn grad _version"
 _PROPERTIES += " is_sparse is_cuda is_cpu is_meta is_nested is_leaf"
 ABOUT_A_TENSOR = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
@@ -25,31 +27,156 @@ ABOUT_A_TENSOR = {
         Tensor.__hash__,
     ),
 }
-# What zero_grad(set_to_none=False) does.
-_CLEARING = {Tensor.detach_, Tensor.zero_}
+_ABOUT_ITS_GRAPH = {_TENSOR.requires_grad.__get__, _TENSOR.grad_fn.__get__}
+_IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__"}
+# What these return lies in the tensor's memory, and cannot be pointed elsewhere later.
+_LENDING = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.untyped_storage, Tensor.storage}
+
+
+def is_called_by(name: str) -> bool:
+    """Whether a function of that name, such as one of `nn.Module`'s, is among the nearest callers outside Covey."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").startswith(("covey.", "torch.overrides")):
+        frame = frame.f_back
+    return any(caller and caller.f_code.co_name == name for caller in (frame, frame and frame.f_back))
 
 
 class Gradient(Tensor):
-    """A parameter's `.grad`. It holds this worker's own gradient, and turns into the global one on first use."""
+    """A parameter's `.grad`, or a view of it. It holds this worker's own gradient, and the global one once used."""
 
-    slot: Tensor
-    reveal: Callable[[], None]
-
-    @staticmethod
-    def over(slot: Tensor, reveal: Callable[[], None]) -> Gradient:
-        guard = Tensor._make_subclass(Gradient, slot)
-        guard.slot, guard.reveal = slot, reveal
-        return guard
+    plain: Tensor
+    home: weakref.ref[Home]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def plain(guard: Gradient) -> Tensor:
-            if function not in ABOUT_A_TENSOR and function not in _CLEARING:
-                guard.reveal()
-            return guard.slot
+        kwargs = kwargs or {}
+        first = args[0] if args and type(args[0]) is Gradient else None
+        home = first.home() if first is not None else None
+        if first is not None and home:
+            if function is Tensor.detach_:
+                home.graph = None
+                return first
+            if function == _TENSOR.data.__get__:
+                return first if home.graph is None else first.detach()
+            if function in ABOUT_A_TENSOR:
+                about_graph = home.graph is not None and first is home.guard and function in _ABOUT_ITS_GRAPH
+                return function(home.graph if about_graph else first.plain, *args[1:], **kwargs)
+            if function is Tensor.zero_ and first is home.guard and home.clear():
+                return first
+            if function == _TENSOR.data.__set__:  # It would point the guard away from the arena.
+                if args[1] is not first:
+                    first.copy_(args[1].detach())
+                return None
+        return _call(function, args, kwargs)
 
-        args, kwargs = tree_map_only(Gradient, plain, (args, kwargs or {}))
-        if function == _TENSOR.data.__set__:  # It would point the slot away from the arena.
-            args[0].copy_(args[1].detach())
-            return None
-        return function(*args, **kwargs)
+
+def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = getattr(function, "__name__", "")
+    in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+    used: list[tuple[Any, Tensor]] = []
+
+    def unwrap(value: Any) -> Any:
+        if type(value) is Gradient and (home := value.home()):
+            home.reveal()
+        if type(value) is not Gradient:  # Revealing may have made it a plain tensor.
+            return value
+        if not (home := value.home()):
+            return value.plain
+        if function in _LENDING:
+            home.lend()
+        used.append((value, values := home.values_of(value)))
+        has_graph = home.graph is not None and value is home.guard and torch.is_grad_enabled()
+        if home.graph is None or not has_graph or name == "detach" or function in _LENDING:
+            return values
+        # The global values, with the derivative of this worker's part. The step weighs that as it did the part.
+        return values + (home.graph - home.graph.detach())
+
+    def wrap(result: Any) -> Any:
+        for guard, values in used if type(result) is Tensor else []:
+            if result is values:
+                return guard
+            if torch._C._is_alias_of(result, guard.plain) and (home := guard.home()):
+                return home.stand_for(result)
+        return result
+
+    target = args[0] if in_place and args else None
+    args, kwargs = _map(unwrap, args), {key: _map(unwrap, value) for key, value in kwargs.items()}
+    if not used or used[0][0] is not target:
+        return _map(wrap, function(*args, **kwargs))
+    if args[0] is used[0][1]:
+        with torch.no_grad():  # The arena is no part of any graph.
+            return _map(wrap, function(*args, **kwargs))
+    function(*args, **kwargs)
+    used[0][0].home().graph = args[0]
+    used[0][1].copy_(args[0].detach())
+    return target
+
+
+def _map(change: Callable[[Any], Any], value: Any) -> Any:
+    """Unlike PyTorch's tree_map, it leaves no cycle of references behind, which would seem to keep a gradient."""
+    return type(value)([_map(change, item) for item in value]) if type(value) in (list, tuple) else change(value)
+
+
+def _over(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
+    with torch.inference_mode(False):
+        return like.new_empty(0).set_(storage, like.storage_offset(), like.shape, like.stride())  # type: ignore[call-overload, no-any-return]
+
+
+class Home:
+    """A gradient's slot in the arena, and every tensor that stands for it in the caller's hands."""
+
+    def __init__(self, slot: Tensor, reveal: Callable[[], Any], clear: Callable[[], Any]) -> None:
+        self.slot, self.reveal, self.clear = slot, reveal, clear
+        self.graph: Tensor | None = None  # This worker's gradient as `create_graph=True` left it.
+        self._copy: torch.UntypedStorage | None = None  # Takes the slot's place while NumPy may point into it.
+        self._members: list[weakref.ref[Gradient]] = []
+        self.guard = self.stand_for(slot)
+
+    def stand_for(self, plain: Tensor) -> Gradient:
+        member = Tensor._make_subclass(Gradient, plain)
+        member.plain, member.home = plain, weakref.ref(self)
+        self._members = [other for other in self._members if other() is not None] + [weakref.ref(member)]
+        return member
+
+    def values_of(self, member: Gradient) -> Tensor:
+        return member.plain if self._copy is None else _over(self._copy, member.plain)
+
+    def lend(self) -> None:
+        if self._copy is None:
+            self._copy = self.slot.untyped_storage().clone()
+
+    def take_back(self) -> None:
+        if self._copy is not None:
+            values, self._copy = self.values_of(self.guard), None
+            if not torch.equal(values, self.slot):
+                self.slot.copy_(values)
+
+    def count_references(self) -> tuple[int, int]:
+        return sys.getrefcount(self.guard), self.guard._use_count()
+
+    def is_kept(self, *, is_attached: bool) -> bool:
+        """Whether the caller has the guard, or a view of it, other than as a parameter's `.grad`."""
+        if len(self._members) > 1 and sum(member() is not None for member in self._members) > 1:
+            return True
+        return self.count_references() != _UNKEPT[is_attached]
+
+    def move_out(self) -> None:
+        """Makes all members plain tensors with memory of their own, so that the slot can be used again."""
+        storage = self.slot.untyped_storage().clone() if self._copy is None else self._copy
+        for member in [other for reference in self._members if (other := reference()) is not None]:
+            values = _over(storage, member.plain)
+            vars(member).clear()
+            member.__class__ = Tensor  # type: ignore[assignment]
+            member.data = values
+
+
+def _count_own_references() -> tuple[tuple[int, int], ...]:
+    """Without and with a parameter. The counts differ between releases of Python and of PyTorch."""
+    with torch.inference_mode(False):
+        parameter, home = nn.Parameter(torch.zeros(1, device="cpu")), Home(torch.zeros(1, device="cpu"), int, int)
+    alone = home.count_references()
+    parameter.grad = home.guard
+    return alone, home.count_references()
+
+
+_UNKEPT = _count_own_references()

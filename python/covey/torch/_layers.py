@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 _MIN_BYTES = 128 << 10  # Below this, Python's overhead is more than any gain.
 
-_synchronised: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Binding]] = weakref.WeakKeyDictionary()
+_synchronised: weakref.WeakKeyDictionary[nn.Module, tuple[weakref.ref[Binding], str]] = weakref.WeakKeyDictionary()
 
 
 class _Linear:
@@ -59,18 +59,22 @@ class _Norm:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _train_batch_norm(layer: _BatchNorm, input: Tensor) -> Tensor:
-    binding = _synchronised[layer]() if layer in _synchronised else None
-    return _batch_norm.train(layer, input, binding) if binding else _BatchNorm.forward(layer, input)
+    binding = _synchronised[layer][0]() if layer in _synchronised else None
+    return (
+        _batch_norm.train(layer, input, binding, _synchronised[layer][1])
+        if binding
+        else _BatchNorm.forward(layer, input)
+    )
 
 
-def split_batch_norms(model: nn.Module, *, synchronise: bool) -> tuple[list[nn.Module], bool]:
+def split_batch_norms(model: nn.Module, *, synchronise: bool) -> tuple[Mapping[str, nn.Module], bool]:
     """The layers to synchronise, and whether any others remain."""
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, _BatchNorm)}
     chosen = {name: layer for name, layer in layers.items() if synchronise or isinstance(layer, nn.SyncBatchNorm)}
     for name, layer in chosen.items():
         if type(layer).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
             raise _core.Error(f"{name} cannot be synchronised: {type(layer).__name__} has a forward() of its own")
-    return list(chosen.values()), len(chosen) < len(layers)
+    return chosen, len(chosen) < len(layers)
 
 
 def find_layers(model: nn.Module) -> dict[str, nn.Linear | nn.Embedding]:
@@ -91,9 +95,9 @@ def find_layers(model: nn.Module) -> dict[str, nn.Linear | nn.Embedding]:
     return layers
 
 
-def install(layers: Iterable[nn.Linear | nn.Embedding], batch_norms: list[nn.Module], binding: Binding) -> None:
-    for norm in batch_norms if (binding.group.size > 1 or binding.recovery) else []:
-        _synchronised[norm] = weakref.ref(binding)
+def install(layers: Iterable[nn.Linear | nn.Embedding], batch_norms: Mapping[str, nn.Module], binding: Binding) -> None:
+    for name, norm in batch_norms.items() if (binding.group.size > 1 or binding.recovery) else []:
+        _synchronised[norm] = weakref.ref(binding), plain_name(name)
         norm.forward = types.MethodType(_Norm.forward, norm)
     for layer in [] if binding.engine.is_on_gpu() else layers:
         entry = entry_of(layer.weight)

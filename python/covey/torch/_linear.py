@@ -66,7 +66,7 @@ def _is_ours_to_write(entry: Entry) -> bool:
 
 def _write(entry: Entry, output_gradient: Tensor, input: Tensor) -> None:
     slot = entry.slot
-    if entry.parameter.grad is not None:
+    if entry.gradient is not None:
         slot.addmm_(output_gradient.T, input)
     else:
         rows = _core.rows_per_block(input.shape[1] * input.itemsize)
@@ -125,7 +125,7 @@ class _LookUp(torch.autograd.Function):
         if gradient.dtype in _WIDE and _is_ours_to_write(entry):
             arrays = as_array(input.long().reshape(-1, 1)), as_array(gradient.reshape(-1, width))
             outcome = entry.binding.whole_layers.leave_embedding(
-                entry.index, *arrays, context.padding, entry.parameter.grad is not None
+                entry.index, *arrays, context.padding, entry.gradient is not None
             )
         if outcome == _core.Outcome.DECLINED:
             return None, torch.ops.aten.embedding_dense_backward(gradient, input, rows, context.padding, False), None
@@ -147,6 +147,6 @@ class _Tap(torch.autograd.Function):
         entry = context.entry
         if not _is_ours_to_write(entry):
             return gradient
-        (entry.slot.copy_ if entry.parameter.grad is None else entry.slot.add_)(gradient)
+        (entry.slot.copy_ if entry.gradient is None else entry.slot.add_)(gradient)
         entry.binding.wrote(entry)
         return None

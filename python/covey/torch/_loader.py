@@ -1,8 +1,9 @@
 from __future__ import annotations
 
 import json
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice, tee
+from itertools import chain, count, islice, tee
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 import torch
 from covey import _core, _job, _streams
 from covey._group import Group
-from covey.torch import _batches, _codec, _reminder
+from covey.torch import _batches, _codec, _draws, _moves, _reminder
 from covey.torch._collated import arrays_in, without_rows
 from covey.torch._elastic import Place, Snapshots
 
@@ -27,6 +28,8 @@ class Loader:
 
     Args:
         batch_size: Over all workers.
+        seed: Of the shuffle, the same on all workers. With a `generator`, rank 0's adds to it.
+        multiple_of: Makes every share a multiple of this, as for pairs of rows. A short last batch may leave a rest.
         shares: Each worker's part of a batch. By default those given to `distribute`, or else by speed.
         same_stream: For an iterable data set: whether every worker reads the same samples, and keeps its share of
             them, or each reads its own. By default their first batches tell. Under `federated` it holds for any
@@ -42,6 +45,7 @@ class Loader:
         *,
         seed: int = 0,
         drop_last: bool = False,
+        multiple_of: int = 1,
         shares: Sequence[float] = (),
         same_stream: bool | None = None,
         group: Group | None = None,
@@ -50,6 +54,10 @@ class Loader:
         self.dataset, self.batch_size = dataset, batch_size
         self._group = group or _job.init()
         self._shuffle, self._drop_last, self._shares, self._same_stream = bool(shuffle), drop_last, shares, same_stream
+        self._multiple_of, generator = multiple_of, options.pop("generator", None)
+        self._awaits_seed = generator is not None and self._shuffle
+        if generator is not None:
+            seed += int(torch.randint(1 << 62, (), generator=generator, device=generator.device))
         self._order = options.pop("sampler", None)
         self._collate = options.pop("collate_fn", None) or default_collate
         self._is_stream = isinstance(dataset, IterableDataset)
@@ -73,9 +81,9 @@ class Loader:
         self._counted_epoch: int | None = None
         self._after_batch: Callable[[], None] = lambda: None
         self._joins_each_epoch = False
-        self._indices = _Indices()
+        self._indices, self._share = _Indices(), _moves.Share()
         self._dealers: dict[tuple[float, ...], _core.Sampler] = {}
-        self._generator = options.setdefault("generator", torch.Generator())
+        self._generator = options["generator"] = torch.Generator()
         self._loader = (
             DataLoader(dataset, batch_size, collate_fn=list, **options)
             if self._is_stream
@@ -128,6 +136,7 @@ class Loader:
 
     def _epoch(self) -> Iterator[Any]:
         self._settle_whose_data()
+        self._settle_seed()
         was_exhausted = self._is_exhausted()
         counted, broken_off = self._counted_epoch, self._unfinished_from is not None
         self.set_epoch(self.epoch + (broken_off and counted is None))
@@ -144,7 +153,8 @@ class Loader:
                 self._position.seek(*((epoch, offset) if moves else (epoch + 1, 0)))
             # It seeds the loader's processes, so that each worker and epoch gets its own augmentations.
             self._generator.manual_seed(hash((self._position.seed, epoch, self._group.rank)))
-            with _batches.iteration(None if self._is_stream else self._lasting_dealer()) as hand_out:
+            dealer = None if self._is_stream else self._lasting_dealer()
+            with _batches.iteration(dealer) as hand_out:
                 for batch, rows, total in (self._from_stream if self._is_stream else self._by_index)(epoch, offset):
                     if snapshots:
                         snapshots.before_batch(self, self._place(epoch, offset))
@@ -153,6 +163,9 @@ class Loader:
                     if moves:
                         self._position.seek(epoch, offset)
                         self._unfinished_from = start
+                    if dealer:
+                        dealer.seek(epoch, offset)  # Each step compares it among the workers.
+                        self._share.note(rows, total)
                     hand_out(rows, total)
                     yield batch
                     self._after_batch()
@@ -222,6 +235,14 @@ class Loader:
         self._position.seek(*position)
         self._dealers.clear()
 
+    def _settle_seed(self) -> None:
+        """Workers may have seeded their generators differently. A newcomer to an elastic job is told its seed later."""
+        if self._awaits_seed and not (self._own_data or self._snapshots()):
+            position = self._position.position
+            self._position = self._dealer(self._samples, int(self._group.broadcast(np.uint64(self._position.seed))))
+            self._position.seek(*position)
+        self._awaits_seed = False
+
     def _resumable(self) -> _core.Sampler:
         self._settle_whose_data()
         return self._position
@@ -238,6 +259,7 @@ class Loader:
             shares,
             bool(self._own_data),
             self._parts,
+            self._multiple_of,
         )
 
     def _lasting_dealer(self) -> _core.Sampler:
@@ -263,9 +285,22 @@ class Loader:
 
         # An empty share takes its form from one sample.
         self._indices.make = lambda: ([order[index] for index in share.indices or [0]] for share in shares())
-        for batch, share in zip(self._loader, shares(), strict=True):
+        for batch, share in zip(self._fetch(epoch, offset), shares(), strict=True):
             rows = len(share.indices)
             yield batch if rows else without_rows(batch), rows, share.total
+
+    def _fetch(self, epoch: int, offset: int) -> Iterator[Any]:
+        """Workers that have one seed would otherwise draw the same augmentations for different samples."""
+        if self._loader.num_workers or self._group.size == 1 or threading.current_thread() != threading.main_thread():
+            yield from self._loader
+            return
+        batches = iter(self._loader)
+        for start in count(offset, self.batch_size):
+            with _draws.own_streams(hash((torch.initial_seed(), self._position.seed, epoch, start, self._group.rank))):
+                batch = list(islice(batches, 1))
+            if not batch:
+                return
+            yield batch.pop()
 
     def _from_stream(self, epoch: int, offset: int) -> Dealt:
         group, size = self._group, self.batch_size

@@ -12,7 +12,7 @@ import torch
 from covey import _core, _job, _settings
 from covey._group import Group
 from covey._metrics import Mean
-from covey.torch import _layers, _reminder, _unmade
+from covey.torch import _ddp, _layers, _reminder, _unmade
 from covey.torch._binding import Binding
 from covey.torch._elastic import Snapshots
 from covey.torch._entry import entry_of
@@ -77,7 +77,6 @@ class Optimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._binding.clear_gradients(self._parameters(), set_to_none=set_to_none)
-        self._binding.watch_unfrozen()
 
     def set_samples(self, samples: float | Tensor) -> None:
         """The next backward pass is a mean over this many samples, such as tokens. It may be 0.
@@ -189,7 +188,7 @@ class Optimizer(torch.optim.Optimizer):
         self._prepare()
         if closure is None:
             self._binding.reduce_gradients()
-            self._finish(self._binding.engine.step())
+            self._finish(self._binding.step())
             return None
 
         if not self._binding.options.is_synchronous:
@@ -206,7 +205,8 @@ class Optimizer(torch.optim.Optimizer):
 
         loss = self._run_original(on_all_workers)
         self._binding.notice_changes()
-        self._record(self._binding.engine.step())
+        self._record(self._binding.step())
+        self._applied = True  # The engine may have found the gradients used up.
         return loss
 
     def _finish(self, result: _core.StepResult) -> None:
@@ -215,6 +215,7 @@ class Optimizer(torch.optim.Optimizer):
             self._binding.show_gradients()
             self._clip()
             self._run_original()
+            self._binding.accept_weights()
 
     def _record(self, result: _core.StepResult) -> None:
         self.committed, self._applied, self._stop_requested = result.committed, result.applied, result.stop
@@ -240,14 +241,27 @@ vars(Optimizer.step).update(hooked=True, _wrapped_by_lr_sched=True)
 class FusedOptimizer(Optimizer):
     """Each slice's owner keeps its state and runs its update, in C++."""
 
-    @property
-    def state(self) -> SlicedState:  # type: ignore[override]
-        """A copy, fetched from the owners. To change the state, use `load_state_dict`."""
-        return SlicedState(FUSED[self._original], self.param_groups, self._binding.engine)
+    _state: SlicedState
+
+    @property  # type: ignore[override]
+    def state(self) -> SlicedState:
+        """Fetched from the owners. One worker may read it alone; a change must be made alike on all."""
+        return self._state
+
+    @state.setter
+    def state(self, states: Mapping[Tensor, dict[str, Any]]) -> None:
+        if states is not self._state:
+            self._state.clear()
+            self._state.update(states)
+
+    def state_dict(self) -> dict[str, Any]:
+        with self._state.copies():
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Collective."""
-        super().load_state_dict({**state_dict, "state": {}})  # It would round the state to the parameters' type.
+        with self._state.copies():
+            super().load_state_dict({**state_dict, "state": {}})  # It would round the state to the parameters' type.
         numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
         saved = state_dict["state"]
         self._replace_state({p: saved[n] for n, p in zip(numbers, self._parameters(), strict=True) if n in saved})
@@ -265,17 +279,23 @@ class FusedOptimizer(Optimizer):
             for entry in filter(None, map(entry_of, group["params"])):
                 rules[entry.index] = rule
         self._binding.engine.set_rules(rules)
+        self._state.hand_in(is_elastic=self._binding.recovery is not None)
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         self._prepare()
-        self._finish(self._binding.engine.step())
+        self._finish(self._binding.step())
         return loss
 
     def _finish(self, result: _core.StepResult) -> None:
         self._record(result)
+        self._state.after_step()
         self.gradient_norm = result.gradient_norm
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        super()._restore(state)
+        self._state.forget()
 
 
 class _NoSync:
@@ -304,6 +324,7 @@ def distribute(
     mesh: str = "",
     layout: Mapping[str, str] | None = None,
     compression: str | None = None,
+    buffers: Mapping[str, str] | None = None,
     group: Group | None = None,
     out: str | os.PathLike[str] = "",
     trace: bool = False,
@@ -324,6 +345,8 @@ def distribute(
         mesh: Named axes over the workers, such as "data:2,model:2".
         layout: Choices by layers' names, in place of the planner's, such as {"fc1": "columns", "fc2": "rows"}.
         compression: "bfloat16" or "int8". It is lossy.
+        buffers: By buffers' names, how the workers' changes become one, such as {"*.count": "sum"}: "mean", "sum",
+            "min", "max" or "first".
         group: By default `covey.init()`.
         out: The folder in which rank 0 records the run, for `covey report` and TensorBoard. By default COVEY_OUT.
         trace: Adds a timeline of all workers, for Perfetto.
@@ -348,7 +371,10 @@ def distribute(
         [(str(name), str(choice)) for name, choice in (layout or {}).items()],
         str(compression).removeprefix("torch."),
     )
-    _settings.apply(options, settings)
+    _settings.apply(options, settings, distribute)
+    if not isinstance(buffers or {}, Mapping):
+        raise _core.Error(f'buffers is {buffers!r}; it must map names of buffers to rules, as in {{"count": "sum"}}')
+    options.buffers = [(str(name), str(rule)) for name, rule in (buffers or {}).items()]
     options.out, options.trace = os.fspath(out or ""), bool(trace)
     batch_norms, has_local_batch_norm = _layers.split_batch_norms(model, synchronise=sync_batch_norm)
     if batch_norms and not options.is_synchronous:
@@ -370,6 +396,9 @@ def distribute(
     )
     _layers.install(layers.values(), batch_norms, binding)
     group._shares = list(shares or ())
+    _ddp.disarm_wrappers()
+    if group.size > 1 and group.rank == 0:
+        _reminder.watch_optimizers()
 
     # In place, so that schedulers and other holders of the optimizer keep working.
     optimizer.__class__ = type(original.__name__, (FusedOptimizer if fused else Optimizer, original), {})
@@ -379,6 +408,7 @@ def distribute(
     attributes.update(_binding=binding, _original=original, _clip_norm=clip_norm or 0, _tracked=[])
     attributes["_step_supports_amp_scaling"] = False  # A gradient scaler must unscale by itself.
     if isinstance(optimizer, FusedOptimizer):
+        optimizer._state = SlicedState(FUSED[original], optimizer, binding.engine)
         optimizer._replace_state(attributes.pop("state"))
     optimizer._prepare()
     group._asynchronous = None if options.is_synchronous else weakref.ref(optimizer)
@@ -395,7 +425,7 @@ def _refuse_the_unsupported(model: nn.Module, optimizer: torch.optim.Optimizer) 
     if isinstance(optimizer, Optimizer):
         raise _core.Error("this optimizer is distributed already")
     if isinstance(model, nn.parallel.DistributedDataParallel):
-        raise _core.Error("distribute() takes the place of DistributedDataParallel; pass it the plain model")
+        raise _core.Error("distribute() takes the place of DistributedDataParallel; leave that wrapper out")
     if isinstance(optimizer, torch.optim.SparseAdam):
         raise _core.Error("SparseAdam is not supported, since Covey makes sparse gradients dense; use Adam")
     own = set(model.parameters())

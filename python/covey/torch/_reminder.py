@@ -1,30 +1,36 @@
-"""A Loader without `distribute` trains a different model on each worker, and nothing else would say so."""
+"""An optimizer that is not distributed trains a different model on each worker, and nothing else would say so."""
 
 from functools import cache
+from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import torch
 from covey import _core
+from covey.torch._entry import entry_of
 
-_is_settled = False
+_has_distributed = _has_spoken = False
 
 
 def note_distribute() -> None:
-    global _is_settled
-    _is_settled = True
+    global _has_distributed
+    _has_distributed = True
 
 
 @cache
 def watch_optimizers() -> None:
-    if not _is_settled:
-        register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_pre_hook(_before_step)
 
 
-def _before_step(*_: object) -> None:
-    if not _is_settled and not torch.distributed.is_initialized():
-        _core.log(
-            "a Loader divides the data, but covey.torch.distribute has not been called; "
-            "unless you combine the gradients yourself, each worker trains a model of its own"
-        )
-    note_distribute()
+def _before_step(optimizer: Any, *_: object) -> None:
+    global _has_spoken
+    if _has_spoken or hasattr(optimizer, "_binding") or torch.distributed.is_initialized():
+        return
+    # The gradients of distributed parameters are the global ones, whoever reads them.
+    if all(entry_of(parameter) for group in optimizer.param_groups for parameter in group["params"]):
+        return
+    _has_spoken = True
+    cause = "a Loader divides the data, but covey.torch.distribute has not been called"
+    if _has_distributed:
+        cause = f"{type(optimizer).__name__} steps parameters that have not been through covey.torch.distribute"
+    _core.log(f"{cause}; unless you combine the gradients yourself, each worker trains a model of its own")

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from covey import _core
-from covey.torch._guard import ABOUT_A_TENSOR
+from covey.torch._guard import ABOUT_A_TENSOR, is_called_by
+from covey.torch._guard import unwatched as unwatched
 from torch import Tensor, nn
 
-unwatched = torch._C.DisableTorchFunctionSubclass
 _TENSOR: Any = Tensor
 _PRODUCTS = {_TENSOR.T.__get__, Tensor.t, Tensor.transpose, Tensor.matmul, torch.matmul, nn.functional.linear}
 
@@ -27,6 +27,7 @@ class Watch:
     arriving: Callable[[], None] | None = None
     split: tuple[_core.SplitLayers, int] | None = None
     tap: Callable[[Tensor], Tensor] | None = None
+    asked: Callable[[], None] | None = None
 
 
 _watches: dict[int, Watch] = {}  # By id, to leave the parameter's own attributes alone.
@@ -42,7 +43,9 @@ def watch(parameter: Tensor, **changes: Any) -> None:
         weakref.finalize(parameter, _watches.pop, id(parameter)).atexit = False  # type: ignore[misc]
     now = _watches[id(parameter)]
     vars(now).update(changes)
-    parameter.__class__ = Watched if now.arriving or now.split else Tapped if now.tap else nn.Parameter
+    parameter.__class__ = (
+        Watched if now.arriving or now.split else Tapped if now.tap else Asked if now.asked else nn.Parameter
+    )
 
 
 def wait_for_arrival(parameter: Any) -> None:
@@ -63,12 +66,29 @@ def _make_all_whole(values: Sequence[Any]) -> None:
 
 
 def make_plain(parameter: Tensor) -> None:
-    if isinstance(parameter, Tapped):
+    if isinstance(parameter, Asked):
         make_whole(parameter)
-        watch(parameter, split=None, tap=None)
+        watch(parameter, split=None, tap=None, asked=None)
 
 
-class Tapped(nn.Parameter):
+class Asked(nn.Parameter):
+    """A parameter that this worker has not used. Only the others can tell whether its `.grad` is None."""
+
+    @property
+    def grad(self) -> Tensor | None:
+        if (asked := _watches[id(self)].asked) and not is_called_by("zero_grad"):
+            asked()
+        return _TENSOR.grad.__get__(self)  # type: ignore[no-any-return]
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        _TENSOR.grad.__set__(self, gradient)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
+
+
+class Tapped(Asked):
     """An embedding's weight. The gradient from a product with it sets off at once, not after that of the look-ups."""
 
     @classmethod
@@ -78,9 +98,6 @@ class Tapped(nn.Parameter):
             args = [tap(argument) if tap else argument for tap, argument in zip(taps, args, strict=True)]
         with unwatched():
             return function(*args, **(kwargs or {}))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
 
 
 class Watched(Tapped):

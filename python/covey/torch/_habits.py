@@ -1,0 +1,111 @@
+"""What the core cannot see of the caller's loop. It compares these notes among the workers at each step."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from typing import TYPE_CHECKING
+
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+import torch
+from covey import _core, _streams
+from covey.torch import _batches, _draws
+from covey.torch._collated import arrays_in
+from covey.torch._guard import unwatched
+from covey.torch._tensors import plain_name
+from torch import nn
+
+if TYPE_CHECKING:
+    from covey.torch._binding import Binding
+
+BufferPlace = tuple[str, nn.Module, str]  # Its full name, its module, and its name there.
+_has_looked_for_loaders = False
+
+
+def buffer_places(model: nn.Module) -> list[BufferPlace]:
+    return [
+        (plain_name(f"{path}.{name}".lstrip(".")), module, name)
+        for path, module in model.named_modules()
+        for name, _ in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    ]
+
+
+class Observer:
+    def __init__(self, binding: Binding, model: nn.Module) -> None:
+        self._binding, self._model = weakref.proxy(binding), weakref.ref(model)
+        self._steps = 0
+        self._random_state = torch.get_rng_state()
+        self._has_dropout = any(map(_drops_out, model.modules()))
+        self._known_buffers = {(id(module), name) for _, module, name in binding.buffer_places}
+        self.renormalised = [
+            plain_name(f"{name}.weight".lstrip("."))
+            for name, layer in model.named_modules()
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
+        ]
+        self.accept_weights()
+
+    def accept_weights(self) -> None:
+        """After an update, which is no edit."""
+        self._versions = self._count_versions()
+
+    def before_combining(self, habits: _core.Habits) -> None:
+        habits.reports_clearing = True
+        if self._steps == 0 and _batches.current()[1] == 0:
+            habits.data = habits.data or _whole_data_set()
+
+    def before_step(self, habits: _core.Habits) -> None:
+        self.before_combining(habits)
+        habits.touched_weights |= self._count_versions() != self._versions
+        self._steps += 1
+        if self._steps & (self._steps - 1):
+            return
+        # Without a Loader, the loop may well draw its batches from the generator, and alike on purpose.
+        may_draw = self._has_dropout or _batches.current()[1] > 0
+        has_drawn = self._binding.gpu >= 0 and self._has_dropout
+        if may_draw and (has_drawn or not torch.equal(self._random_state, torch.get_rng_state())):
+            habits.seed = 1 + torch.initial_seed() % (1 << 63)
+        self._look_for_new_buffers()
+
+    def _count_versions(self) -> int:
+        with unwatched():
+            return sum(entry.parameter._version + entry.weights._version for entry in self._binding.entries)
+
+    def _look_for_new_buffers(self) -> None:
+        model = self._model()
+        places = buffer_places(model) if model is not None and self._binding.group.rank == 0 else []
+        if new := [place for place in places if (id(place[1]), place[2]) not in self._known_buffers]:
+            self._known_buffers |= {(id(module), name) for _, module, name in new}
+            _core.log(
+                f"buffer {new[0][0]} was added after distribute(), so each worker keeps its own; "
+                "if training changes it, finish the model first, and then call distribute()"
+            )
+
+
+def _drops_out(layer: nn.Module) -> bool:
+    rate = layer.p if isinstance(layer, nn.modules.dropout._DropoutNd) else vars(layer).get("dropout")
+    return isinstance(rate, float) and rate > 0
+
+
+def _whole_data_set() -> int:
+    """A fingerprint of the data that a plain `DataLoader` is going through whole, or 0. The search is slow."""
+    global _has_looked_for_loaders
+    if _has_looked_for_loaders:
+        return 0
+    _has_looked_for_loaders = True
+    found = [item for item in gc.get_objects() if issubclass(type(item), DataLoader | _BaseDataLoaderIter)]
+    in_use = [item._index_sampler for item in found if isinstance(item, _BaseDataLoaderIter)]
+    for loader in found:
+        if (
+            isinstance(loader, DataLoader)
+            and not isinstance(loader.dataset, IterableDataset)
+            and type(loader.sampler) in (SequentialSampler, RandomSampler)
+            and getattr(loader.batch_sampler, "sampler", None) is loader.sampler
+            and any(sampler is loader.batch_sampler for sampler in in_use)
+            and loader.num_workers == 0  # Otherwise the data set may not bear being read in this process.
+        ):
+            with _draws.own_streams(0):
+                return 1 + _streams.fingerprint([len(loader), *arrays_in(loader.dataset[0])])
+    return 0
