@@ -71,7 +71,10 @@ void bind_values(nb::module_& module) {
   const nb::class_<Tensor> tensor(module, "Tensor");
   module.def("tensor", [](std::string name, const std::string& dtype, std::vector<std::int64_t> shape,
                           std::vector<std::int64_t> strides, std::uintptr_t address) {
-    return Tensor{std::move(name), parse_dtype(dtype), std::move(shape), std::move(strides), bytes_at(address)};
+    const bool is_boolean = dtype == "bool";
+    return Tensor{std::move(name),   is_boolean ? DType::uint8 : parse_dtype(dtype),
+                  std::move(shape),  std::move(strides),
+                  bytes_at(address), is_boolean};
   });
   nb::class_<Rule>(module, "Rule").def_prop_ro("state_names", &state_names);
   module.def("rule", &make_rule);

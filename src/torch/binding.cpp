@@ -33,7 +33,8 @@ Tensor describe(const std::string& name, const at::Tensor& tensor) {
           .dtype = core_dtype(name, tensor),
           .shape = tensor.sizes().vec(),
           .strides = tensor.is_contiguous() ? std::vector<std::int64_t>() : tensor.strides().vec(),
-          .data = static_cast<std::byte*>(tensor.data_ptr())};
+          .data = static_cast<std::byte*>(tensor.data_ptr()),
+          .is_boolean = tensor.scalar_type() == at::kBool};
 }
 
 std::vector<Tensor> describe_all(const Named& named) {

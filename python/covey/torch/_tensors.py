@@ -25,7 +25,7 @@ def describe(name: str, tensor: Tensor) -> _core.Tensor:
         raise _core.Error(f"{name} is on {tensor.device}; only CPUs and CUDA are supported")
     if tensor.layout != torch.strided or not _is_dense(tensor):
         raise _core.Error(f"{name} is sparse, expanded or a slice with gaps; make it contiguous")
-    dtype = "uint8" if tensor.dtype == torch.bool else str(tensor.dtype).removeprefix("torch.")
+    dtype = str(tensor.dtype).removeprefix("torch.")
     try:
         return _core.tensor(
             name, dtype, tensor.shape, [] if tensor.is_contiguous() else tensor.stride(), tensor.data_ptr()
