@@ -173,7 +173,8 @@ class Run {
       const Record saved = Record::from_json(read_extra(latest, group_), latest.string());
       if (saved.model != record_.model)
         fail(out_.string(), " holds a run of another model; choose another --out, or remove it");
-      if (Record{.encoding = saved.encoding}.to_json() != Record{.encoding = record_.encoding}.to_json()) {
+      if (Record{.encoding = saved.encoding.without_spellings()}.to_json() !=
+          Record{.encoding = record_.encoding.without_spellings()}.to_json()) {
         fail(out_.string(), " holds a run with other columns, classes or scaling; choose another --out, or remove it");
       }
       learner_.load(latest);
