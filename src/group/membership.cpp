@@ -133,7 +133,8 @@ Membership::Turn Membership::agree(const Stance& stance) {
     own.prepared = stance.prepared;
     own.finishing = stance.finishing;
   });
-  fault_point(FaultPoint::join_announced);
+  // A newcomer knows of no generation yet, and so announces itself in follow().
+  if (roster_.generation >= 0) fault_point(FaultPoint::join_announced);
   given_up_at_.clear();
   for (Wait wait(options_);;) {
     try {
@@ -168,6 +169,7 @@ std::optional<Membership::Turn> Membership::follow(const Roster& roster, const S
     own.leaves = roster.generation;
     own.prepared = false;  // The step that it voted for has been settled without it.
   });
+  fault_point(FaultPoint::join_announced);
   return std::nullopt;
 }
 
