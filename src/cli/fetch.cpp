@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "cli/cluster_verbs.h"
+#include "cluster/folder_tree.h"
 #include "group/job_keys.h"
 #include "state/checkpoint_record.h"
 
@@ -29,6 +30,55 @@ std::vector<cluster::Result> results_of(const cluster::Client& client, const clu
   return results;
 }
 
+// Puts results together, so that each checkpoint is one node's, and the furthest of them.
+class Gathering {
+ public:
+  explicit Gathering(fs::path folder) : folder_(std::move(folder)) {}
+
+  void add(store::Store& store, const cluster::Result& result) {
+    const cluster::StagingFolder staging(folder_);
+    store::unpack(store, result.bundle, staging.path(), fs::path(result.folder).relative_path());
+    for (const auto& [path, item] : cluster::scan_folder(staging.path())) {
+      const fs::path staged = staging.path() / path;
+      if (item.kind == cluster::Item::Kind::checkpoint) {
+        add_checkpoint(item, staged.parent_path());
+      } else if (cluster::is_journal(item) && files_.contains(path)) {
+        cluster::merge_journals(folder_ / path, staged);
+      } else if (!files_.contains(path) || !cluster::is_in_checkpoint(folder_, path)) {
+        cluster::install_item(item, staged.parent_path(), folder_);
+        files_.insert(path);
+      }
+    }
+  }
+
+  [[nodiscard]] std::size_t files() const { return files_.size(); }
+  /// Whether no checkpoint was refused that would have been the furthest.
+  [[nodiscard]] bool is_whole() const {
+    return std::ranges::all_of(
+        refused_, [&](const auto& one) { return steps_.contains(one.first) && steps_.at(one.first) >= one.second; });
+  }
+
+ private:
+  void add_checkpoint(const cluster::Item& item, const fs::path& staged) {
+    if (steps_.contains(item.path) && steps_[item.path] > item.step) return;
+    const fs::path inside = fs::path(item.path).parent_path();
+    try {
+      cluster::install_item(item, staged, folder_);
+    } catch (const Error& error) {
+      refused_.emplace_back(item.path, item.step);
+      return log("a checkpoint of step ", item.step, " for ", (folder_ / inside).string(),
+                 " is left out: ", error.what());
+    }
+    steps_[item.path] = item.step;
+    for (const std::string& name : cluster::files_of(folder_, item)) files_.insert(inside / name);
+  }
+
+  fs::path folder_;
+  std::set<fs::path> files_;
+  std::map<std::string, std::int64_t> steps_;  // By the manifest's path.
+  std::vector<std::pair<std::string, std::int64_t>> refused_;
+};
+
 }  // namespace
 
 Action define_fetch(CLI::App& verb) {
@@ -36,20 +86,21 @@ Action define_fetch(CLI::App& verb) {
   verb.footer("They are the files that its tasks wrote in their folder. Of a running job, they are its checkpoints.");
   Action action = with_job(verb, [target](const cluster::Client& client, const cluster::Job& job) {
     const fs::path folder = target->empty() ? job.id : *target;
-    std::set<fs::path> files;
-    for (const cluster::Result& result : results_of(client, job)) {
-      const fs::path inside = fs::path(result.folder).relative_path();
-      for (const std::string& name : store::unpack(client.store(), result.bundle, folder, inside)) files.insert(name);
-    }
-    if (files.empty() && job.state != cluster::Job::State::ended)
+    Gathering gathering(folder);
+    for (const cluster::Result& result : results_of(client, job)) gathering.add(client.store(), result);
+    const std::size_t files = gathering.files();
+    if (files == 0 && job.state != cluster::Job::State::ended)
       fail("job ", job.id, " is ", job.condition(), " and has no checkpoint yet");
-    std::cout << files.size() << (files.size() == 1 ? " file is in " : " files are in ") << folder.string() << "\n";
-    if (job.state != cluster::Job::State::ended) return 0;
+    std::cout << files << (files == 1 ? " file is in " : " files are in ") << folder.string() << "\n";
+    if (job.state != cluster::Job::State::ended) return gathering.is_whole() ? 0 : 1;
+    for (const cluster::Event& event : job.events) {
+      if (event.text.starts_with(cluster::kLinksEvent)) log(event.text);
+    }
     if (job.nodes.empty()) log("job ", job.id, " ended before any of its tasks had started");
     if (job.results.size() < job.nodes.size())
       log(job.nodes.size() - job.results.size(),
           " of the job's nodes were gone when it ended; of what they wrote, only checkpoints are here");
-    int status = job.nodes.empty() || job.results.contains(job.nodes.back()) ? 0 : 1;
+    int status = gathering.is_whole() && (job.nodes.empty() || job.results.contains(job.nodes.back())) ? 0 : 1;
     for (const auto& [node, result] : job.results) {
       if (result.problem.empty()) continue;
       log(result.problem);

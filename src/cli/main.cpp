@@ -1,11 +1,14 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 #include <map>
+#include <set>
 
 #include "base/log.h"
 #include "cli/cluster_verbs.h"
 #include "cluster/examinee.h"
+#include "cluster/mpirun.h"
 #include "cluster/shepherd.h"
+#include "cluster/sync_host.h"
 
 namespace {
 
@@ -24,7 +27,7 @@ int run(int argc, char** argv) {
   constexpr int kUsageStatus = 2;
   // A program's own words never pass through the parser, which would give a meaning to some, such as "[a,b]".
   char** const end = argv + argc;
-  const bool takes_program = argc > 1 && (argv[1] == std::string_view("run") || argv[1] == std::string_view("submit"));
+  const bool takes_program = argc > 1 && std::set<std::string_view>{"run", "submit", "mpi-rank"}.contains(argv[1]);
   char** const dashes = takes_program ? std::find(argv, end, std::string_view("--")) : end;
   const std::vector<std::string> command(std::min(dashes + 1, end), end);
   CLI::App app("Covey trains a model faster on every machine you add.", "covey");
@@ -59,6 +62,11 @@ int run(int argc, char** argv) {
   add("bench", "Time Covey's collectives on these machines", cli::define_bench);
   const std::vector<std::string> public_verbs = verbs;
   add("shepherd", "Started by the launcher", [](CLI::App&) { return cluster::run_shepherd; })->group("");
+  add("sync", "Started by the launcher", [](CLI::App&) { return cluster::run_sync_host; })->group("");
+  add("mpi-rank", "Started by mpirun", [&](CLI::App& verb) {
+    const CLI::Option* no_pin = verb.add_flag("--no-pin");
+    return [&command, no_pin]() -> int { cluster::become_mpi_rank(command, no_pin->count() == 0); };
+  })->group("");
   add("examinee", "Started by the doctor", [](CLI::App&) {
     return [] { return cluster::run_examinee(COVEY_VERSION); };
   })->group("");

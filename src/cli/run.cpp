@@ -51,10 +51,12 @@ void add_launch_options(CLI::App& verb, cluster::Launch& job) {
       ->type_name("A,B");
   verb.add_option("--min", job.min_workers, "Train on while so many workers are left, and replace the others")
       ->check(CLI::Range(1, kMaxRanks));
-  verb.add_option("--restarts", job.restarts, "With --min, how often each worker or server is replaced")
+  verb.add_option("--restarts", job.restarts,
+                  "With --min, how often each worker or server, or else the whole job, starts again")
       ->check(CLI::NonNegativeNumber)
       ->capture_default_str();
-  verb.add_option("--sync", job.sync, "Copy this folder to every host and run in it")->check(CLI::ExistingDirectory);
+  verb.add_option("--sync", job.sync, "Copy this folder to every host, run in it, and fetch what the job writes")
+      ->check(CLI::ExistingDirectory);
   verb.add_option("--port", job.port, "Where rank 0 waits for the others; by default any free port")
       ->check(CLI::Range(1, kMaxPort));
   add_variables_option(verb, job.variables);

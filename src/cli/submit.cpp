@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "cli/cluster_verbs.h"
 #include "cluster/process.h"
+#include "cluster/shared_settings.h"
 #include "group/discovery.h"
 #include "store/cache.h"
 
@@ -46,6 +47,9 @@ void add_options(CLI::App& verb, Arguments& arguments) {
       ->check(CLI::Range(1, kMaxCount));
   verb.add_option("--memory", request.each.memory_mib, "MiB for each worker")->check(CLI::NonNegativeNumber);
   verb.add_option("--gpus", request.each.gpus, "For each worker")->check(CLI::Range(0, kMaxRanks));
+  verb.add_flag_callback(
+      "--no-pin", [&request] { request.variables[cluster::kNoPinVariable] = "1"; },
+      "Let each worker see all of the job's GPUs on its node, for a script that picks cuda:LOCAL_RANK");
   verb.add_option("--restarts", request.restarts, "How often a failed task starts again")
       ->check(CLI::Range(0, kMaxCount))
       ->capture_default_str();
@@ -118,6 +122,7 @@ Action define_submit(CLI::App& verb, std::vector<std::string> command) {
            "' is no option of covey submit; --help lists them, and a program must follow --");
     cluster::Request request = arguments->request;
     const fs::path folder = complete(request, *arguments);
+    request.variables.merge(cluster::settings_of(cluster::Scope::job));
     if (!request.cache.empty()) store::ignite::Cache(request.cache, store::Url::parse(client.url())).holders();
     const std::string id = client.submit(folder, std::move(request));
     std::cout << id << "\n" << std::flush;

@@ -54,7 +54,8 @@ Action define_train(CLI::App& verb) {
     cluster::Launch job = arguments->launch;
     const std::string out =
         arguments->out.empty() ? (fs::path("runs") / fs::path(arguments->job).stem()).string() : arguments->out;
-    job.command = {trainer_program(), "train", as_workers_see(arguments->job, job.sync), as_workers_see(out, job.sync)};
+    job.out = as_workers_see(out, job.sync);
+    job.command = {trainer_program(), "train", as_workers_see(arguments->job, job.sync), job.out};
     job.command.insert(job.command.end(), arguments->settings.begin(), arguments->settings.end());
     if (!arguments->strategy.empty()) job.command.push_back("train.strategy=" + arguments->strategy);
     // Not among the job's own, which would call for a launcher where another one has started this process.

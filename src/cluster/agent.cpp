@@ -24,7 +24,8 @@ using store::Table;
 struct Stake {
   std::shared_ptr<JobFolder> folder;
   std::map<int, std::unique_ptr<Runner>> runners;  // By the task's number.
-  std::future<store::Bundle> packing;
+  std::future<JobFolder::Results> packing;
+  std::vector<std::string> links;
   std::optional<Result> result;
   std::set<int> started;
 };
@@ -181,7 +182,11 @@ class Agent {
                                  [this, folder = stake.folder] { return folder->pack_results(client_.store()); });
     if (!stake.result && stake.packing.wait_for(Seconds(0.02)) != std::future_status::ready) return;
     try {
-      if (!stake.result) stake.result = {.bundle = stake.packing.get()};
+      if (!stake.result) {
+        JobFolder::Results packed = stake.packing.get();
+        stake.result = {.bundle = packed.bundle};
+        stake.links = std::move(packed.links);
+      }
     } catch (const store::Unavailable&) {
       throw;
     } catch (const std::exception& error) {
@@ -190,9 +195,20 @@ class Agent {
     }
     client_.change(job.id, [&](Job& stored) {
       const Result result = stake.result.value_or(Result());
-      if (stored.results.emplace(node_.id, result).second && !result.problem.empty())
-        stored.note(seconds_since_1970(), result.problem);
+      if (!stored.results.emplace(node_.id, result).second) return;
+      if (!result.problem.empty()) stored.note(seconds_since_1970(), result.problem);
+      if (!stake.links.empty()) stored.note(seconds_since_1970(), describe_links(stake.links));
     });
+  }
+
+  [[nodiscard]] std::string describe_links(std::span<const std::string> links) const {
+    constexpr std::size_t kMaxNamed = 10;
+    const std::size_t named = std::min(links.size(), kMaxNamed);
+    std::string text = cat(kLinksEvent, ": ", node_.name, " had ", join(links.first(named)),
+                           named < links.size() ? cat(" and ", links.size() - named, " more") : "");
+    // A record holds UTF-8 text, and a file's name need not be that.
+    std::ranges::replace_if(text, [](unsigned char byte) { return byte > '~'; }, '?');
+    return text;
   }
 
   // An elastic job goes on without this node's workers. Any other job's get the time to save that it has asked for.

@@ -4,6 +4,7 @@
 
 #include "base/digest.h"
 #include "base/files.h"
+#include "base/log.h"
 #include "cluster/output.h"
 #include "cluster/process.h"
 #include "group/discovery.h"
@@ -115,7 +116,15 @@ std::string Client::submit(const fs::path& folder, Request request) const {
           .reason = "no agent has seen it yet"};
   encode(job);  // What cannot be stored is refused before the files are sent.
   store::Packer packer(*store_);
-  for (const std::string& name : store::list_files(folder, job.request.excluded)) packer.add(name, folder / name);
+  const auto can_be_shipped = [](const fs::directory_entry& entry) {
+    std::error_code no_target;
+    if (entry.is_regular_file(no_target) || entry.is_directory(no_target)) return true;
+    log(entry.path().string(), " is not shipped, since it ",
+        entry.is_symlink() ? "is a link to no file or folder" : "is neither a file nor a folder");
+    return false;
+  };
+  for (const std::string& name : store::list_files(folder, job.request.excluded, can_be_shipped))
+    packer.add(name, folder / name);
   job.request.bundle = packer.finish();
   store_->put(Table::live, kJobPrefix + job.id, encode(job));
   ring();

@@ -1,7 +1,8 @@
 #include "cluster/crew.h"
 
-#include "base/environment.h"
 #include "base/text.h"
+#include "cluster/shared_settings.h"
+#include "cluster/sync.h"
 #include "covey/error.h"
 #include "net/mesh.h"
 
@@ -20,13 +21,12 @@ Crew::Crew(const Launch& job, std::string key, double timeout)
   address_ = address_of(0);
 }
 
-void Crew::sync_folders() {
-  folders_[""] = std::filesystem::absolute(job_.sync.empty() ? "." : job_.sync);
+std::vector<std::string> Crew::remote_hosts() const {
+  std::vector<std::string> hosts;
   for (int rank = 0; rank < ranks_; ++rank) {
-    const std::string& host = host_of(rank);
-    if (!folders_.contains(host))
-      folders_[host] = job_.sync.empty() ? folders_[""] : sync_folder_to(host, job_.sync, timeout_);
+    if (!host_of(rank).empty() && placements_[rank].local_rank == 0) hosts.push_back(host_of(rank));
   }
+  return hosts;
 }
 
 bool Crew::is_all_here() const { return std::ranges::count(placements_, "", &Placement::host) == members(); }
@@ -47,7 +47,7 @@ Assignment Crew::assignment_for(int member, bool joins) const {
   const bool serves = member >= ranks_;
   const Placement& placement = placements_[member];
   Assignment assignment{.command = serves ? std::vector<std::string>() : job_.command,
-                        .folder = serves ? "." : folders_.at(placement.host),
+                        .folder = serves ? "." : working_folder(job_, placement.host).string(),
                         .variables = job_.variables,
                         .local_rank = placement.local_rank,
                         .local_size = placement.local_size,
@@ -57,9 +57,9 @@ Assignment Crew::assignment_for(int member, bool joins) const {
                         .timeout = timeout_,
                         .store_port = serves ? 0 : store_port};
   auto& variables = assignment.variables;
-  for (const char* name : kSharedSettings) {
-    if (const auto value = get_variable(name)) variables.emplace(name, *value);
-  }
+  variables.merge(settings_of(Scope::job));
+  variables.merge(settings_of(Scope::launch));
+  assignment.defaults = settings_of(Scope::host);
   variables.emplace("PYTHONUNBUFFERED", "1");
   variables["COVEY_KEY"] = key_;
   variables["COVEY_RANK"] = variables["COVEY_SIZE"] = variables["COVEY_ADDRESS"] = "";

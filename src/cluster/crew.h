@@ -12,20 +12,19 @@ class Crew {
   /// `job` must outlive it.
   Crew(const Launch& job, std::string key, double timeout);
 
-  /// Makes the folder that the ranks run in, on every host.
-  void sync_folders();
-
   [[nodiscard]] int ranks() const { return ranks_; }
   [[nodiscard]] int members() const { return static_cast<int>(placements_.size()); }
   /// Empty for this one.
   [[nodiscard]] const std::string& host_of(int member) const { return placements_[member].host; }
   [[nodiscard]] bool is_all_here() const;
+  /// Those that run ranks, each once.
+  [[nodiscard]] std::vector<std::string> remote_hosts() const;
   [[nodiscard]] std::string address_of(int member) const;
   /// "0" or "server 1"; and the same for a sentence, with the host.
   [[nodiscard]] std::string label_of(int member) const;
   [[nodiscard]] std::string name_of(int member) const;
 
-  /// A member that has run before `joins`.
+  /// A member that replaces another in a running job `joins`.
   [[nodiscard]] Assignment assignment_for(int member, bool joins) const;
 
   /// Learned as the job starts.
@@ -40,7 +39,6 @@ class Crew {
   std::vector<Placement> placements_;
   int ranks_;
   std::string address_;
-  std::map<std::string, std::string> folders_;  // By host.
 };
 
 }  // namespace covey::cluster

@@ -98,7 +98,9 @@ void Director::tell_tasks(const Job& job, const store::Listing& live) const {
   if (!servers.empty()) set(keys.servers, join(servers, ","));
   if (job.outcome == Job::Outcome::finished) set(keys.ended, "");
   // Workers may have founded one just as all were told to start again.
-  if (job.state == Job::State::waiting) set(keys.roster, {});
+  if (job.state != Job::State::waiting) return;
+  set(keys.roster, {});
+  set(keys.federated, {});
 }
 
 void Director::retire(Job job, const store::Listing& live) const {

@@ -3,7 +3,6 @@
 #include <array>
 #include <cmath>
 
-#include "base/digest.h"
 #include "base/text.h"
 #include "cluster/process.h"
 #include "group/discovery.h"
@@ -80,9 +79,10 @@ std::vector<Placement> place_servers(const std::vector<std::string>& hosts, int 
 
 std::vector<std::string> over_ssh(const std::string& host, const std::string& script, double timeout) {
   auto words = ssh_command();
+  const auto seconds = std::lround(std::ceil(timeout));
   // The user's login shell may be any shell, so it is only asked to start sh.
-  words.insert(words.end(), {"-T", "-o", "BatchMode=yes", "-o", cat("ConnectTimeout=", std::lround(std::ceil(timeout))),
-                             "--", host, "sh -c " + shell_quote(script)});
+  words.insert(words.end(), {"-T", "-o", "BatchMode=yes", "-o", cat("ConnectTimeout=", seconds), "-o",
+                             cat("ServerAliveInterval=", seconds), "--", host, "sh -c " + shell_quote(script)});
   return words;
 }
 
@@ -93,37 +93,20 @@ std::vector<std::string> covey_on(const std::string& host, const std::string& ve
                   timeout);
 }
 
+bool is_turned_away(std::string_view complaint) {
+  return std::ranges::any_of(std::array{"exchange_identification", "Connection closed by", "Connection reset by"},
+                             [&](const char* words) { return complaint.find(words) != std::string_view::npos; });
+}
+
 std::string network_name(const std::string& host) {
   auto words = ssh_command();
   words.insert(words.end(), {"-T", "-G", "--", host});
-  Pipe settings;
-  const pid_t pid = spawn({.arguments = words, .output = settings.write.get()});
-  settings.write.close();
   std::string name = host.substr(host.find('@') + 1);
   constexpr std::string_view kKey = "hostname ";
-  for (const std::string& line : LineReader(std::move(settings.read)).read_to_end()) {
+  for (const std::string& line : output_of(words)) {
     if (line.starts_with(kKey)) name = trim(std::string_view(line).substr(kKey.size()));
   }
-  wait_for_exit(pid);
   return name;
-}
-
-std::string sync_folder_to(const std::string& host, const std::filesystem::path& folder, double timeout) {
-  constexpr std::size_t kHashLetters = 8;
-  const auto source = std::filesystem::canonical(folder);
-  std::string target = cat(".cache/covey/sync/", source.filename().string(), "-",
-                           Sha256().add(source.string()).hex().substr(0, kHashLetters));
-  Pipe archive;
-  const pid_t packer =
-      spawn({.arguments = {"tar", "-C", source, "--exclude=.git", "-cf", "-", "."}, .output = archive.write.get()});
-  const std::string script =
-      cat("mkdir -p ", shell_quote(target), " && tar -C ", shell_quote(target), " --no-same-owner -xf -");
-  const pid_t unpacker = spawn({.arguments = over_ssh(host, script, timeout), .input = archive.read.get()});
-  archive.read.close();
-  archive.write.close();
-  const int unpacked = wait_for_exit(unpacker);
-  if (wait_for_exit(packer) != 0 || unpacked != 0) fail("cannot copy ", source.string(), " to ", host);
-  return target;
 }
 
 std::string shell_quote(const std::string& word) { return "'" + join(split(word, '\''), "'\\''") + "'"; }

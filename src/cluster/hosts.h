@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -27,11 +26,11 @@ std::vector<std::string> over_ssh(const std::string& host, const std::string& sc
 /// The words that run a verb of Covey's on `host`, which has it at the same path as this one or on its PATH.
 std::vector<std::string> covey_on(const std::string& host, const std::string& verb, double timeout);
 
+/// Whether a line of ssh's says that the server dropped it before the login, as sshd does beyond its MaxStartups.
+bool is_turned_away(std::string_view complaint);
+
 /// The name under which other hosts reach `host`, with aliases of the ssh configuration resolved.
 std::string network_name(const std::string& host);
-
-/// Copies `folder` to the host, and returns its path there, from the home folder. Nothing there is deleted.
-std::string sync_folder_to(const std::string& host, const std::filesystem::path& folder, double timeout);
 
 std::string shell_quote(const std::string& word);
 

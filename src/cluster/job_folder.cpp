@@ -1,6 +1,7 @@
 #include "cluster/job_folder.h"
 
 #include "base/files.h"
+#include "base/text.h"
 
 namespace covey::cluster {
 
@@ -16,18 +17,23 @@ void JobFolder::unpack(store::Store& store, const store::Bundle& bundle) {
   fs::last_write_time(mark(), then);
 }
 
-store::Bundle JobFolder::pack_results(store::Store& store) const {
+JobFolder::Results JobFolder::pack_results(store::Store& store) const {
   if (!fs::exists(mark()) || !fs::exists(path_)) return {};
   const auto unpacked = fs::last_write_time(mark());
+  Results results;
   // A link that a task has made may lead to anything, such as a whole data set.
   const auto is_result = [&](const fs::directory_entry& entry) {
+    if (entry.is_symlink())
+      results.links.push_back(
+          cat(entry.path().lexically_relative(path_).string(), " -> ", fs::read_symlink(entry).string()));
     return !entry.is_symlink() && (entry.is_directory() || entry.last_write_time() != unpacked);
   };
   const std::vector<std::string> names = store::list_files(path_, {"__pycache__", ".lock"}, is_result);
-  if (names.empty()) return {};
+  if (names.empty()) return results;
   store::Packer packer(store);
   for (const std::string& name : names) packer.add(name, path_ / name);
-  return packer.finish();
+  results.bundle = packer.finish();
+  return results;
 }
 
 void JobFolder::remove() const {

@@ -14,8 +14,12 @@ class JobFolder {
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   /// Unless that has been done.
   void unpack(store::Store& store, const store::Bundle& bundle);
+  struct Results {
+    store::Bundle bundle;
+    std::vector<std::string> links;  ///< Which no bundle can hold. Each is "NAME -> TARGET".
+  };
   /// The files that have been written since.
-  [[nodiscard]] store::Bundle pack_results(store::Store& store) const;
+  [[nodiscard]] Results pack_results(store::Store& store) const;
   void remove() const;
 
  private:

@@ -1,7 +1,5 @@
 #include "cluster/launcher.h"
 
-#include <fcntl.h>
-
 #include <csignal>
 #include <cstring>
 #include <deque>
@@ -13,45 +11,56 @@
 #include "cluster/crew.h"
 #include "cluster/local_store.h"
 #include "cluster/mpirun.h"
-#include "cluster/process.h"
-#include "cluster/restarts.h"
+#include "cluster/shepherd_link.h"
+#include "cluster/supervisor.h"
+#include "cluster/sync.h"
 #include "group/discovery.h"
 #include "net/mesh.h"
 
 namespace covey::cluster {
 namespace {
 
+using Action = Verdict::Action;
+using State = Supervised::State;
+using Training = Situation::Training;
+
 constexpr int kSignalled = 128;
-constexpr int kLost = 255;  // As ssh reports a lost connection.
 constexpr std::size_t kLastLines = 20;
 // After a failure, the others get this long to end by themselves and say why. The rank at fault can be the slower one.
 constexpr double kAfterFailure = 1;
 constexpr double kAfterVictim = 3;
 constexpr double kAfterSignal = 3;
+constexpr double kLeftOutSeconds = 3;  // For a replacement to end by itself, if training has ended without it.
+// By default sshd begins to drop connections once ten have not logged in yet, and other users' count too.
+constexpr int kLoginsAtOnce = 5;
+constexpr int kMaxTurnedAway = 8;
 
-// Or a server.
-struct Worker {
+// Or a server. It is `active` from the job's start on, even while it waits for its turn.
+struct Worker : Supervised {
+  explicit Worker(Supervised task = {}) : Supervised(std::move(task)) {}
+
+  std::optional<ShepherdLink> link;
+  std::optional<Deadline> start_at;
+  bool joins = false;
+  int turned_away = 0;
   std::string port;  // Of a server.
-  pid_t pid = 0;
-  net::Fd orders;
-  LineReader news;
-  LineReader complaints;  // Of ssh.
-  Clock::time_point heard;
   std::deque<std::string> last_errors;
-  std::optional<int> status;
-  int failures = 0;
-  Clock::time_point started;
-  std::optional<Deadline> restart_at;
+  Clock::time_point started = Clock::now();
 
-  [[nodiscard]] bool running() const { return news.fd() >= 0; }
-  [[nodiscard]] bool is_to_come() const { return running() || restart_at.has_value(); }
+  [[nodiscard]] bool has_link() const { return link.has_value(); }
 };
 
 struct Failure {
   int rank = 0;
   int status = 0;
-  bool victim = false;
   std::deque<std::string> last_errors;
+};
+
+// How far the ending of all workers has come.
+struct Ending {
+  std::optional<Deadline> terminate_at;
+  std::optional<Deadline> kill_at;  // Set once they have been told to end.
+  std::optional<Clock::time_point> killed_at;
 };
 
 class Launcher {
@@ -63,200 +72,300 @@ class Launcher {
         start_timeout_(settings.start_timeout),
         crew_(job, key, timeout_),
         size_(crew_.ranks()),
-        workers_(crew_.members()) {
+        workers_(crew_.members()),
+        sync_(job, crew_.remote_hosts(), timeout_, signals_) {
     if (job.min_workers > 0) {
       // Only one who knows the key can add workers by hand.
       crew_.store_port = store_.emplace(settings, key, settings.key.empty() && crew_.is_all_here()).port();
       may_invite_ = !settings.key.empty();
     }
-    crew_.sync_folders();
   }
 
   int run() {
-    const Signals signals{SIGINT, SIGTERM, SIGHUP, SIGPIPE};
-    for (int server = size_; server < std::ssize(workers_); ++server) start(server);
-    if (servers().empty()) start_ranks();
-    while (std::ranges::any_of(workers_, &Worker::is_to_come)) {
-      std::vector entries = {pollfd{.fd = signals.fd(), .events = POLLIN}};
+    try {
+      sync_.send();
+    } catch (const SyncInterrupted& interruption) {
+      return kSignalled + interruption.signal;
+    }
+    start_all(0);
+    while (!(outcome_ || signal_ != 0) || std::ranges::any_of(workers_, &Worker::has_link)) {
+      start_those_due();
+      std::vector entries = {pollfd{.fd = signals_.fd(), .events = POLLIN}};
       for (const Worker& worker : workers_) {
-        entries.push_back({.fd = worker.news.fd(), .events = POLLIN});
-        entries.push_back({.fd = worker.complaints.fd(), .events = POLLIN});
+        if (worker.link) std::ranges::copy(worker.link->entries(), std::back_inserter(entries));
       }
       net::poll_for(entries, 0.05);
-      while (const auto number = signals.next()) on_signal(*number);
+      while (const auto number = signals_.next()) on_signal(*number);
       for (int rank = 0; rank < std::ssize(workers_); ++rank) listen_to(rank);
-      if (store_ && !ending_) keep_elastic_job_going(*store_);
+      if (store_) follow_roster(*store_);
+      while (!outcome_ && (signal_ == 0 || is_stopping_) && obey(supervise(situation()))) {
+      }
       give_orders();
     }
     console_.clear_progress();
-    return conclude();
+    const bool work_is_here = sync_.fetch();
+    if (outcome_ && outcome_->action == Action::fail) return explain(*outcome_);
+    if (signal_ != 0) return kSignalled + signal_;
+    return work_is_here ? 0 : 1;
   }
 
  private:
   [[nodiscard]] std::span<const Worker> ranks() const { return std::span(workers_).first(size_); }
   [[nodiscard]] std::span<const Worker> servers() const { return std::span(workers_).subspan(size_); }
 
-  void start(int rank) {
+  // The servers come first, then rank 0, and the other ranks once its port is known.
+  void start_all(double pause) {
+    for (int rank = 0; rank < std::ssize(workers_); ++rank) renew(rank);
+    started_ = Clock::now();
+    ending_ = {};
+    is_stopping_ = has_started_ranks_ = false;
+    crew_.rendezvous_port = cat(job_.port);
+    for (Worker& server : std::span(workers_).subspan(size_)) server.start_at = Deadline(pause);
+    if (servers().empty()) start_ranks(pause);
+  }
+
+  Worker& renew(int rank) {
     Worker& worker = workers_[rank];
-    const std::string assignment = crew_.assignment_for(rank, worker.pid != 0).to_line();
-    Pipe orders;
-    Pipe news;
-    Pipe complaints;
-    worker.pid = spawn({.arguments = covey_on(crew_.host_of(rank), "shepherd", timeout_),
-                        .input = orders.read.get(),
-                        .output = news.write.get(),
-                        .errors = complaints.write.get(),
-                        .detached = true});
-    orders.read.close();
-    write_all(orders.write.get(), assignment);
-    fcntl(orders.write.get(), F_SETFL, O_NONBLOCK);
-    worker.orders = std::move(orders.write);
-    worker.news = LineReader(std::move(news.read));
-    worker.complaints = LineReader(std::move(complaints.read));
-    worker.heard = worker.started = Clock::now();
-    worker.status.reset();
+    worker = Worker({.title = crew_.name_of(rank),
+                     .role = rank < size_ ? Role::worker : Role::server,
+                     .index = rank < size_ ? rank : rank - size_,
+                     .losses = worker.lost ? worker.losses + 1 : 0});
+    return worker;
+  }
+
+  void start_ranks(double pause) {
+    has_started_ranks_ = true;
+    list_servers();
+    for (Worker& worker : std::span(workers_).first(job_.port == 0 ? 1 : size_)) worker.start_at = Deadline(pause);
   }
 
   void list_servers() {
     crew_.servers.clear();
     for (int server = size_; server < crew_.members(); ++server) {
-      const int port = parse_number<int>(workers_[server].port).value_or(0);
-      crew_.servers.push_back(net::Endpoint{crew_.address_of(server), port}.text());
+      if (const auto port = parse_number<int>(workers_[server].port))
+        crew_.servers.push_back(net::Endpoint{crew_.address_of(server), *port}.text());
     }
     if (store_ && !crew_.servers.empty()) store_->offer_servers(crew_.servers);
   }
 
-  void start_ranks() {
-    list_servers();
-    start(0);
-    if (job_.port != 0) start_the_rest(std::to_string(job_.port));
-  }
-
-  void start_the_rest(const std::string& port) {
-    crew_.rendezvous_port = port;
-    for (int rank = 1; rank < size_ && !ending_; ++rank) start(rank);
-  }
-
   void on_port(int rank, const std::string& port) {
-    if (rank == 0 && workers_[size_ - 1].pid == 0) start_the_rest(port);
-    if (rank < size_) return;
+    if (rank == 0) {
+      crew_.rendezvous_port = port;
+      for (Worker& worker : std::span(workers_).subspan(1, size_ - 1)) worker.start_at = Deadline(0);
+      return;
+    }
     workers_[rank].port = port;
-    if (workers_[0].pid != 0) return list_servers();
-    if (!ending_ && std::ranges::count(servers(), "", &Worker::port) == 0) start_ranks();
+    if (has_started_ranks_) return list_servers();
+    if (std::ranges::count(servers(), "", &Worker::port) == 0) start_ranks(0);
+  }
+
+  void start_those_due() {
+    if (ending_.terminate_at || ending_.kill_at) return;
+    std::map<std::string, int> logins;
+    for (int rank = 0; rank < std::ssize(workers_); ++rank) {
+      if (const auto& link = workers_[rank].link; link && !link->has_answered()) ++logins[crew_.host_of(rank)];
+    }
+    for (int rank = 0; rank < std::ssize(workers_); ++rank) {
+      Worker& worker = workers_[rank];
+      const std::string& host = crew_.host_of(rank);
+      if (!worker.start_at || !worker.start_at->passed() || (!host.empty() && ++logins[host] > kLoginsAtOnce)) continue;
+      worker.start_at.reset();
+      worker.state = State::active;
+      worker.started = Clock::now();
+      worker.link.emplace(host, crew_.assignment_for(rank, worker.joins));
+    }
   }
 
   void listen_to(int rank) {
     Worker& worker = workers_[rank];
-    if (!worker.running()) return;
-    for (const std::string& line : worker.news.read()) on_line(rank, line);
-    for (const std::string& line : worker.complaints.read()) on_errors(rank, line);
-    const bool silent = !crew_.host_of(rank).empty() && seconds_since(worker.heard) > 2 * timeout_;
-    if (silent || (killed_at_ && seconds_since(*killed_at_) > timeout_)) {
-      on_errors(rank, "covey: its host does not answer");
-      kill(worker.pid, SIGKILL);
-      worker.news = {};
+    if (!worker.link) return;
+    const std::string& host = crew_.host_of(rank);
+    const auto listener = [&](News news, std::string_view line) { on_news(rank, news, line); };
+    std::optional<ShepherdLink::End> end = worker.link->listen(listener);
+    const bool has_answered = worker.link->has_answered();
+    if (has_answered) {
+      reached_.insert(host);
+      worker.losses = 0;
+      if (rank == 0 && !worker.joins) sync_.note_chief(host);
     }
-    if (worker.running()) return;
-    const int status = wait_for_exit(worker.pid);
-    for (const std::string& line : worker.complaints.read()) on_errors(rank, line);
-    worker.complaints = {};
-    if (!worker.status) on_exit(rank, status == 0 ? kLost : status, false);
+    const bool silent = !host.empty() && worker.link->seconds_silent() > 2 * timeout_;
+    if (!end && (silent || (ending_.killed_at && seconds_since(*ending_.killed_at) > timeout_)))
+      end = worker.link->abandon(listener);
+    if (!end) return;
+    const std::vector<std::string> refusal = worker.link->refusal();
+    worker.link.reset();
+    if (end->turned_away && !worker.halted && ++worker.turned_away <= kMaxTurnedAway) {
+      worker.start_at = Deadline(0.1 * worker.turned_away * (1 + rank % 4));  // Not all come back at once.
+      return;
+    }
+    for (const std::string& line : refusal) on_errors(rank, line, worker.losses == 0);
+    on_end(rank, *end);
   }
 
-  void on_line(int rank, std::string_view marked) {
-    workers_[rank].heard = Clock::now();
-    const auto [news, line] = read_news(marked);
+  void on_news(int rank, News news, std::string_view line) {
     if (news == News::output) console_.show(STDOUT_FILENO, crew_.label_of(rank), line);
-    if (news == News::errors) on_errors(rank, line);
+    if (news == News::errors) on_errors(rank, line, true);
     if (news == News::port) on_port(rank, std::string(trim(line)));
-    if (news == News::exited || news == News::victim)
-      on_exit(rank, parse_number<int>(line).value_or(kLost), news == News::victim);
+    if (news == News::wrote) sync_.note_output(crew_.host_of(rank), line.substr(0, line.find('\n')));
   }
 
-  void on_errors(int rank, std::string_view line) {
-    console_.show(STDERR_FILENO, crew_.label_of(rank), line);
+  void on_errors(int rank, std::string_view line, bool is_new) {
+    if (is_new) console_.show(STDERR_FILENO, crew_.label_of(rank), line);
     if (line.ends_with('\r')) return;
     auto& lines = workers_[rank].last_errors;
     lines.emplace_back(line);
     if (lines.size() > kLastLines) lines.pop_front();
   }
 
-  void on_exit(int rank, int status, bool victim) {
-    workers_[rank].status = status;
-    if (status == 0 || ending_) return;
-    const Failure failure{rank, status, victim, workers_[rank].last_errors};
-    if (const auto roster = store_ ? store_->roster() : std::nullopt) return on_elastic_failure(failure, *roster);
-    if (!failed_ || (failed_->victim && !victim)) failed_ = failure;
-    const auto left = std::ranges::count_if(ranks(), [](const Worker& other) { return other.status.value_or(0) == 0; });
-    if (rank > 0 && rank < size_ && job_.min_workers > 0 && left >= job_.min_workers && !victim) {
-      return log(crew_.name_of(rank), " failed with status ", status, "; ", left, " workers are left");
-    }
-    const double wait = victim ? kAfterVictim : kAfterFailure;
-    terminate_at_ = terminate_at_ ? terminate_at_->within(wait) : Deadline(wait);
-  }
-
-  static bool is_member(int rank, const Roster& roster) {
-    return std::ranges::count(roster.members, cat(rank), &Member::task) > 0;
-  }
-
-  void on_elastic_failure(const Failure& failure, const Roster& roster) {
-    const int rank = failure.rank;
+  void on_end(int rank, const ShepherdLink::End& end) {
     Worker& worker = workers_[rank];
-    if (roster.over && !is_member(rank, roster)) return;
-    if (!failed_ || roster.over || !failure.victim) failed_ = failure;
-    if (roster.over) terminate_at_ = Deadline(job_.grace);
-    worker.failures = seconds_since(worker.started) > kSteadySeconds ? 1 : worker.failures + 1;
-    if (!roster.over && worker.failures <= job_.restarts) worker.restart_at = Deadline(back_off(worker.failures));
-    log(crew_.name_of(rank), " failed with status ", worker.status.value_or(kLost),
-        worker.restart_at ? "; it starts again" : "");
+    worker.state = end.status == 0 ? State::finished : State::failed;
+    worker.status = end.status;
+    if (end.status == 0) return;
+    worker.victim = end.victim;
+    worker.lost = end.lost && reached_.contains(crew_.host_of(rank));  // A host that never answered may be a slip.
+    worker.seconds = seconds_since(worker.started);
+    worker.order = ++failures_;
+    if (!worker.halted && (!last_failure_ || !end.victim)) last_failure_ = {rank, end.status, worker.last_errors};
+    if (is_stopping_) terminate_within(end.victim ? kAfterVictim : kAfterFailure);
+    // Its replacement will have the same name in the roster, but another id.
+    const std::optional<Roster> roster = store_ ? store_->roster() : std::nullopt;
+    if (!roster) return;
+    worker.member = is_member(rank, *roster);
+    for (const Member& member : roster->members) {
+      if (member.task == cat(rank)) failed_members_.insert(member.id);
+    }
   }
 
-  void keep_elastic_job_going(LocalStore& store) {
-    const std::optional<Roster> roster = store.roster();
-    if (!roster) return;
+  [[nodiscard]] bool is_member(int rank, const Roster& roster) const {
+    return std::ranges::any_of(roster.members, [&](const Member& member) {
+      return member.task == cat(rank) && !failed_members_.contains(member.id);
+    });
+  }
+
+  void follow_roster(const LocalStore& store) {
+    roster_ = store.roster();
+    if (!lacks_workers(store)) patience_ = Deadline(start_timeout_);
+    if (!roster_ || roster_->members.empty()) return;
     if (std::exchange(may_invite_, false))
       log("more workers can join with COVEY_JOINS=1 COVEY_STORE=", net::host_name(), ":", store.port());
-    for (int rank = 0; rank < std::ssize(workers_); ++rank) {
+    const auto chief = parse_number<int>(roster_->members[0].task);
+    chief && *chief >= 0 && *chief < size_ ? sync_.note_chief(crew_.host_of(*chief))
+                                           : sync_.note_outside_chief(roster_->members[0].host);
+    if (!roster_->over) left_out_until_ = Deadline(kLeftOutSeconds);
+    for (int rank = 0; rank < size_ && roster_->over; ++rank) {
       Worker& worker = workers_[rank];
-      if (roster->over) worker.restart_at.reset();
-      if (roster->over && rank < size_ && worker.running() && !is_member(rank, *roster))
-        write_all(worker.orders.get(), cat(static_cast<char>(Order::kill), "\n"));
-      if (worker.restart_at && worker.restart_at->passed() && !worker.running()) {
-        worker.restart_at.reset();
-        worker.last_errors.clear();
-        start(rank);
-      }
+      if (!worker.link && worker.start_at) cancel(worker);
+      if (worker.link && left_out_until_.passed() && !is_member(rank, *roster_) && !std::exchange(worker.halted, true))
+        worker.link->order(Order::kill);
     }
-    const auto coming = std::ranges::count_if(ranks(), &Worker::is_to_come);
-    if (roster->over || coming >= job_.min_workers || std::cmp_greater_equal(store.living_workers(), job_.min_workers))
-      too_few_until_ = Deadline(start_timeout_);
-    const bool has_finished = roster->over || std::ranges::count(ranks(), 0, &Worker::status) > 0;
-    if ((too_few_until_.passed() || (coming == 0 && !has_finished)) && !terminate_at_) terminate_at_ = Deadline(0);
+  }
+
+  [[nodiscard]] bool lacks_workers(const LocalStore& store) const {
+    const auto is_cut_off = [](const Worker& worker) { return worker.lost || worker.losses > 0; };
+    if (!roster_)
+      return std::ranges::any_of(workers_, [&](const Worker& one) { return is_cut_off(one) && !one.settled; });
+    const auto coming = std::ranges::count_if(ranks(), [&](const Worker& worker) {
+      return worker.state != State::finished && !worker.settled && !is_cut_off(worker);
+    });
+    if (roster_->over || coming >= job_.min_workers) return false;
+    const std::vector<Candidate> living = store.living_workers();
+    // Once some have finished, the rest may only be slower to.
+    const bool anyone_waits = std::ranges::count(ranks(), State::finished, &Worker::state) == 0 ||
+                              std::ranges::any_of(living, [](const Candidate& one) { return one.leaves >= 0; });
+    return std::ssize(living) < job_.min_workers && anyone_waits;
+  }
+
+  [[nodiscard]] Situation situation() const {
+    const bool may_restart = store_ && signal_ == 0;
+    Situation situation{.tasks = {workers_.begin(), workers_.end()},
+                        .training = store_ && store_->is_federated() ? Training::federated : Training::rigid,
+                        .min_workers = job_.min_workers,
+                        .max_restarts = may_restart ? job_.restarts : 0,
+                        .restarts = restarts_,
+                        .seconds = seconds_since(started_),
+                        .is_stopping = is_stopping_,
+                        .others_may_join = true,
+                        .may_wait = may_restart && !patience_.passed()};
+    if (!roster_) return situation;
+    situation.training = roster_->over ? Training::over : Training::elastic;
+    situation.chief_is_gone = !roster_->members.empty() && failed_members_.contains(roster_->members[0].id);
+    return situation;
+  }
+
+  // False if there was nothing to do.
+  bool obey(const Verdict& verdict) {
+    const bool goes_on = verdict.action != Action::stop_all && verdict.action != Action::fail;
+    if (goes_on && !verdict.reason.empty()) log(verdict.reason);
+    switch (verdict.action) {
+      case Action::none: return false;
+      case Action::carry_on: workers_[verdict.task].settled = true; break;
+      case Action::replace: {
+        Worker& worker = renew(verdict.task);
+        worker.state = State::waiting;
+        worker.joins = true;
+        worker.failures = verdict.failures;
+        worker.start_at = Deadline(verdict.pause);
+        break;
+      }
+      case Action::stop_all:
+        is_stopping_ = true;
+        restarts_ = verdict.failures;
+        terminate_within(workers_[verdict.task].victim ? kAfterVictim : kAfterFailure);
+        break;
+      case Action::restart_all:
+        restarts_ = verdict.failures;
+        if (store_) store_->forget_workers();
+        roster_.reset();
+        start_all(verdict.pause);
+        break;
+      case Action::finish: outcome_ = verdict; break;
+      case Action::fail:
+        outcome_ = verdict;
+        if (verdict.task >= 0) last_failure_ = {verdict.task, verdict.status, workers_[verdict.task].last_errors};
+        terminate_within(roster_ && roster_->over ? job_.grace : 0);  // The chief may still be saving.
+        break;
+    }
+    return true;
+  }
+
+  void terminate_within(double seconds) {
+    ending_.terminate_at = ending_.terminate_at ? ending_.terminate_at->within(seconds) : Deadline(seconds);
   }
 
   void on_signal(int number) {
     if (number == SIGPIPE) return;
     const bool again = signal_ != 0;
     if (!again) signal_ = number;
-    end(number == SIGINT ? Order::interrupt : Order::terminate, again              ? 0
-                                                                : number == SIGINT ? kAfterSignal
-                                                                                   : job_.grace);
+    const double grace = number == SIGINT ? kAfterSignal : job_.grace;
+    end_all(number == SIGINT ? Order::interrupt : Order::terminate, again ? 0 : grace);
   }
 
-  void end(Order order, double grace) {
-    ending_ = true;
-    for (Worker& worker : workers_) worker.restart_at.reset();
+  static void cancel(Worker& worker) {
+    worker.start_at.reset();
+    worker.state = State::failed;
+    worker.status = kTerminatedStatus;
+    worker.halted = worker.settled = true;
+  }
+
+  void end_all(Order order, double grace) {
+    for (Worker& worker : workers_) {
+      if (worker.link) worker.halted = true;
+      if (!worker.link && (worker.state == State::active || worker.state == State::waiting)) cancel(worker);
+    }
     tell_all(order);
-    kill_at_ = kill_at_ ? kill_at_->within(grace) : Deadline(grace);
+    ending_.kill_at = ending_.kill_at ? ending_.kill_at->within(grace) : Deadline(grace);
   }
 
   void give_orders() {
-    const bool ranks_have_ended = workers_[0].pid != 0 && std::ranges::none_of(ranks(), &Worker::is_to_come);
-    if (!ending_ && ranks_have_ended) end(Order::kill, 0);  // Servers keep nothing that is wanted now.
-    if (!ending_ && terminate_at_ && terminate_at_->passed()) end(Order::terminate, std::min(job_.grace, kAfterSignal));
-    if (kill_at_ && kill_at_->passed() && !killed_at_) {
+    // Servers keep nothing that is wanted once the ranks have ended.
+    if (!ending_.kill_at && (outcome_ || is_stopping_) && std::ranges::none_of(ranks(), &Worker::has_link))
+      end_all(Order::kill, 0);
+    if (!ending_.kill_at && ending_.terminate_at && ending_.terminate_at->passed())
+      end_all(Order::terminate, std::min(job_.grace, kAfterSignal));
+    if (ending_.kill_at && ending_.kill_at->passed() && !ending_.killed_at) {
       tell_all(Order::kill);
-      killed_at_ = Clock::now();
+      ending_.killed_at = Clock::now();
     }
     if (next_beat_.passed()) {
       tell_all(Order::alive);
@@ -266,21 +375,24 @@ class Launcher {
 
   void tell_all(Order order) const {
     for (const Worker& worker : workers_) {
-      if (worker.running()) write_all(worker.orders.get(), cat(static_cast<char>(order), "\n"));
+      if (worker.link) worker.link->order(order);
     }
   }
 
-  int conclude() {
-    if (!failed_ || !terminate_at_) return signal_ == 0 ? 0 : kSignalled + signal_;
-    const auto& [rank, status, victim, last_errors] = *failed_;
+  // Returns the job's status.
+  int explain(const Verdict& verdict) {
+    if (!is_stopping_) log(verdict.reason);
+    if (!last_failure_) return verdict.status;
+    const auto& [rank, status, last_errors] = *last_failure_;
     const bool signalled = status > kSignalled && status < kSignalled + NSIG && status != kTerminatedStatus;
-    log(crew_.name_of(rank), " failed first, with status ", status,
+    log(crew_.name_of(rank), " failed", is_stopping_ ? " first" : "", ", with status ", status,
         signalled ? cat(" (", strsignal(status - kSignalled), ")") : "",
         last_errors.empty() ? "" : "; its last words:");
     for (const std::string& line : last_errors) console_.show(STDERR_FILENO, crew_.label_of(rank), line);
     return status;
   }
 
+  const Signals signals_{SIGINT, SIGTERM, SIGHUP, SIGPIPE};
   const Launch& job_;
   Console console_;
   double timeout_;
@@ -288,16 +400,24 @@ class Launcher {
   Crew crew_;
   int size_;
   std::vector<Worker> workers_;  // The ranks, and then the servers.
+  Sync sync_;
   std::optional<LocalStore> store_;
+  std::optional<Roster> roster_;
+  std::set<std::string> failed_members_;  // By id.
+  std::set<std::string> reached_;         // Hosts.
   bool may_invite_ = false;
-  Deadline too_few_until_{0};
-  std::optional<Failure> failed_;
+  bool has_started_ranks_ = false;
+  bool is_stopping_ = false;
+  int restarts_ = 0;
+  int failures_ = 0;
   int signal_ = 0;
-  bool ending_ = false;
-  std::optional<Deadline> terminate_at_;
-  std::optional<Deadline> kill_at_;
-  std::optional<Clock::time_point> killed_at_;
+  Clock::time_point started_;
+  Deadline patience_{0};
+  Deadline left_out_until_{0};
   Deadline next_beat_{0};
+  Ending ending_;
+  std::optional<Failure> last_failure_;
+  std::optional<Verdict> outcome_;
 };
 
 }  // namespace
@@ -307,7 +427,7 @@ int launch(const Launch& job) {
     return job.variables.contains(name) && !job.variables.at(name).empty() ? job.variables.at(name)
                                                                            : get_variable(name);
   };
-  if (lower(variable("COVEY_TRANSPORT").value_or("")) == "mpi") become(under_mpirun(job));
+  if (lower(variable("COVEY_TRANSPORT").value_or("")) == "mpi") become_mpirun(job);
   const GroupOptions settings = discover_settings(variable);
   return Launcher(job, settings, settings.key.empty() ? to_hex(random_bytes(32)) : settings.key).run();
 }

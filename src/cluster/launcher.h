@@ -1,16 +1,10 @@
 #pragma once
 
-#include <array>
 #include <map>
 #include <string>
 #include <vector>
 
 namespace covey::cluster {
-
-/// Variables that a launcher passes on to every host.
-inline constexpr std::array kSharedSettings = {
-    "COVEY_TIMEOUT", "COVEY_START_TIMEOUT", "COVEY_TRANSPORT", "COVEY_ALGORITHM", "COVEY_PORTS",
-    "COVEY_SERVERS", "COVEY_TLS",           "COVEY_OUT",       "COVEY_TRACE",     "COVEY_NCCL"};
 
 struct Launch {
   std::vector<std::string> command;
@@ -19,8 +13,9 @@ struct Launch {
   int servers = 0;
   std::vector<std::string> server_hosts;  ///< By default the servers take turns on the workers' hosts.
   int min_workers = 0;                    ///< 0: all.
-  int restarts = 3;                       ///< Of each worker and server, in a job that trains elastically.
+  int restarts = 3;                       ///< With a minimum: of each worker and server, or else of the whole job.
   std::string sync;                       ///< A folder to copy to every host and to run in.
+  std::string out;                        ///< The run's folder, if the command names it and COVEY_OUT does not.
   std::map<std::string, std::string> variables;
   int port = 0;  ///< Of the rendezvous; 0 for any free one.
   bool pin = true;
@@ -28,7 +23,8 @@ struct Launch {
   double grace = 30;  ///< Seconds between SIGTERM and SIGKILL.
 };
 
-/// Runs the job to its end. Returns 0, or the status of the first rank that failed by itself.
+/// Runs the job to its end. Returns the status of the first rank that failed by itself; otherwise 0 if its work is
+/// here.
 int launch(const Launch& job);
 
 }  // namespace covey::cluster

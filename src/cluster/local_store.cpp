@@ -20,7 +20,19 @@ std::optional<Roster> LocalStore::roster() const {
   return text ? std::optional(decode_roster(*text)) : std::nullopt;
 }
 
-std::size_t LocalStore::living_workers() const { return store_->list(Table::live, keys_.candidates).size(); }
+bool LocalStore::is_federated() const { return store_->get(Table::live, keys_.federated).has_value(); }
+
+std::vector<Candidate> LocalStore::living_workers() const {
+  std::vector<Candidate> living;
+  for (const auto& [key, text] : store_->list(Table::live, keys_.candidates)) living.push_back(decode_candidate(text));
+  return living;
+}
+
+void LocalStore::forget_workers() const {
+  for (const auto& [key, text] : store_->list(Table::live, keys_.all)) {
+    if (key != keys_.checkpoints) store_->put(Table::live, key, {});
+  }
+}
 
 void LocalStore::offer_servers(const std::vector<std::string>& servers) const {
   store_->put(Table::live, keys_.servers, join(servers, ","));

@@ -14,7 +14,11 @@ class LocalStore {
   [[nodiscard]] int port() const { return server_->port(); }
   /// Nothing until the job trains elastically.
   [[nodiscard]] std::optional<Roster> roster() const;
-  [[nodiscard]] std::size_t living_workers() const;
+  [[nodiscard]] bool is_federated() const;
+  /// The workers whose leases hold, those that were added by hand too.
+  [[nodiscard]] std::vector<Candidate> living_workers() const;
+  /// Before the job starts again as a whole. Its checkpoints stay.
+  void forget_workers() const;
   void offer_servers(const std::vector<std::string>& servers) const;
 
  private:

@@ -4,7 +4,10 @@
 
 namespace covey::cluster {
 
-/// The words that have Open MPI's mpirun start the job, as the MPI transport needs.
-std::vector<std::string> under_mpirun(const Launch& job);
+/// Replaces this process with Open MPI's mpirun, running the job.
+[[noreturn]] void become_mpirun(const Launch& job);
+
+/// What mpirun starts for each rank: takes the rank's share of its host, as a shepherd would, and becomes `command`.
+[[noreturn]] void become_mpi_rank(std::vector<std::string> command, bool pin);
 
 }  // namespace covey::cluster

@@ -91,6 +91,15 @@ int wait_for_exit(pid_t pid) {
   return shell_status(status);
 }
 
+std::vector<std::string> output_of(const std::vector<std::string>& arguments) {
+  Pipe output;
+  const pid_t pid = spawn({.arguments = arguments, .output = output.write.get()});
+  output.write.close();
+  std::vector<std::string> lines = LineReader(std::move(output.read)).read_to_end();
+  wait_for_exit(pid);
+  return lines;
+}
+
 std::vector<pid_t> descendants() {
   std::multimap<pid_t, pid_t> children;
   for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
@@ -139,10 +148,16 @@ void pin_to(const std::vector<int>& cores) {
   if (sched_setaffinity(0, sizeof set, &set) != 0) fail_errno("cannot set this process's cores");
 }
 
+bool ignores_hangups() {
+  struct sigaction action{};
+  return sigaction(SIGHUP, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
 Signals::Signals(std::initializer_list<int> numbers) {
   sigset_t set;
   sigemptyset(&set);
   for (const int number : numbers) sigaddset(&set, number);
+  if (ignores_hangups()) sigdelset(&set, SIGHUP);  // A blocked signal is delivered even if it is ignored.
   pthread_sigmask(SIG_BLOCK, &set, nullptr);
   fd_ = net::Fd(signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC));
   if (!fd_) fail_errno("cannot watch for signals");

@@ -37,6 +37,9 @@ pid_t spawn(const Command& command);
 int shell_status(int wait_status);
 int wait_for_exit(pid_t pid);
 
+/// The lines that a program prints.
+std::vector<std::string> output_of(const std::vector<std::string>& arguments);
+
 /// All living descendants of this process.
 std::vector<pid_t> descendants();
 
@@ -44,7 +47,10 @@ std::filesystem::path own_executable();
 std::vector<int> allowed_cores();
 void pin_to(const std::vector<int>& cores);
 
-/// Blocks some signals and delivers them through a descriptor.
+/// Whether this process was started with SIGHUP ignored, as by `nohup`.
+bool ignores_hangups();
+
+/// Blocks some signals and delivers them through a descriptor. An ignored SIGHUP stays ignored.
 class Signals {
  public:
   Signals(std::initializer_list<int> numbers);

@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 
+#include "cluster/supervisor.h"
 #include "store/bundle.h"
 
 /// What a standing cluster keeps in its store. Times are seconds since 1970, and only ever delay or label things.
@@ -46,7 +47,7 @@ struct Request {
 };
 
 struct Task {
-  enum class Role : std::uint8_t { worker, server, evaluator };
+  using Role = cluster::Role;
   /// The director takes a task as far as `placed`, and its agent the rest of the way.
   enum class Phase : std::uint8_t { waiting, placed, ready, running, ended };
 
@@ -77,6 +78,9 @@ struct Task {
   [[nodiscard]] std::string label() const;
   [[nodiscard]] std::string title() const;
 };
+
+/// Begins the event that names the links which a node has left out of its results.
+constexpr std::string_view kLinksEvent = "links are not among the results";
 
 struct Event {
   double time = 0;

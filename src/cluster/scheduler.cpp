@@ -2,27 +2,19 @@
 
 #include "base/digest.h"
 #include "base/text.h"
-#include "cluster/restarts.h"
 
 namespace covey::cluster {
 namespace {
 
 using Outcome = Job::Outcome;
 using Phase = Task::Phase;
-using Role = Task::Role;
 using State = Job::State;
 
-constexpr int kLostStatus = 255;
 constexpr double kGraceAfterFailure = 3;
 constexpr double kEvaluatorSeconds = 600;
 
 void halt(Task& task, double grace) {
   if (task.is_active() && task.halt < 0) task.halt = grace;
-}
-
-std::string fate_of(const Task& task) {
-  return task.lost ? cat(task.title(), " was lost with its node")
-                   : cat(task.title(), " failed with status ", task.status);
 }
 
 std::string partitions_of(const Facts& facts) {
@@ -44,7 +36,7 @@ class Move {
         task.status = kLostStatus;
       }
     }
-    if (job_.state == State::running) supervise();
+    if (job_.state == State::running) keep_running();
     if (job_.state == State::ending) wind_down();
     if (job_.state == State::waiting && facts_.now >= job_.since) start();
     if (job_.state != State::collecting || !has_all_results()) return;
@@ -120,72 +112,103 @@ class Move {
     return "";
   }
 
-  void supervise() {
+  void keep_running() {
     if (!facts_.holders.empty() && partitions_of(facts_) != job_.partitions) {
       job_.note(facts_.now, "the cache's partitions have moved, so the workers save and start again beside them");
       return restart(request_.grace);
     }
-    // The one at fault explains more than its victims.
-    for (const bool victims : {false, true}) {
-      for (Task& task : job_.tasks) {
-        if (job_.state == State::running && task.has_failed() && !task.settled && task.victim == victims)
-          on_failure(task);
-      }
+    while (job_.state == State::running && obey(supervise(situation()))) {
     }
     if (job_.state != State::running) return;
-    if (facts_.roster) supervise_elastic(*facts_.roster);
+    if (facts_.roster) follow_roster(*facts_.roster);
     for (Task& task : job_.tasks) {
       const bool may_start = !task.is_worker() || (facts_.roster && !facts_.roster->over && request_.workers > 0);
       if (task.phase == Phase::waiting && may_start && facts_.now >= task.since) floor_.place(job_, task, facts_.now);
     }
-    const auto has_finished = [](const Task& task) { return task.phase == Phase::ended && !task.has_failed(); };
-    if (job_.state != State::running || count_workers(&Task::is_active) > 0) return;
-    if (count_workers(has_finished) > 0) return end_job(job_, Outcome::finished, 0, "", facts_.now);
-    if (facts_.roster && facts_.roster->over)
-      end_job(job_, Outcome::failed, kLostStatus, "all workers were lost after training had ended", facts_.now);
   }
 
-  void on_failure(Task& task) {
-    task.settled = true;
-    const bool is_over = facts_.roster && facts_.roster->over;
-    if (is_over && task.is_worker() && !task.lost && is_member(task, *facts_.roster))
-      return end_job(job_, Outcome::failed, task.status, fate_of(task) + " after training had ended", facts_.now);
-    if (is_over && task.role != Role::evaluator) return;
-    if (facts_.roster || task.role == Role::evaluator) return replace(task);
-    const int left = count_workers([](const Task& other) { return !other.has_failed(); });
-    if (facts_.is_federated && task.is_worker() && task.index > 0 && !task.victim && left >= request_.min_workers)
-      return job_.note(facts_.now, cat(fate_of(task), "; ", left, " workers are left"));
-    if (facts_.now - job_.since > kSteadySeconds) job_.restarts = 0;
-    job_.status = task.status;
-    job_.reason = fate_of(task);
-    restart(std::min(request_.grace, kGraceAfterFailure));
-  }
-
-  void replace(Task& task) {
-    const int failures = (facts_.now - task.since > kSteadySeconds ? 0 : task.failures) + (task.lost ? 0 : 1);
-    const bool again = failures <= request_.restarts;
-    job_.note(facts_.now, cat(fate_of(task), again ? "; it starts again" : "; it has had all its restarts"));
-    if (again) {
-      task = {.role = task.role,
-              .index = task.index,
-              .joins = true,
-              .failures = failures,
-              .since = facts_.now + back_off(failures)};
-    } else if (task.role == Role::evaluator || (task.is_worker() && count_workers([](const Task& other) {
-                                                                      return !other.has_failed() || !other.settled;
-                                                                    }) < request_.min_workers)) {
-      job_.status = task.status;
-      if (task.is_worker()) end_job(job_, Outcome::failed, task.status, fate_of(task), facts_.now);
+  [[nodiscard]] Situation situation() const {
+    using Seen = Supervised::State;
+    using Training = Situation::Training;
+    const std::optional<Roster>& roster = facts_.roster;
+    Situation situation{.training = facts_.is_federated ? Training::federated : Training::rigid,
+                        .min_workers = request_.min_workers,
+                        .max_restarts = request_.restarts,
+                        .restarts = job_.restarts,
+                        .seconds = facts_.now - job_.since,
+                        .is_stopping = job_.state == State::ending};
+    if (roster) situation.training = roster->over ? Training::over : Training::elastic;
+    if (roster && !roster->members.empty()) {
+      situation.chief_is_gone = std::ranges::none_of(job_.tasks, [&](const Task& task) {
+        return cat(task.number) == roster->members[0].task && !task.has_failed();
+      });
     }
+    for (const Task& task : job_.tasks) {
+      const Seen at_rest = task.phase == Phase::waiting ? Seen::waiting : Seen::finished;
+      situation.tasks.push_back({.title = task.title(),
+                                 .role = task.role,
+                                 .index = task.index,
+                                 .state = task.is_active()    ? Seen::active
+                                          : task.has_failed() ? Seen::failed
+                                                              : at_rest,
+                                 .status = task.status,
+                                 .victim = task.victim,
+                                 .lost = task.lost,
+                                 .halted = task.halt >= 0,
+                                 .settled = task.settled,
+                                 .member = roster && is_member(task, *roster),
+                                 .failures = task.failures,
+                                 .seconds = facts_.now - task.since});
+    }
+    return situation;
+  }
+
+  // False if there was nothing to do.
+  bool obey(const Verdict& verdict) {
+    using Action = Verdict::Action;
+    const bool goes_on = verdict.action != Action::stop_all && verdict.action != Action::fail;
+    if (goes_on && !verdict.reason.empty()) job_.note(facts_.now, verdict.reason);
+    switch (verdict.action) {
+      case Action::none: return false;
+      case Action::carry_on: job_.tasks[verdict.task].settled = true; break;
+      case Action::replace: {
+        Task& task = job_.tasks[verdict.task];
+        task = {.role = task.role,
+                .index = task.index,
+                .joins = true,
+                .failures = verdict.failures,
+                .since = facts_.now + verdict.pause};
+        break;
+      }
+      case Action::stop_all:
+        job_.restarts = verdict.failures;
+        job_.reason = verdict.reason;
+        restart(std::min(request_.grace, kGraceAfterFailure));
+        break;
+      case Action::restart_all:
+        job_.restarts = verdict.failures;
+        job_.tasks.clear();
+        job_.reason.clear();
+        enter(State::waiting);
+        job_.since += verdict.pause;
+        break;
+      case Action::finish: end_job(job_, Outcome::finished, 0, "", facts_.now); break;
+      case Action::fail: end_job(job_, Outcome::failed, verdict.status, verdict.reason, facts_.now); break;
+    }
+    return true;
   }
 
   static bool is_member(const Task& task, const Roster& roster) {
     return std::ranges::count(roster.members, cat(task.number), &Member::task) > 0;
   }
 
-  void supervise_elastic(const Roster& roster) {
+  void follow_roster(const Roster& roster) {
+    // Until the members have ended, one that was left out may end by itself.
+    const bool members_have_ended = roster.over && count_workers([&](const Task& task) {
+                                                     return task.is_active() && is_member(task, roster);
+                                                   }) == 0;
     for (Task& task : job_.tasks) {
-      if (roster.over && task.is_worker() && !is_member(task, roster)) halt(task, 0);
+      if (members_have_ended && task.is_worker()) halt(task, 0);
       if (!roster.members.empty() && roster.members[0].task == cat(task.number)) mark_as_chief(task);
     }
     if (request_.workers > 0 || roster.over) return;
@@ -218,37 +241,16 @@ class Move {
       if (task.is_worker() && task.index == 0 && !facts_.roster) mark_as_chief(task);
     }
     if (std::ranges::any_of(job_.tasks, &Task::is_active)) return;
-    if (job_.outcome == Outcome::none) return start_again();
+    if (job_.outcome == Outcome::none) obey(supervise(situation()));
+    if (job_.outcome == Outcome::none) return;
     for (const Task& task : job_.tasks) {
       if (job_.outcome != Outcome::finished || task.role != Role::evaluator || !task.has_failed() || task.lost)
         continue;
       job_.outcome = Outcome::failed;
       job_.status = task.status;
-      job_.reason = "training has finished, but the " + fate_of(task);
+      job_.reason = cat("training has finished, but the ", task.title(), " failed with status ", task.status);
     }
     enter(State::collecting);
-  }
-
-  void start_again() {
-    // A victim may have been the first to report.
-    for (const Task& task : job_.tasks) {
-      if (task.has_failed() && !task.victim && task.halt < 0) {
-        job_.reason = fate_of(task);
-        job_.status = task.status;
-      }
-    }
-    // Neither a machine's loss nor a move to the data is the job's fault.
-    const auto lost = std::ranges::find_if(job_.tasks, &Task::lost);
-    if (lost != job_.tasks.end()) job_.reason = fate_of(*lost);
-    if (lost == job_.tasks.end() && !job_.reason.empty() && ++job_.restarts > request_.restarts) {
-      job_.outcome = Outcome::failed;
-      return enter(State::collecting);
-    }
-    if (!job_.reason.empty()) job_.note(facts_.now, cat(job_.reason, "; all tasks start again"));
-    job_.tasks.clear();
-    job_.reason.clear();
-    enter(State::waiting);
-    job_.since += back_off(job_.restarts);
   }
 
   [[nodiscard]] bool has_all_results() const {

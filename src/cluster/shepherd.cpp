@@ -8,16 +8,20 @@
 #include <array>
 #include <csignal>
 #include <cstdlib>
+#include <set>
 
+#include "base/outputs.h"
 #include "base/text.h"
+#include "cluster/host_share.h"
 #include "cluster/process.h"
-#include "cluster/site.h"
 #include "group/discovery.h"
 
 namespace covey::cluster {
 namespace {
 
 constexpr int kCannotStart = 127;
+constexpr std::string_view kGpuAdvice =
+    "covey: this worker sees only its own GPUs, from cuda:0 on; a script that picks cuda:LOCAL_RANK needs --no-pin";
 
 void tell(News news, std::string_view text) {
   const bool ended = text.ends_with('\n') || text.ends_with('\r');
@@ -48,6 +52,8 @@ class Shepherd {
     end_descendants();
     relay(output_.read_to_end(), News::output);
     relay(errors_.read_to_end(), News::errors);
+    relay_outputs();
+    if (lacks_gpu_ && status_ != 0) tell(News::errors, kGpuAdvice);
     const bool victim = victim_file_ && lseek(victim_file_.get(), 0, SEEK_END) > 0;
     tell(victim ? News::victim : News::exited, std::to_string(status_.value_or(kCannotStart)));
     return 0;
@@ -71,6 +77,7 @@ class Shepherd {
     if (chdir(assignment_.folder.c_str()) != 0) {
       fail_errno(cat("cannot enter ", assignment_.folder, assignment_.remote ? " (--sync copies a folder here)" : ""));
     }
+    folder_ = std::filesystem::current_path();
     Pipe output;
     Pipe errors;
     output_ = LineReader(std::move(output.read));
@@ -81,8 +88,11 @@ class Shepherd {
                     .input = nothing.get(),
                     .output = output.write.get(),
                     .errors = errors.write.get()};
-    victim_file_ = net::Fd(memfd_create("covey-victim", MFD_CLOEXEC));
-    command.variables[kVictimFileVariable] = cat("/proc/", getpid(), "/fd/", victim_file_.get());
+    for (const auto& [name, value] : assignment_.defaults) {
+      if (!get_variable(name)) command.variables.emplace(name, value);
+    }
+    victim_file_ = share_file(command, kVictimFileVariable);
+    if (assignment_.remote) outputs_file_ = share_file(command, kOutputsFileVariable);
     if (assignment_.choose_port) choose_port(command);
     if (assignment_.store_port != 0) {
       const auto caller = assignment_.remote ? get_variable("SSH_CONNECTION") : std::nullopt;
@@ -91,11 +101,17 @@ class Shepherd {
     }
     if (command.arguments.empty())
       command.arguments = {own_executable(), "server", "--stay", "--port", command.variables["MASTER_PORT"]};
-    divide_cores(command);
-    if (assignment_.pin && assignment_.local_size > 1) choose_gpu(command);
+    take_share_of_host(assignment_.local_rank, assignment_.local_size, assignment_.pin, command.variables);
+    has_own_gpus_ = command.variables.contains("CUDA_VISIBLE_DEVICES");
     // The search for the program goes by this process's own PATH.
     if (command.variables.contains("PATH")) setenv("PATH", command.variables["PATH"].c_str(), 1);
     rank_ = spawn(command);
+  }
+
+  static net::Fd share_file(Command& command, const char* variable) {
+    net::Fd file(memfd_create(variable, MFD_CLOEXEC));
+    command.variables[variable] = cat("/proc/", getpid(), "/fd/", file.get());
+    return file;
   }
 
   // Bound but not listening: the rank can still take the port, and nobody else is handed it.
@@ -107,20 +123,16 @@ class Shepherd {
     tell(News::port, command.variables["MASTER_PORT"]);
   }
 
-  void divide_cores(Command& command) const {
-    const std::vector<int> cores = allowed_cores();
-    const auto border = [&](int rank) { return cores.begin() + std::ssize(cores) * rank / assignment_.local_size; };
-    const std::vector own(border(assignment_.local_rank), border(assignment_.local_rank + 1));
-    // With more ranks than cores, the scheduler balances better than a fixed division.
-    if (assignment_.pin && assignment_.local_size <= std::ssize(cores)) pin_to(own);
-    if (!get_variable("OMP_NUM_THREADS")) {
-      command.variables.emplace("OMP_NUM_THREADS", std::to_string(std::max<std::size_t>(1, own.size())));
+  void relay_outputs() {
+    std::array<char, 4096> block{};
+    for (ssize_t count = 0; outputs_file_ && (count = read(outputs_file_.get(), block.data(), block.size())) > 0;)
+      outputs_.append(block.data(), count);
+    for (std::size_t end = 0; (end = outputs_.find('\n')) != std::string::npos; outputs_.erase(0, end + 1)) {
+      const auto folder = (std::filesystem::path(outputs_.substr(0, end)) / "").lexically_normal().parent_path();
+      const auto inside = folder.lexically_relative(folder_);
+      if (told_outputs_.insert(folder).second)
+        tell(News::wrote, (inside.empty() || *inside.begin() == ".." ? folder : inside).string());
     }
-  }
-
-  void choose_gpu(Command& command) const {
-    const std::vector<std::string> gpus = visible_gpus(environment_of(command));
-    if (!gpus.empty()) command.variables["CUDA_VISIBLE_DEVICES"] = gpus[assignment_.local_rank % gpus.size()];
   }
 
   void attend() {
@@ -131,6 +143,7 @@ class Shepherd {
     relay(errors_.read(), News::errors);
     if (next_beat_.passed()) {
       tell(News::alive, "");
+      relay_outputs();
       next_beat_ = Deadline(std::min(1.0, assignment_.timeout / 10));
     }
     for (const std::string& line : std::exchange(pending_orders_, {})) obey(static_cast<Order>(line[0]));
@@ -171,8 +184,11 @@ class Shepherd {
     } while (waitpid(-1, nullptr, 0) > 0);
   }
 
-  static void relay(const std::vector<std::string>& lines, News news) {
-    for (const std::string& line : lines) tell(news, line);
+  void relay(const std::vector<std::string>& lines, News news) {
+    for (const std::string& line : lines) {
+      tell(news, line);
+      lacks_gpu_ = lacks_gpu_ || (has_own_gpus_ && line.find("invalid device ordinal") != std::string::npos);
+    }
   }
 
   Signals signals_{SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGPIPE};
@@ -183,6 +199,12 @@ class Shepherd {
   Assignment assignment_;
   net::Socket reserved_;
   net::Fd victim_file_;
+  net::Fd outputs_file_;
+  std::string outputs_;  // What has been read of that file and not told yet.
+  std::set<std::filesystem::path> told_outputs_;
+  std::filesystem::path folder_;
+  bool has_own_gpus_ = false;
+  bool lacks_gpu_ = false;
   pid_t rank_ = 0;
   std::optional<int> rank_status_;
   std::optional<int> status_;

@@ -24,6 +24,7 @@ enum class News : char {
   port = 'p',
   output = 'o',
   errors = 'e',
+  wrote = 'w',   ///< With a folder of the rank's work: from its own folder if it lies in that, or else absolute.
   exited = 'x',  ///< With the status.
   victim = 'v'   ///< The same, when the rank failed through another rank's fault.
 };
@@ -32,6 +33,7 @@ struct Assignment {
   std::vector<std::string> command;  ///< Empty for a server, which is the shepherd's own program.
   std::string folder;
   std::map<std::string, std::string> variables;
+  std::map<std::string, std::string> defaults;  ///< Variables that give way to the host's own.
   int local_rank = 0;
   int local_size = 1;
   bool pin = true;

@@ -5,6 +5,7 @@
 
 #include <fstream>
 
+#include "base/control_groups.h"
 #include "base/digest.h"
 #include "base/environment.h"
 #include "base/files.h"
@@ -16,6 +17,19 @@
 namespace covey::cluster {
 
 namespace fs = std::filesystem;
+
+namespace {
+
+// WSL 2 has one device file for all GPUs of all makers. Its nvidia-smi is not on the PATH of a login through ssh.
+std::vector<std::string> gpus_of_wsl() {
+  std::vector<std::string> gpus;
+  for (const std::string& line : output_of({"sh", "-c", "PATH=$PATH:/usr/lib/wsl/lib; nvidia-smi -L 2>/dev/null"})) {
+    if (line.starts_with("GPU ")) gpus.push_back(cat(gpus.size()));
+  }
+  return gpus;
+}
+
+}  // namespace
 
 Site::Site() {
   // By host, since several may share a home folder.
@@ -59,12 +73,12 @@ std::vector<std::string> visible_gpus(const Environment& environment) {
     const std::string name = path.filename();
     if (name.starts_with(kPrefix) && parse_number<int>(name.substr(kPrefix.size()))) gpus.push_back(cat(gpus.size()));
   }
-  return gpus;
+  return gpus.empty() && fs::exists("/dev/dxg", none) ? gpus_of_wsl() : gpus;
 }
 
 Resources resources_here() {
-  return {static_cast<int>(allowed_cores().size()), static_cast<std::int64_t>(net::available_memory(1) / kMiB),
-          static_cast<int>(visible_gpus().size())};
+  return {control_groups::cores_within_quota(static_cast<int>(allowed_cores().size())),
+          static_cast<std::int64_t>(net::available_memory(1) / kMiB), static_cast<int>(visible_gpus().size())};
 }
 
 }  // namespace covey::cluster

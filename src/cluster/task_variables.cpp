@@ -5,6 +5,7 @@
 #include "base/digest.h"
 #include "base/environment.h"
 #include "base/text.h"
+#include "cluster/shared_settings.h"
 #include "cluster/site.h"
 #include "store/cache.h"
 
@@ -58,7 +59,10 @@ void describe_ranks(std::vector<Task> company, const Task& task, Variables& vari
 Variables variables_of(const Job& job, const Task& task, const Client& client, const Node& node) {
   const Request& request = job.request;
   std::vector<Task> company = job.tasks;
-  std::erase_if(company, [&](const Task& other) { return other.port == 0 || (other.joins && !task.joins); });
+  // An ended task's GPUs may have gone to another, and its place among the local ranks with them.
+  std::erase_if(company, [&](const Task& other) {
+    return other.port == 0 || (other.joins && !task.joins) || (task.joins && other.is_worker() && !other.is_active());
+  });
   Variables variables = request.variables;
   for (const auto& [name, value] : task.variables) variables[name] = value;
   if (!request.cache.empty()) variables[store::ignite::kCacheVariable] = request.cache;
@@ -72,9 +76,12 @@ Variables variables_of(const Job& job, const Task& task, const Client& client, c
   variables.emplace("PYTHONUNBUFFERED", "1");
   if (request.each.gpus > 0) {
     const std::vector<std::string> visible = visible_gpus();
+    const bool sees_all = task.is_worker() && variables.contains(kNoPinVariable);
     std::vector<std::string> own;
-    own.reserve(task.gpus.size());
-    for (const int gpu : task.gpus) own.push_back(gpu < std::ssize(visible) ? visible[gpu] : cat(gpu));
+    for (const Task& other : sees_all ? company : std::vector{task}) {
+      if (other.node != task.node) continue;
+      for (const int gpu : other.gpus) own.push_back(gpu < std::ssize(visible) ? visible[gpu] : cat(gpu));
+    }
     variables["CUDA_VISIBLE_DEVICES"] = join(own, ",");
   }
   // Gloo would go by the host's own name, which often leads to loopback.

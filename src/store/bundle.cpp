@@ -120,11 +120,11 @@ std::vector<std::string> list_files(const fs::path& folder, const std::vector<st
   for (fs::recursive_directory_iterator walk(folder, fs::directory_options::follow_directory_symlink), end; walk != end;
        ++walk) {
     const fs::path name = walk->path().lexically_relative(folder);
-    if ((is_wanted && !is_wanted(*walk)) || std::ranges::any_of(excluded, [&](const std::string& pattern) {
-          const std::string plain = (fs::path(pattern) / "").lexically_normal().parent_path();
-          return fnmatch(plain.c_str(), name.filename().c_str(), 0) == 0 ||
-                 fnmatch(plain.c_str(), name.c_str(), 0) == 0;
-        })) {
+    const auto matches = [&](const std::string& pattern) {
+      const std::string plain = (fs::path(pattern) / "").lexically_normal().parent_path();
+      return fnmatch(plain.c_str(), name.filename().c_str(), 0) == 0 || fnmatch(plain.c_str(), name.c_str(), 0) == 0;
+    };
+    if (std::ranges::any_of(excluded, matches) || (is_wanted && !is_wanted(*walk))) {
       walk.disable_recursion_pending();
       continue;
     }

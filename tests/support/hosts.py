@@ -86,3 +86,32 @@ class Hosts:
             start(*self.on(index, "sh", "-c", script)).wait_for("listening")
         options = "-o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o LogLevel=ERROR"
         return {"COVEY_SSH": f"ssh -F none -i {key} {options}"}
+
+
+FAKE_SSH = """
+while [ "$1" != -- ]; do [ "$1" = -G ] && echo hostname 127.0.0.1 && exit; shift; done
+[ -e "$homes/$2.down" ] && echo "ssh: connect to host $2 port 22: No route to host" >&2 && exit 255
+mkdir -p "$homes/$2" && cd "$homes/$2" && echo "a login script's greeting"
+exec env -i PATH="$PATH" HOME="$PWD" $(cat "$homes/$2.env" 2>/dev/null) sh -c "$3"
+"""
+
+
+class LoopbackHosts:
+    """A stand-in for ssh that needs no root. Each host is a home folder on this one, with a clean environment."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir()
+        (folder / "ssh").write_text(f"homes={folder}{FAKE_SSH}")
+        self.variables = {"COVEY_SSH": f"sh {folder / 'ssh'}"}
+
+    def copy_on(self, host):
+        [copy] = [path for path in self.folder.glob(f"{host}/.cache/covey/sync/*") if not path.suffix]
+        return copy
+
+    def down_mark(self, host):
+        """While that file exists, the host refuses new connections."""
+        return self.folder / f"{host}.down"
+
+    def set_own(self, host, setting):
+        (self.folder / f"{host}.env").write_text(setting)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import sys
 
 import numpy as np
@@ -200,6 +201,50 @@ def test_an_elastic_job_file_loses_its_chief_and_grows_onto_a_new_node(start, jo
     third = json.loads((tmp_path / "alone" / "metrics.jsonl").read_text().splitlines()[2])
     assert lines[2]["train_loss"] == pytest.approx(third["train_loss"], abs=1e-4)
     assert json.loads((results / "latest" / "manifest.json").read_text())["step"] >= lines[-1]["step"]
+
+
+def test_links_that_do_not_travel_are_named(start, source, tmp_path):
+    cluster = Cluster(start, tmp_path).add_agents(0)
+    for name in ("data", "excluded"):
+        (source / name).symlink_to("missing")
+    done = cluster.covey("submit", source, "--exclude", "excluded", "--attach", "--", "ln", "-s", "step9", "latest")
+    assert re.findall(r"(\w+) is not shipped, since it is a link", done.stderr) == ["data"]
+    assert "node0 had latest -> step9" in cluster.covey("fetch", "source", "results").stderr
+
+
+def test_fetch_takes_the_furthest_checkpoint_whole(start, source, tmp_path):
+    """One node's disk has what a chief of an earlier release left when it was killed just after a commit."""
+    cluster = Cluster(start, tmp_path).add_agents(0, 1)
+    for name, steps in (("old", 2), ("new", 6)):
+        run("probe", "save", source / name, steps, 0)
+    stale = "mkdir out; for file in $(ls old); do cp old/$file out/$file.next; done"
+    script = f"if [ $RANK = 0 ]; then cp -r new out; else {stale}; fi"
+    cluster.covey("submit", source, "-n", 2, "--attach", "--", "sh", "-c", script)
+    cluster.covey("fetch", "source", "results")
+    assert run("probe", "load", tmp_path / "results" / "out").stdout == "6\n"
+
+
+def test_a_submitted_job_gets_the_shell_s_settings_and_its_gpus(start, source, tmp_path):
+    cluster = Cluster(start, tmp_path, CUDA_VISIBLE_DEVICES="5,6,7", COVEY_MEMORY=4000).add_agents(0, cores=2)
+    script = "echo $LOCAL_RANK $CUDA_VISIBLE_DEVICES $NCCL_DEBUG $COVEY_SIMD $COVEY_MEMORY"
+    shell = {"NCCL_DEBUG": "INFO", "COVEY_SIMD": "baseline", "COVEY_MEMORY": 1}
+    for options, seen in (([], ["5", "6"]), (["--no-pin"], ["5,6"] * 2)):
+        done = cluster.covey(
+            "submit", source, "-n", 2, "--gpus", 1, *options, "--attach", "--", "sh", "-c", script, **shell
+        )
+        expected = [f"[{rank}] {rank} {gpus} INFO baseline 4000" for rank, gpus in enumerate(seen)]
+        assert sorted(done.stdout.splitlines()[1:]) == expected
+
+
+def test_under_nohup_an_agent_and_its_tasks_outlive_their_terminal(start, source, tmp_path):
+    cluster = Cluster(lambda *words, **more: start("nohup", *words, **more), tmp_path).add_agents(0)
+    script = f"echo up; until [ -e {tmp_path}/go ]; do sleep 0.05; done; sleep 1"
+    attached = cluster.attach(cluster.submit(source, "--restarts", 0, "--", "sh", "-c", script))
+    attached.wait_for("up")
+    for pid in [cluster.agents[0].pid, *cluster.processes_of(0)[:2]]:  # The shepherd and the task.
+        os.kill(pid, signal.SIGHUP)
+    (tmp_path / "go").touch()
+    attached.finish()
 
 
 def test_the_first_agent_needs_no_set_up(start, source, tmp_path):

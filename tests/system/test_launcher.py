@@ -4,6 +4,7 @@ import re
 import signal
 
 import pytest
+from hosts import LoopbackHosts
 from jobs import free_port, is_running, run, wait_until
 
 # Behind a shell, with a child that has left its session and ignores polite signals.
@@ -116,3 +117,71 @@ def test_a_host_that_refuses_ssh_is_named(cluster):
     errors = run(*hosts.on(0, *command), env=variables, status=255).stderr
     assert "rank 1 (host2) failed first" in errors
     assert "Connection refused" in errors.splitlines()[-1]
+
+
+def test_sixteen_workers_get_past_sshd_s_default_limit(make_hosts, start):
+    hosts = make_hosts(2)
+    command = ["covey", "run", "--hosts", "host1:16", "--", "printenv", "RANK"]
+    output = run(*hosts.on(0, *command), env=hosts.start_sshd(start)).stdout
+    assert sorted(int(line.split()[1]) for line in output.splitlines()) == [*range(16)]
+
+
+def test_a_login_that_a_busy_sshd_drops_is_tried_again(tmp_path):
+    hosts = LoopbackHosts(tmp_path / "hosts")
+    drop = "echo 'kex_exchange_identification: read: Connection reset by peer' >&2; exit 255"
+    (tmp_path / "busy").write_text(f'case "$*" in *shepherd*) mkdir dropped 2>&- && {{ {drop}; }}; esac; exec "$@"')
+    variables = {"COVEY_SSH": f"sh busy {hosts.variables['COVEY_SSH']}"}
+    done = covey_run("--hosts", "desk", script="echo ran", env=variables, cwd=tmp_path)
+    assert (done.stdout.count("ran"), done.stderr) == (1, "")
+    assert (tmp_path / "dropped").exists()
+
+
+MPI = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
+
+
+@pytest.mark.parametrize("transport", ["auto", "mpi"])
+def test_under_nohup_a_job_outlives_its_terminal(start, tmp_path, transport):
+    script = "echo up; until [ -e go ]; do sleep 0.05; done; sleep 1; echo survived"
+    words = ["nohup", "covey", "run", "-n", 2, "--transport", transport, "--", "sh", "-c", script]
+    job = start(*words, env=MPI, cwd=tmp_path)
+    job.wait_for("up", 2)
+    job.send_signal(signal.SIGHUP)
+    (tmp_path / "go").touch()
+    assert job.finish().count("survived") == 2
+
+
+def test_settings_reach_remote_workers(tmp_path):
+    hosts = LoopbackHosts(tmp_path / "hosts")
+    hosts.set_own("laptop", "COVEY_MEMORY=7 COVEY_TIMEOUT=8")
+    shared = ["NCCL_DEBUG", "NCCL_SOCKET_IFNAME", "COVEY_GPU_LIBRARY", "COVEY_SIMD", "COVEY_MEMORY", "COVEY_TIMEOUT"]
+    shared.append("COVEY_OF_A_LATER_RELEASE")
+    own = ["COVEY_HOST", "COVEY_HOME", "NCCL_HOSTID", "UNRELATED"]
+    variables = hosts.variables | dict.fromkeys(shared + own, 99)
+    output = covey_run("--hosts", "desk,laptop", "--env", "NCCL_DEBUG=INFO", script="env", env=variables).stdout
+    desk, laptop = (dict(re.findall(rf"\[{rank}\] (\w+)=(.*)", output)) for rank in range(2))
+    expected = dict.fromkeys(shared, "99") | dict.fromkeys(own) | {"NCCL_DEBUG": "INFO"}
+    assert {name: desk.get(name) for name in expected} == expected
+    assert {name: laptop.get(name) for name in expected} == expected | {"COVEY_MEMORY": "7"}
+
+
+@pytest.mark.parametrize(("options", "seen"), [([], ["0:4", "1:GPU-x"]), (["--no-pin"], ["0:4,GPU-x", "1:4,GPU-x"])])
+def test_gpus_are_divided_under_mpirun(options, seen):
+    script, variables = 'echo "$LOCAL_RANK:$CUDA_VISIBLE_DEVICES"', MPI | {"CUDA_VISIBLE_DEVICES": "4,GPU-x"}
+    done = covey_run("-n", 2, "--transport", "mpi", *options, script=script, env=variables)
+    assert sorted(done.stdout.split()) == seen
+
+
+def test_a_worker_that_asks_for_a_hidden_gpu_is_told_the_cure():
+    script = "[ $RANK = 0 ] || { echo 'CUDA error: invalid device ordinal' >&2; exit 1; }"
+    errors = covey_run("-n", 2, script=script, env={"CUDA_VISIBLE_DEVICES": "0,1"}, status=1).stderr
+    assert errors.endswith("cuda:LOCAL_RANK needs --no-pin\n")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount")
+def test_gpus_are_found_under_wsl(tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    (tmp_path / "nvidia-smi").write_text('#!/bin/sh\nfor n in 0 1; do echo "GPU $n: RTX (UUID: GPU-$n)"; done\n')
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    script = "mount -t tmpfs dev /dev && touch /dev/null /dev/dxg && covey run -n 2 -- printenv CUDA_VISIBLE_DEVICES"
+    done = run("unshare", "--mount", "sh", "-c", script, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert sorted(done.stdout.splitlines()) == ["[0] 0", "[1] 1"]

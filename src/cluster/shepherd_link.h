@@ -1,0 +1,51 @@
+#pragma once
+
+#include <functional>
+
+#include "base/time.h"
+#include "cluster/process.h"
+#include "cluster/shepherd.h"
+
+namespace covey::cluster {
+
+/// The launcher's end of its talk with the shepherd of one start of one worker, here or over ssh.
+class ShepherdLink {
+ public:
+  struct End {
+    int status = 0;
+    bool victim = false;
+    bool lost = false;         ///< The connection failed, so the status is not the worker's.
+    bool turned_away = false;  ///< A busy sshd dropped the connection before the login.
+  };
+  using Listener = std::function<void(News, std::string_view)>;
+
+  /// An empty `host` is this one.
+  ShepherdLink(const std::string& host, const Assignment& assignment);
+
+  void order(Order order) const;
+  /// Passes on what has come. Once it has returned an end, the shepherd is gone.
+  std::optional<End> listen(const Listener& listener);
+  /// Ends the talk with a shepherd that does not answer.
+  End abandon(const Listener& listener);
+
+  [[nodiscard]] std::array<pollfd, 2> entries() const;
+  [[nodiscard]] bool has_answered() const { return has_answered_; }
+  [[nodiscard]] double seconds_silent() const { return seconds_since(heard_); }
+  /// What ssh said if the shepherd never answered, which is not passed on as news.
+  [[nodiscard]] const std::vector<std::string>& refusal() const { return refusal_; }
+
+ private:
+  void read_complaints(const Listener& listener);
+
+  bool remote_;
+  pid_t pid_ = 0;
+  net::Fd orders_;
+  LineReader news_;
+  LineReader complaints_;  // Of ssh.
+  std::vector<std::string> refusal_;
+  Clock::time_point heard_ = Clock::now();
+  bool has_answered_ = false;
+  std::optional<End> end_;
+};
+
+}  // namespace covey::cluster

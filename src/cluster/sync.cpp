@@ -1,0 +1,158 @@
+#include "cluster/sync.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <csignal>
+#include <thread>
+
+#include "base/digest.h"
+#include "base/environment.h"
+#include "base/log.h"
+#include "base/time.h"
+
+namespace covey::cluster {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_within(const fs::path& path, const fs::path& folder) {
+  return !leads_outside(path.lexically_normal().lexically_relative((folder / "").lexically_normal().parent_path()));
+}
+
+// The folder that the user has named for the run, if any.
+std::string out_of(const Launch& job) {
+  if (!job.out.empty()) return job.out;
+  return job.variables.contains("COVEY_OUT") ? job.variables.at("COVEY_OUT") : get_variable("COVEY_OUT").value_or("");
+}
+
+}  // namespace
+
+fs::path working_folder(const Launch& job, const std::string& host) {
+  constexpr std::size_t kHashLetters = 8;
+  if (job.sync.empty() || host.empty()) return fs::absolute(job.sync.empty() ? "." : job.sync);
+  const fs::path source = fs::canonical(job.sync);
+  return cat(".cache/covey/sync/", source.filename().string(), "-",
+             Sha256().add(source.string()).hex().substr(0, kHashLetters));
+}
+
+Sync::Sync(const Launch& job, std::vector<std::string> hosts, double timeout, const Signals& signals)
+    : job_(job),
+      hosts_(std::move(hosts)),
+      timeout_(timeout),
+      signals_(signals),
+      home_(fs::canonical(working_folder(job, ""))) {}
+
+void Sync::check_signals() const {
+  while (const auto number = signals_.next()) {
+    if (*number != SIGPIPE) throw SyncInterrupted(*number);
+  }
+}
+
+std::unique_ptr<SyncSession> Sync::connect(const std::string& host) const {
+  return std::make_unique<SyncSession>(host, timeout_, [this] { check_signals(); });
+}
+
+// Jobs that are launched from one folder take turns to sync it.
+net::Fd Sync::lock_home() const {
+  net::Fd lock(open(home_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  while (flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    check_signals();
+    std::this_thread::sleep_for(Seconds(0.05));
+  }
+  return lock;
+}
+
+void Sync::send() {
+  if (job_.sync.empty() || hosts_.empty()) return;
+  const net::Fd lock = lock_home();
+  std::map<std::string, std::unique_ptr<SyncSession>> sessions;
+  const auto on_each_host = [&](const std::function<void(SyncSession&, const SyncSession::Folders&)>& action) {
+    for (const std::string& host : hosts_) {
+      try {
+        if (!sessions[host]) sessions[host] = connect(host);
+        action(*sessions[host], {home_, working_folder(job_, host)});
+      } catch (const SyncInterrupted&) {
+        throw;
+      } catch (const Error& error) {
+        fail("cannot copy ", home_.string(), " to ", host, ": ", error.what());
+      }
+    }
+  };
+  on_each_host([&](SyncSession& session, const SyncSession::Folders& folders) {
+    if (!session.fetch(folders, true, nanoseconds_since_1970()))
+      fail("it holds work of an earlier job; mend what the line above names, or remove that there");
+    session.wait();  // Hosts may share their home folder, and so the copy.
+  });
+  const std::map<std::string, Item> items = scan_folder(home_);
+  on_each_host([&](SyncSession& session, const SyncSession::Folders& folders) {
+    session.send(folders, items);
+    session.wait();
+  });
+  job_start_ = nanoseconds_since_1970();
+}
+
+void Sync::note_output(const std::string& host, std::string_view folder) {
+  constexpr std::size_t kMaxOutputs = 100'000;
+  note_chief(host);
+  if (outputs_[host].size() < kMaxOutputs) outputs_[host].insert(fs::path(folder).lexically_normal());
+}
+
+// A host may name any path, so only those are fetched that the user has named too.
+std::vector<SyncSession::Folders> Sync::folders_on(const std::string& host) const {
+  const fs::path remote = working_folder(job_, host);
+  const std::string out = out_of(job_);
+  std::vector<SyncSession::Folders> folders;
+  if (!job_.sync.empty()) folders.push_back({home_, remote});
+  for (const fs::path& output : outputs_.contains(host) ? outputs_.at(host) : std::set<fs::path>()) {
+    const fs::path home = output == "." ? home_ : (home_ / output).lexically_normal();
+    const auto covers = [&](const SyncSession::Folders& other) {
+      return (!other.is_copy || output.is_relative()) && is_within(home, other.home) &&
+             is_within(fs::weakly_canonical(home), fs::weakly_canonical(other.home));
+    };
+    if (std::ranges::any_of(folders, covers)) continue;
+    if (is_within(home, home_) || is_within(home, fs::current_path()) ||
+        (!out.empty() && is_within(home, home_ / out))) {
+      folders.push_back({home, (remote / output).lexically_normal(), false});
+    } else if (const auto here = describe_item(home, "."); !here || here->modified < job_start_) {
+      log("the job has written in ", host, ":", output.string(), ", which lies outside this folder and is not fetched");
+    }
+  }
+  return folders;
+}
+
+bool Sync::fetch_from(const std::string& host) {
+  const std::vector<SyncSession::Folders> all = folders_on(host);
+  if (all.empty()) return true;
+  const bool was_chief = chiefs_.contains(host);
+  try {
+    if (is_interrupted_) fail("interrupted");
+    const net::Fd lock = lock_home();
+    const std::unique_ptr<SyncSession> session = connect(host);
+    bool is_whole = true;
+    for (const SyncSession::Folders& folders : all)
+      is_whole = session->fetch(folders, was_chief, job_start_) && is_whole;
+    session->wait();
+    return is_whole;
+  } catch (const std::exception& error) {
+    is_interrupted_ = is_interrupted_ || dynamic_cast<const SyncInterrupted*>(&error) != nullptr;
+    std::vector<std::string> places(all.size());
+    std::ranges::transform(all, places.begin(), [&](const auto& folders) { return cat(host, ":", folders.remote); });
+    log("cannot fetch from ", host, ": ", error.what(), "; ",
+        was_chief ? "the chief's work" : "whatever the job wrote there", " is in ", join(places),
+        job_.sync.empty() ? "" : "; the next --sync to that host fetches it");
+    return !was_chief;
+  }
+}
+
+bool Sync::fetch() {
+  std::ranges::stable_partition(hosts_, [&](const std::string& host) { return chiefs_.contains(host); });
+  bool is_whole = outside_chiefs_.empty();
+  for (const std::string& host : hosts_) is_whole = fetch_from(host) && is_whole;
+  for (const std::string& host : outside_chiefs_)
+    log("a worker that was added by hand became the chief, so the job's checkpoints and record are in its folder on ",
+        host);
+  return is_whole;
+}
+
+}  // namespace covey::cluster

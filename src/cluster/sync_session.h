@@ -1,0 +1,56 @@
+#pragma once
+
+#include "cluster/sync_channel.h"
+
+namespace covey::cluster {
+
+/// One connection to a host, over which folders are sent and fetched.
+class SyncSession {
+ public:
+  /// A folder here, and its counterpart there.
+  struct Folders {
+    std::filesystem::path home;
+    std::string remote;
+    bool is_copy = true;  ///< If not, the two were never synced, and only what is younger than the job is fetched.
+  };
+
+  SyncSession(const std::string& host, double timeout, std::function<void()> interrupt);
+  SyncSession(const SyncSession&) = delete;
+  SyncSession& operator=(const SyncSession&) = delete;
+  ~SyncSession();
+
+  /// Brings here what has been written there. Where both sides have written a file, a host that `was_chief` may replace
+  /// ours with a newer one. Returns false, having said why, if work of the job that began at `job_start` stays there.
+  bool fetch(const Folders& folders, bool was_chief, std::int64_t job_start);
+  /// Makes the copy equal to `items`, the scan of its home, but for what has not been fetched from it.
+  void send(const Folders& folders, const std::map<std::string, Item>& items);
+  /// Returns once the host has done all that it was asked to.
+  void wait();
+
+ private:
+  struct Listed {
+    Item item;  // With its time by this host's clock.
+    Standing standing = Standing::changed;
+    std::string home_stamp;
+  };
+  enum class Fate : std::uint8_t { same, take, merge, superseded, keep };
+
+  void ask(SyncRequest request, const std::string& path = "", const std::string& more = "");
+  void open(const Folders& folders);
+  std::map<std::string, Listed> list();
+  bool exists(const std::string& path);
+  bool shares_disk(const std::filesystem::path& home);
+  Fate judge(const Folders& folders, const Listed& listed, const std::optional<Item>& ours, bool was_chief);
+  Item take(const Folders& folders, const std::string& path, bool merges);
+  bool fetch_item(const Folders& folders, const Listed& listed, bool was_chief, std::int64_t job_start);
+
+  std::string host_;
+  pid_t pid_ = 0;
+  std::unique_ptr<SyncChannel> channel_;
+  bool is_greeted_ = false;
+  std::int64_t clock_offset_ = 0;  // This host's time less that one's.
+  std::vector<std::string> kept_;
+  int taken_ = 0;
+};
+
+}  // namespace covey::cluster
