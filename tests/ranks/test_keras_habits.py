@@ -11,6 +11,8 @@ RANK, SIZE = group.rank, group.size
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 if ON_TENSORFLOW:
     import tensorflow as tf
+else:
+    import torch
 
 RANDOM = np.random.default_rng(0)
 # In batches of 7, the shares are unequal, and the last batch leaves all workers but one with no rows.
@@ -400,3 +402,83 @@ def test_a_hand_written_loop_whose_loss_is_a_sum_over_the_global_batch():
 
     reducer = covey.tensorflow.Reducer([weight], combine="sum")
     np.testing.assert_allclose(reducer(gradient(X[RANK:BATCH:SIZE])), gradient(X[:BATCH]), rtol=1e-5)
+
+
+class Sampling(layers.Layer):
+    def call(self, mean):
+        return mean + keras.random.normal(ops.shape(mean))
+
+
+def test_a_variational_autoencoder_which_draws_its_loss_is_accepted():
+    class Autoencoder(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.decoder = network(), keras.Sequential([keras.Input((2,)), Sampling(), layers.Dense(4)])
+            self.built = not ON_TENSORFLOW  # Only that back end takes a model that has no call() as it is.
+
+        def train_step(self, x):
+            loss, gradients = gradients_of(self, lambda: ops.mean(ops.square(self.decoder(self.encoder(x)) - x)))
+            self.optimizer.apply([g + keras.random.normal(g.shape) / 99 for g in gradients], self.trainable_weights)
+            return {"own": loss}
+
+    model = covey.keras.distribute(compiled(Autoencoder(), None))
+    data = tf.data.Dataset.from_tensor_slices(X).batch(BATCH) if ON_TENSORFLOW else X
+    history = fit(model, data, None)
+    for values in (history["own"], *model.get_weights()):
+        assert np.array_equal(values, group.broadcast(np.array(values)))
+
+
+def test_named_inputs_two_outputs_a_generator_and_fine_tuning():
+    def make():
+        inputs = {"x": keras.Input((4,))}
+        hidden = layers.Lambda(ops.tanh, output_shape=(3,))(layers.Dense(3, trainable=False, name="base")(inputs["x"]))
+        model = keras.Model(inputs, [layers.Dense(2, name=name)(hidden) for name in "ab"])
+        return compiled(model, ["mse", over_the_global_batch], loss_weights=[1.0, 0.5])
+
+    def run(model):
+        def batches():
+            return (({"x": X[at : at + 5]}, (Y[at : at + 5], -Y[at : at + 5])) for at in (0, 5, 10))
+
+        first = fit(model, batches(), None, epochs=1)
+        model.get_layer("base").trainable = True
+        second = fit(compiled(model, ["mae", "mse"]), batches(), None, epochs=1)
+        return first, second, model.test_on_batch({"x": X}, [Y, Y])
+
+    assert_like_one_process(make, run)
+
+
+def test_a_step_that_accumulates_gradients_by_hand():
+    class Model(keras.Model):
+        def train_step(self, data):
+            loss, gradients = gradients_of(self, lambda: ops.mean(squared_errors(self, data)))
+            self.count += 1
+            self.pending.append(gradients)
+            if self.count % 2 == 0:
+                self.optimizer.apply([sum(pair) for pair in zip(*self.pending, strict=True)], self.trainable_weights)
+                self.pending.clear()
+            return {"own": loss}
+
+    def make():
+        model = network(kind=Model)
+        model.count, model.pending = 0, []
+        return compiled(model, None, run_eagerly=True)
+
+    assert_like_one_process(make)
+
+
+def test_a_penalty_on_the_weights_gradients_is_refused():
+    class Model(keras.Model):
+        def train_step(self, data):
+            def penalty():
+                if ON_TENSORFLOW:
+                    _, [gradient, *_] = gradients_of(self, lambda: ops.mean(squared_errors(self, data)))
+                else:
+                    loss = ops.mean(squared_errors(self, data))
+                    [gradient] = torch.autograd.grad(loss, self.weights[0].value, create_graph=True)
+                return ops.sum(ops.square(gradient))
+
+            self.optimizer.apply(gradients_of(self, penalty)[1], self.trainable_weights)
+            return {}
+
+    with pytest.raises(covey.Error, match="differentiates the weights' gradients again"):
+        fit(covey.keras.distribute(compiled(network(kind=Model), None), exact=False))

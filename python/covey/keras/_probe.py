@@ -194,7 +194,7 @@ def _state_kept(model: Any) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for weight in model.weights:
             undo.callback(weight.assign, to_numpy(weight))
-        held = []
+        held: list[Any] = []
         for layer in model._flatten_layers():
             public = {name: value for name, value in vars(layer).items() if not name.startswith("_")}
             plain = {name: v for name, v in vars(layer).items() if type(v) in (int, float) or ops.is_tensor(v)}
@@ -206,7 +206,7 @@ def _state_kept(model: Any) -> Iterator[None]:
         if ON_TENSORFLOW:
             import tensorflow as tf
 
-            for variable in filter(lambda value: isinstance(value, tf.Variable), held):
+            for variable in [value for value in held if isinstance(value, tf.Variable)]:
                 undo.callback(variable.assign, variable.numpy())
             undo.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
             tf.config.run_functions_eagerly(True)

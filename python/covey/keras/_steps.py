@@ -163,7 +163,7 @@ class Steps:
                 for layer in _batch_norm.layers_of(self.model):
                     for weight in layer.non_trainable_weights:
                         undo.callback(weight.assign, to_numpy(weight))
-            logs = self._function(iter([current.spare]))
+            logs = self._function([current.spare])
         if self._is_custom or not is_keras_own(type(self.model).compute_metrics):
             logs = self._combine(logs) if isinstance(logs, dict) and self.group.size > 1 else logs
         current.logs = logs

@@ -51,7 +51,8 @@ class Trainer:
 
     def build(self, _: Callable[..., None], **data: Any) -> None:
         """On TensorFlow, Keras builds a model only in its first step. One with no `call` has only its parts."""
-        if not self.model.built and type(self.model).call is not keras.Model.call:
+        parts_are_built = all(layer.built for layer in self.model.layers)
+        if not self.model.built and not (type(self.model).call is keras.Model.call and parts_are_built):
             self.model._symbolic_build(**data)
 
     def make_function(self, steps: Steps, name: str, make: Callable[..., None], force: bool = False) -> None:
