@@ -9,6 +9,7 @@
 
 #include "base/text.h"
 #include "covey/torch.h"
+#include "gpu/choice.h"
 #include "net/address.h"
 
 namespace covey::trainer {
@@ -98,7 +99,8 @@ void seed_generator(const at::Device& device, std::uint64_t seed) {
 }
 
 at::Device device_for(Processor processor) {
-  if (processor != Processor::cpu && at::hasCUDA() && at::getNumGPUs() > 0) return {at::kCUDA, 0};
+  if (processor != Processor::cpu && at::hasCUDA() && at::getNumGPUs() > 0)
+    return {at::kCUDA, static_cast<c10::DeviceIndex>(gpu::choose_gpu(static_cast<int>(at::getNumGPUs())))};
   if (processor == Processor::cuda) {
     fail("train.device is cuda, but LibTorch finds no GPU on ", net::host_name(),
          "; it needs a build with CUDA and NVIDIA's driver. With device = \"auto\", workers without one use their CPU");
