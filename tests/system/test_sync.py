@@ -64,12 +64,13 @@ def test_the_work_of_a_chief_that_moved_comes_home_with_one_record(make_hosts, s
 
 
 @pytest.mark.parametrize("status", [0, 7])
-def test_a_remote_chief_s_files_come_home_however_the_job_ends(synced, home, status):
+def test_a_remote_chief_s_files_come_home_however_the_job_ends(synced, home, tmp_path, status):
     (home / "train.py").write_text("old")
-    script = f"[ $RANK = 1 ] || {{ save out 3; echo chief >log; echo edit >{home}/train.py; exit {status}; }}"
-    synced("desk,laptop", f"echo $RANK >'by $RANK'$RANK; echo other >other; {script}", status)
+    chief = f"until [ -e {tmp_path}/done ]; do sleep 0.05; done; save out 3; echo edit >{home}/train.py; exit {status}"
+    script = f'echo $RANK | tee log >"by $RANK"; if [ $RANK = 0 ]; then {chief}; fi; touch {tmp_path}/done'
+    synced("desk,laptop", script, status)
     assert steps_in(home / "out") == 3
-    assert [(home / name).read_text() for name in ("log", "train.py", "by $RANK1")] == ["chief\n", "edit\n", "1\n"]
+    assert [(home / name).read_text() for name in ("log", "train.py", "by 1")] == ["0\n", "edit\n", "1\n"]
 
 
 def test_what_an_interrupted_job_saves_comes_home(start, hosts, home):
