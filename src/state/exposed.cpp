@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "group/forks.h"
+
 namespace covey {
 
 Exposed::Exposed(std::shared_ptr<Communicator> communicator, std::uint64_t id, std::size_t bytes,
@@ -22,6 +24,7 @@ void Exposed::read(int rank, std::size_t offset, std::span<std::byte> into) cons
     if (refresh_) refresh_(offset, {data() + offset, into.size()});
     std::copy_n(data() + offset, into.size(), into.begin());
   } else {
+    refuse_inherited_group(communicator_->engine(), communicator_->size());
     communicator_->engine().regions().read(communicator_->job_rank(rank), id_, offset, into);
   }
 }
