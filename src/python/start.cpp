@@ -1,8 +1,5 @@
-#include <nanobind/stl/function.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -16,26 +13,6 @@
 
 namespace covey::python {
 namespace {
-
-using Swap = std::function<std::vector<std::pair<nb::bytes, std::string>>(nb::bytes)>;
-
-class StoreRendezvous final : public Rendezvous {
- public:
-  StoreRendezvous(std::string key, Swap swap) : key_(std::move(key)), swap_(std::move(swap)) {}
-
-  std::string key() override { return key_; }
-  std::vector<Card> exchange(const std::string& card) override {
-    const nb::gil_scoped_acquire gil;
-    std::vector<Card> cards;
-    for (const auto& [bytes, address] : swap_(nb::bytes(card.data(), card.size())))
-      cards.push_back({{bytes.c_str(), bytes.size()}, address});
-    return cards;
-  }
-
- private:
-  std::string key_;
-  Swap swap_;
-};
 
 Group join(GroupOptions options) {
   options.interrupt = check_signals;
@@ -78,10 +55,6 @@ void bind_start(nb::module_& module) {
   module.def("discover", [] { return discover(); });
   module.def("discover_settings", [] { return discover_settings(get_variable); });
   module.def("join", &join);
-  module.def("join_through", [](GroupOptions options, Swap swap) {
-    options.rendezvous = std::make_shared<StoreRendezvous>(options.key, std::move(swap));
-    return join(options);
-  });
   module.def(
       "leave_at_exit",
       [](const Group& group, const Engine* last_trained) {
