@@ -224,7 +224,8 @@ wait_for("woke")
 
 
 def test_a_libtorch_loop_saves_though_its_chief_dies_inside_the_last_save(start, tmp_path):
-    launch(start, tmp_path, ["elastic_loop", 2, "out"], COVEY_FAULT="save-model-written:0:2:kill").finish()
+    job = launch(start, tmp_path, ["elastic_loop", 2, "out"], COVEY_FAULT="save-model-written:0:2:kill")
+    assert "has saved step 18" in job.finish()
     run("elastic_loop", 2, tmp_path / "undisturbed")
     assert visible_files(tmp_path / "out") == FILES
     for name in FILES[1:]:
