@@ -134,6 +134,7 @@ std::optional<StepResult> AllReduce::negotiate(Intent intent, double next_sample
       continue;
     } else if (reduced > 0 && reduced < group_.size()) {
       // Some have added to the combined gradient. The mean of all arenas is still right, once all have offered theirs.
+      checks_.before_adding_to_combined(reports_);
       gradients_.forget_reduction();
       continue;
     } else if (served == Intent::reduce) {
@@ -194,6 +195,7 @@ Contributions AllReduce::contributions(bool reduced) const {
 Contributions AllReduce::reduced_contributions() {
   if (const auto editor = checks_.gradient_editor(reports_)) {
     publish_gradients(from_one(*editor));
+    worker_.fence();  // A server drops the sum as soon as one worker asks for the update.
     const std::size_t length = messages_.size() / group_.size();
     for (int rank = 0; rank < group_.size(); ++rank) {
       if (rank != *editor) std::ranges::copy(gradient_forms_[*editor], &messages_[rank * length + sizeof(Report)]);

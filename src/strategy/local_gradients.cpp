@@ -189,7 +189,7 @@ void LocalGradients::describe(Intent intent, Report& report, std::span<std::uint
   report = {.intent = intent,
             .reduced = reduced_,
             .accumulated = accumulated_ || repeats,
-            .edited_gradients = reduced_ && edited_ && active,
+            .edited_gradients = edited_ && active,
             .moved_on = moved_on_};
   for (std::size_t parameter = 0; parameter < entries_.size(); ++parameter) {
     const Entry& entry = entries_[parameter];

@@ -66,7 +66,7 @@ void LoopChecks::describe(Report& own, std::span<const std::uint8_t> forms) cons
   }
   own.data = compared_rows_ ? 0 : habits_.data;
   if (worker_.is_resident) return;
-  if (own.edited_gradients != 0) {
+  if (own.reduced != 0 && own.edited_gradients != 0) {
     for_each_gradient_head(worker_.arena, forms, [&](DType dtype, std::span<const std::byte> head) {
       own.edited_squares += kernels::sum_of_squares(dtype, head.data(), head.size() / size_of(dtype));
     });
@@ -79,6 +79,7 @@ void LoopChecks::describe(Report& own, std::span<const std::uint8_t> forms) cons
 
 void LoopChecks::before_combining(std::span<const Report> reports, std::span<const double> weights) {
   compare_batches(reports, Intent::reduce);
+  some_were_stepping_ = std::ranges::any_of(reports, [](const Report& one) { return steps(one) && one.contributes(); });
   if (const auto twins = find_twins(reports, &Report::data)) {
     say_once(compared_rows_, names(*twins),
              " train on the same rows, so a worker more gains nothing; take batches from Covey's Loader in place of a "
@@ -102,6 +103,16 @@ void LoopChecks::before_combining(std::span<const Report> reports, std::span<con
                ", so it is inexact; freeze it, or clear it with the model's zero_grad()");
     }
   }
+}
+
+void LoopChecks::before_adding_to_combined(std::span<const Report> reports) const {
+  const auto editor = std::ranges::find_if(reports, [](const Report& report) {
+    return report.reduced == 0 && report.edited_gradients != 0 && report.contributes();
+  });
+  if (!some_were_stepping_ || editor == reports.end()) return;
+  fail(worker_.communicator->name(static_cast<int>(editor - reports.begin())),
+       " looked at .grad, changed or cleared it, and ran another backward pass, but other workers did not look; before "
+       "a step's last backward pass, every worker must read the gradients, or none");
 }
 
 void LoopChecks::before_looking_back(std::span<const Report> reports, std::span<const double> weights) const {

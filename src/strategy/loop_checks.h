@@ -19,6 +19,8 @@ class LoopChecks {
 
   /// Before the workers' own gradients are combined, with the `weights` that they will get.
   void before_combining(std::span<const Report> reports, std::span<const double> weights);
+  /// When only some workers have made another pass since then.
+  void before_adding_to_combined(std::span<const Report> reports) const;
   void before_looking_back(std::span<const Report> reports, std::span<const double> weights) const;
   void before_step(std::span<const Report> reports, std::int64_t step);
   /// The worker whose changes to the combined gradients all must take, unless all have made the same ones.
@@ -36,6 +38,7 @@ class LoopChecks {
   const Worker& worker_;
   const Habits& habits_;
   const Sampler* sampler_ = nullptr;
+  bool some_were_stepping_ = false;  // When the gradients were last combined.
   bool compared_rows_ = false;
   bool told_of_seed_ = false;
   bool told_of_leftovers_ = false;

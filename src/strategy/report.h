@@ -46,7 +46,7 @@ struct Report {
   std::uint8_t stop = 0;
   std::uint8_t looked = 0;            ///< It asked for the combined gradients.
   std::uint8_t news = 0;              ///< `GradientNews` flags.
-  std::uint8_t edited_gradients = 0;  ///< It has changed the combined gradients.
+  std::uint8_t edited_gradients = 0;  ///< It has changed or dropped gradients since they were combined.
   std::uint8_t moved_on = 0;          ///< Its gradients are no longer those of the last step.
   std::uint8_t looks_back = 0;        ///< It asks for the gradients of the last step.
   std::uint8_t touched_weights = 0;   ///< Its caller may have changed weights.

@@ -105,6 +105,16 @@ def test_reading_gradients_after_the_step_on_one_worker_is_refused():
         go_on()
 
 
+def test_clipping_between_passes_on_one_worker_is_refused():
+    pair = Pair()
+    loss(pair.model, *batch(RANK)).backward()
+    if RANK == 0:
+        nn.utils.clip_grad_norm_(pair.model.parameters(), 0.01)
+    loss(pair.model, *batch(RANK)).backward()
+    with pytest.raises(covey.Error, match=r"rank 0 .*other workers did not look"):
+        pair.optimizer.step()
+
+
 def test_gradients_that_are_never_cleared_keep_their_weights():
     pair = Pair(make_optimizer=lambda parameters: optim.SGD(parameters, 0.01))
     x, y = batch(0, 2 * SIZE + 2)

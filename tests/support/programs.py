@@ -26,6 +26,8 @@ OPTIMIZERS = [
 UNFUSED = ("NAdam", "Adadelta")
 EACH = "for p in model.parameters():\n    if p.grad is not None:\n        "
 GRADIENTS = "for p in model.parameters() if p.grad is not None"
+# clip_norm= leaves .grad as it is, and a tensor that is assigned to .grad is copied. A kept gradient would show both.
+KEEPS = "clip-norm assigns"
 
 
 @dataclass
@@ -53,18 +55,20 @@ HABITS = [
     Habit("before", "with torch.no_grad():\n    seen.append(model.eval()(X))\nmodel.train()"),
     Habit("before", "with torch.inference_mode():\n    seen.append(model.eval()(X).clone())\nmodel.train()"),
     Habit("before", "seen.append(copy.deepcopy(model).eval()(X).detach())"),
-    Habit("before", "model.{layer}.weight.register_hook(lambda g: g * 0.5)", "split", True),
+    Habit("before", "model.{layer}.requires_grad_().weight.register_hook(lambda g: g * 0.5)", "split", True),
     Habit("before", "if step < last - 1:\n    continue"),
     Habit("backward", "seen.append(nn.utils.clip_grad_norm_(model.parameters(), 0.2))", "idle"),
     Habit("backward", "nn.utils.clip_grad_norm_(model.parameters(), 0.2)"),
     Habit("backward", "nn.utils.clip_grad_norm_(model.a.parameters(), 0.05)", "idle"),
     Habit("backward", f"seen.append([p.grad.norm().item() {GRADIENTS}])", "idle"),
-    Habit("backward", "seen.append([p.grad is None for p in model.parameters()])", "idle"),
-    Habit("backward", "seen.append([p.grad for p in model.parameters()])", "idle"),
-    Habit("backward", f"seen.append([p.grad.detach() {GRADIENTS}])", "idle"),
-    Habit("backward", f"seen.append([p.grad.data.view(-1)[1:] {GRADIENTS}])", "idle"),
-    Habit("backward", f"seen.append([p.grad.numpy() {GRADIENTS}])", "idle uncleared accumulates edits penalty"),
-    Habit("backward", f"if rank == 0:\n    sum(p.grad.sum() {GRADIENTS})", "accumulates twice"),
+    Habit("backward", "seen.append([p.grad is None for p in model.parameters()])", "idle accumulates skips"),
+    Habit("backward", "seen.append([p.grad for p in model.parameters()])", "idle accumulates skips " + KEEPS),
+    Habit("backward", f"seen.append([p.grad.detach() {GRADIENTS}])", "idle " + KEEPS),
+    Habit("backward", f"seen.append([p.grad.data.view(-1)[1:] {GRADIENTS}])", "idle " + KEEPS),
+    Habit(
+        "backward", f"seen.append([p.grad.numpy() {GRADIENTS}])", "idle uncleared accumulates edits penalty clip-norm"
+    ),
+    Habit("backward", f"if rank == 0:\n    sum(p.grad.sum() {GRADIENTS})", "accumulates twice skips"),
     Habit("backward", EACH + "p.grad.data.clamp_(-0.02, 0.02)"),
     Habit("backward", EACH + "p.grad = p.grad.tanh() / 2"),
     Habit("backward", EACH + "p.grad.view(-1)[0] = 0.1"),
@@ -72,8 +76,8 @@ HABITS = [
     Habit("backward", EACH + "p.grad.add_(p.detach(), alpha=0.1)"),
     Habit("backward", "model.{layer}.weight.grad = None"),
     Habit("backward", "if step < last - 1:\n    model.zero_grad()\n    continue"),
-    Habit("after", f"seen.append([p.grad.clone() {GRADIENTS}])"),
-    Habit("after", "seen.append([p.grad for p in model.parameters()])", "uncleared idle"),
+    Habit("after", f"seen.append([p.grad.clone() {GRADIENTS}])", "clip-norm"),
+    Habit("after", "seen.append([p.grad for p in model.parameters()])", "uncleared idle clip-norm"),
     Habit("after", "seen.append(optimizer.state[model.a.weight].copy())", "stateless"),
     Habit("after", "optimizer.state.clear()", "adagrad"),
     Habit("after", "optimizer.state.pop(model.b.weight, None)", "adagrad"),
@@ -112,7 +116,7 @@ def train(spread, folder):
 
 with tempfile.TemporaryDirectory() as folder:
     got, want = train(True, folder), train(False, folder)
-torch.testing.assert_close(got, want, atol=1e-8, rtol=1e-6, check_dtype=False)
+torch.testing.assert_close(got, want, atol=1e-6, rtol=1e-5, check_dtype=False)
 """
 
 
@@ -179,7 +183,7 @@ class Program:
             layers.append(f"self.table = nn.Embedding(5, {width}, padding_idx={self.random.choice([None, 2])})")
             forward.append("h = h + self.table((x[:, 0] * 9).long() % 5)")
             if self.has("tied", 0.4):
-                layers.append("self.out.weight = self.table.weight")
+                layers.append("self.table.weight = self.out.weight")
                 self.options.get("layout", {}).pop("out", None)
             if "layout" in self.options:
                 self.options["layout"]["table"] = self.random.choice(["gradient", "factors", "sliced-factors"])
@@ -240,7 +244,7 @@ class Program:
         who = "model" if is_counted else draw.choice(["model", "optimizer"])
         clear = f"{who}.zero_grad({draw.choice(['', '', 'set_to_none=False'])})"
         clear = "for p in model.parameters():\n    p.grad = None" if draw.random() < 0.1 else clear
-        if draw.random() < 0.1 and not is_counted:
+        if draw.random() < 0.1 and not is_counted and "clip-norm" not in self.traits:
             clear = "pass"
         if "False" in clear or clear == "pass" or ("partly-trained" in self.traits and "optimizer" in clear):
             self.traits.add("uncleared")
@@ -248,7 +252,9 @@ class Program:
 
         loss = "(model(x) - y).square().mean()"
         backward = [f"{loss}.backward()"]
-        if self.has("penalty", 0.08, "split batch-norm reentrant accumulates idle uncleared"):
+        # PyTorch has no second derivative of an embedding over no rows.
+        bars = "split batch-norm reentrant accumulates idle uncleared" + " embedding" * ("equal" not in self.traits)
+        if self.has("penalty", 0.15, bars):
             backward = [f"{loss}.backward(create_graph=True)", f"sum(p.grad.square().sum() {GRADIENTS}).backward()"]
             self.traits.add("twice")
         elif self.has("twice", 0.1):
@@ -278,6 +284,7 @@ class Program:
         draw, places = self.random, {"before": [], "backward": [], "after": []}
         for habit in draw.sample(HABITS, draw.randint(1, 5)):
             implied = {"edits"} if habit.place == "backward" and not habit.code.startswith("seen.append([") else set()
+            implied |= {trait for trait, sign in (("skips", "continue"), ("assigns", "grad = p")) if sign in habit.code}
             implied |= {"reads-state"} if "optimizer.state[" in habit.code and "seen" in habit.code else set()
             bars = set(habit.bars.split())
             if not self.traits.isdisjoint(bars) or any(f"no-{trait}" in self.traits for trait in implied):

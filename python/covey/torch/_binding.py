@@ -194,16 +194,16 @@ class Binding:
                 if not self.has_new_gradients:  # Then nothing will replace it before it is read.
                     entry.slot.zero_()
                 entry.show_slot(is_placeholder=True)
-                entry.ask(weakly(self.settle_unused))
+                entry.ask(weakly(self.settle_unused, entry.index))
         for hook in self.after_pass:
             with torch.no_grad():
                 hook()
         self.after_pass = []
 
-    def settle_unused(self) -> None:
+    def settle_unused(self, index: int) -> None:
         # With two optimizers, workers that have used different parameters would ask in different orders.
         waiting = [other for reference in self.group._bindings if (other := reference()) and other.has_new_gradients]
-        if waiting == [self] and not self.in_pass:
+        if waiting == [self] and not self.in_pass and self.by_index[index].shows_slot():
             self.reduce_gradients()
 
     def reveal(self, index: int) -> None:
@@ -230,8 +230,10 @@ class Binding:
         entry.home.take_back()
         entry.slot.zero_()
         entry.is_uncombined, entry.home.graph = False, None
-        if entry.is_placeholder and not self.engine.has_gradient(index):  # It may yet turn out to be None.
-            entry.version = entry.slot._version
+        if self.engine.has_gradient(index):
+            entry.is_placeholder = False
+            self.engine.gradient_changed(index)
+        entry.version = entry.slot._version  # A placeholder stays one, since it may yet turn out to be None.
         return True
 
     def look_back(self, entry: Entry) -> None:

@@ -29,16 +29,17 @@ ABOUT_A_TENSOR = {
 }
 _ABOUT_ITS_GRAPH = {_TENSOR.requires_grad.__get__, _TENSOR.grad_fn.__get__}
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__"}
+_CONVERSIONS = {Tensor.to, Tensor.cpu, Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16}
 # What these return lies in the tensor's memory, and cannot be pointed elsewhere later.
 _LENDING = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.untyped_storage, Tensor.storage}
 
 
-def is_called_by(name: str) -> bool:
-    """Whether a function of that name, such as one of `nn.Module`'s, is among the nearest callers outside Covey."""
+def is_called_by(*names: str) -> bool:
+    """Whether a function with one of those names, such as one of `nn.Module`'s, is among the nearest callers outside Covey."""
     frame: Any = sys._getframe(1)
     while frame and frame.f_globals.get("__name__", "").startswith(("covey.", "torch.overrides")):
         frame = frame.f_back
-    return any(caller and caller.f_code.co_name == name for caller in (frame, frame and frame.f_back))
+    return any(caller and caller.f_code.co_name in names for caller in (frame, frame and frame.f_back))
 
 
 class Gradient(Tensor):
@@ -61,6 +62,10 @@ class Gradient(Tensor):
             if function in ABOUT_A_TENSOR:
                 about_graph = home.graph is not None and first is home.guard and function in _ABOUT_ITS_GRAPH
                 return function(home.graph if about_graph else first.plain, *args[1:], **kwargs)
+            if function in _CONVERSIONS and not kwargs:  # One that has nothing to do, as in model.to(), reads nothing.
+                probe = first.plain.new_empty(0)
+                if function(probe, *args[1:]) is probe:
+                    return first
             if function is Tensor.zero_ and first is home.guard and home.clear():
                 return first
             if function == _TENSOR.data.__set__:  # It would point the guard away from the arena.

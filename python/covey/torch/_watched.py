@@ -76,7 +76,7 @@ class Asked(nn.Parameter):
 
     @property
     def grad(self) -> Tensor | None:
-        if (asked := _watches[id(self)].asked) and not is_called_by("zero_grad"):
+        if (asked := _watches[id(self)].asked) and not is_called_by("zero_grad", "_apply"):
             asked()
         return _TENSOR.grad.__get__(self)  # type: ignore[no-any-return]
 
