@@ -12,6 +12,7 @@
 #include <map>
 
 #include "covey/privacy.h"
+#include "gpu/gpu.h"
 #include "python/bindings.h"
 #include "python/engine.h"
 #include "strategy/batch_norm.h"
@@ -44,9 +45,9 @@ nb::ndarray<Framework..., std::uint8_t, nb::ndim<1>> arena_bytes(const Engine& e
                                                                  bool gradient, int gpu) {
   using Shared = std::shared_ptr<std::byte>;
   const Arena& arena = engine.strategy->arena();
-  const Shared memory = engine.strategy->memory(gradient ? Arena::gradients : Arena::weights);
+  const Shared memory = memory_of(*engine.strategy, gradient ? Arena::gradients : Arena::weights, parameter);
   const nb::capsule owner(new Shared(memory), [](void* held) noexcept { delete static_cast<Shared*>(held); });
-  return {memory.get() + arena.offsets().at(parameter),
+  return {memory.get(),
           {arena.parameter(parameter).bytes()},
           owner,
           {},
@@ -254,7 +255,7 @@ void bind_engine(nb::module_& module) {
       [](const Group& group, Tensors parameters, Tensors buffers, const TrainingOptions& options,
          bool has_local_batch_norm, bool overlap_forward, std::vector<LayerDescription> layers, std::size_t threads,
          std::uint64_t seed, bool has_own_optimizer, bool can_redo_steps, std::int64_t earlier_steps, int gpu,
-         std::uintptr_t stream) {
+         std::uintptr_t stream, std::vector<bool> is_frozen) {
         return Engine{make_strategy(group,
                                     {.parameters = std::move(parameters),
                                      .buffers = std::move(buffers),
@@ -267,15 +268,27 @@ void bind_engine(nb::module_& module) {
                                      .can_redo_steps = can_redo_steps,
                                      .earlier_steps = earlier_steps,
                                      .device = {gpu < 0 ? Device::Type::cpu : Device::Type::cuda, gpu},
-                                     .stream = bytes_at(stream)},
+                                     .stream = bytes_at(stream),
+                                     .is_frozen = std::move(is_frozen)},
                                     options)};
       },
-      WithoutGil());
+      nb::arg("group"), nb::arg("parameters"), nb::arg("buffers"), nb::arg("options"), nb::arg("has_local_batch_norm"),
+      nb::arg("overlap_forward"), nb::arg("layers"), nb::arg("threads"), nb::arg("seed"), nb::arg("has_own_optimizer"),
+      nb::arg("can_redo_steps"), nb::arg("earlier_steps"), nb::arg("gpu"), nb::arg("stream"),
+      nb::arg("is_frozen") = std::vector<bool>(), WithoutGil());
 }
 
 }  // namespace
 
 void bind_training(nb::module_& module) {
+  // The function is never let go of, since the last steps come after the interpreter has gone.
+  module.def("when_gpu_is_full", [](nb::callable empty_cache) {
+    gpu::when_out_of_memory([function = empty_cache.release()] {
+      if (Py_IsInitialized() == 0) return;
+      const nb::gil_scoped_acquire gil;
+      function();
+    });
+  });
   bind_values(module);
   bind_sampler(module);
   bind_habits(module);

@@ -69,6 +69,7 @@ PlanSummary AllReduce::plan(const std::optional<Cluster>& what_if) const {
 }
 
 void AllReduce::set_batch(double rows, double total, Sampler* sampler) {
+  worker_.refuse_forked_child();  // Before a backward pass writes to the arena.
   gradients_.set_batch(rows, total);
   if (sampler != nullptr && !balances_) sampler->fix_shares();  // For any other optimizer too.
   balancer_.use(sampler);

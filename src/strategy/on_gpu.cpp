@@ -39,7 +39,7 @@ class OnGpu final : public Wrapper, public Recovery {
     put_everything();
   }
 
-  [[nodiscard]] std::shared_ptr<std::byte> memory(Arena::Half half) const override { return twin_->memory(half, 0); }
+  [[nodiscard]] GpuArena* gpu_arena() const override { return twin_.get(); }
   [[nodiscard]] bool is_on_gpu() const override { return true; }
   void use_stream(void* stream) override { twin_->gpu().use_stream(stream); }
 
@@ -262,6 +262,12 @@ std::string reason_to_stage(const Communicator& communicator, std::span<const Se
 }
 
 }  // namespace
+
+std::shared_ptr<std::byte> memory_of(const Strategy& strategy, Arena::Half half, std::size_t parameter) {
+  if (GpuArena* const twin = strategy.gpu_arena()) return twin->memory(half, parameter);
+  const std::shared_ptr<std::byte> all = strategy.memory(half);
+  return {all, all.get() + strategy.arena().offsets().at(parameter)};
+}
 
 std::unique_ptr<Strategy> on_its_device(const Group& group, const ModelDescription& model,
                                         const TrainingOptions& options, const MakeStrategy& make) {

@@ -22,10 +22,12 @@ class Strategy {
   virtual ~Strategy() = default;
 
   [[nodiscard]] virtual const Arena& arena() const = 0;
-  /// What the framework's tensors point into, at the arena's offsets: the arena itself, or its twin on a GPU.
+  /// The arena's, as a pointer that keeps it alive. Adapters use memory_of().
   [[nodiscard]] virtual std::shared_ptr<std::byte> memory(Arena::Half half) const {
     return {arena().memory(half), arena().data(half)};
   }
+  /// Null for a model on the CPU.
+  [[nodiscard]] virtual GpuArena* gpu_arena() const { return nullptr; }
   /// The adapter then leaves all layers to the framework, and names the stream that it computes on before a pass's
   /// gradients and before each collective call.
   [[nodiscard]] virtual bool is_on_gpu() const { return false; }
@@ -102,6 +104,10 @@ class Strategy {
   /// Null unless the job is elastic. What whole_layers() and split_layers() return then lasts for one generation.
   virtual Recovery* recovery() { return nullptr; }
 };
+
+/// Where the framework's tensor for a parameter, or for its gradient, begins: in the arena, or in its twin on a GPU.
+/// There a frozen parameter's gradient takes memory from the first call, so an adapter asks only when it has one.
+std::shared_ptr<std::byte> memory_of(const Strategy& strategy, Arena::Half half, std::size_t parameter);
 
 /// Collective. Every worker starts from rank 0's weights and buffers. A `ps` task serves them instead, and then exits.
 std::unique_ptr<Strategy> make_strategy(const Group& group, const ModelDescription& model,

@@ -9,6 +9,7 @@ class Wrapper : public Strategy {
  public:
   [[nodiscard]] const Arena& arena() const override { return inner().arena(); }
   [[nodiscard]] std::shared_ptr<std::byte> memory(Arena::Half half) const override { return inner().memory(half); }
+  [[nodiscard]] GpuArena* gpu_arena() const override { return inner().gpu_arena(); }
   [[nodiscard]] bool is_on_gpu() const override { return inner().is_on_gpu(); }
   void use_stream(void* stream) override { inner().use_stream(stream); }
   bool run_ahead() override { return inner().run_ahead(); }

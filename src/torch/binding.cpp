@@ -1,15 +1,18 @@
 #include "torch/binding.h"
 
+#include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
+#include <torch/version.h>
 
 #include <set>
 
 #include "base/text.h"
 #include "covey/torch.h"
+#include "gpu/gpu.h"
 #include "torch/operators.h"
 
 // LibTorch's stable C interface has this where it has CUDA, and it needs none of CUDA's headers.
@@ -77,8 +80,9 @@ void* current_stream(const at::Device& device) {
 // The view keeps the memory alive, so the model outlives its optimizer.
 at::Tensor view_of(const Strategy& strategy, Arena::Half half, std::size_t index, const at::TensorOptions& options) {
   const Tensor& like = strategy.arena().parameter(index);
-  std::byte* const data = strategy.memory(half).get() + strategy.arena().offsets()[index];
-  const auto keeper = [memory = strategy.memory(half)](void*) {};
+  const std::shared_ptr<std::byte> memory = memory_of(strategy, half, index);
+  std::byte* const data = memory.get();
+  const auto keeper = [memory](void*) {};
   return like.strides.empty() ? at::from_blob(data, like.shape, keeper, options, options.device())
                               : at::from_blob(data, like.shape, like.strides, keeper, options, options.device());
 }
@@ -176,6 +180,11 @@ Binding::Binding(const Group& group, nn::Module& model, const TrainingOptions& o
   const bool draws = std::ranges::any_of(
       parameters, [](const auto& named) { return mark_of(named.second).kind == Mark::Kind::unmade; });
   device_ = device_of(parameters);
+#if TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 209  // Before that, only CUDA's headers have it.
+  if (device_.is_cuda()) gpu::when_out_of_memory([] { at::accelerator::emptyCache(); });
+#endif
+  std::vector<bool> is_frozen;
+  for (const auto& [name, tensor] : parameters) is_frozen.push_back(!tensor.requires_grad());
   strategy_ = make_strategy(
       group,
       {.parameters = describe_all(parameters),
@@ -186,22 +195,18 @@ Binding::Binding(const Group& group, nn::Module& model, const TrainingOptions& o
        .seed = draws ? static_cast<std::uint64_t>(at::randint(1LL << 62, {}, at::kLong).item<std::int64_t>()) : 0,
        .can_redo_steps = true,
        .device = {device_.is_cuda() ? Device::Type::cuda : Device::Type::cpu, device_.index()},
-       .stream = current_stream(device_)},
+       .stream = current_stream(device_),
+       .is_frozen = is_frozen},
       options);
 
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     const at::Tensor& tensor = parameters[index].second;
     const auto place = std::make_shared<Place>(
         Place{.strategy = strategy_, .index = index, .parameter = tensor.unsafeGetTensorImpl()});
-    const auto view = [&](Arena::Half half, Mark::Kind kind) {
-      return intercepted(view_of(*strategy_, half, index, at::dtype(tensor.scalar_type()).device(device_)),
-                         strategy_->is_on_gpu() ? Mark() : Mark{kind, place});
-    };
-    parameters_.push_back({.tensor = tensor,
-                           .place = place,
-                           .weights = view(Arena::weights, Mark::Kind::weights),
-                           .gradient = view(Arena::gradients, Mark::Kind::gradient)});
+    parameters_.push_back({.tensor = tensor, .place = place});
+    parameters_.back().weights = view(Arena::weights, index);
     tensor.set_data(parameters_.back().weights);
+    if (!strategy_->is_on_gpu()) gradient_of(index);
   }
   for (const auto& buffer : buffers) buffers_.push_back(buffer.second);
   if (synchronise) {
@@ -211,6 +216,19 @@ Binding::Binding(const Group& group, nn::Module& model, const TrainingOptions& o
   }
   follow_plan();
   notice_changes();
+}
+
+at::Tensor Binding::view(Arena::Half half, std::size_t index) const {
+  const at::ScalarType type = parameters_[index].tensor.scalar_type();
+  const Mark mark{half == Arena::weights ? Mark::Kind::weights : Mark::Kind::gradient, parameters_[index].place};
+  return intercepted(view_of(*strategy_, half, index, at::dtype(type).device(device_)),
+                     strategy_->is_on_gpu() ? Mark() : mark);
+}
+
+at::Tensor& Binding::gradient_of(std::size_t index) {
+  at::Tensor& gradient = parameters_[index].gradient;
+  if (!gradient.defined()) gradient = view(Arena::gradients, index);
+  return gradient;
 }
 
 void Binding::follow_plan() {
@@ -240,7 +258,7 @@ void Binding::hook(std::size_t index) {
     if (from_elsewhere) strategy_->whole_layers().note_other_use(index);
     if (take_gradient(index)) strategy_->gradient_ready(index, known_finite);
   };
-  parameter.hook = parameter.accumulator->add_post_hook(std::make_unique<ArenaHook>(parameter.gradient, on_ready));
+  parameter.hook = parameter.accumulator->add_post_hook(std::make_unique<ArenaHook>(gradient_of(index), on_ready));
 }
 
 void Binding::unhook(std::size_t index) {
@@ -253,7 +271,7 @@ bool Binding::take_gradient(std::size_t index) {
   Parameter& parameter = parameters_[index];
   at::Tensor& gradient = parameter.tensor.mutable_grad();
   if (!gradient.defined()) return false;
-  if (!gradient.is_same(parameter.gradient)) {
+  if (!gradient.is_same(gradient_of(index))) {
     const at::NoGradGuard no_grad;
     const Passing passing;
     if (strategy_->gradient_has_factors(index)) strategy_->gradient_changed(index);
@@ -292,7 +310,7 @@ void Binding::notice_changes() {
 void Binding::show_gradients() {
   for (std::size_t index = 0; index < size(); ++index) {
     const Parameter& parameter = parameters_[index];
-    parameter.tensor.mutable_grad() = strategy_->has_gradient(index) ? parameter.gradient : at::Tensor();
+    parameter.tensor.mutable_grad() = strategy_->has_gradient(index) ? gradient_of(index) : at::Tensor();
     parameter.place->hollow = strategy_->has_gradient(index) && !strategy_->gradient_is_in_arena(index);
   }
 }

@@ -39,6 +39,9 @@ class Binding {
     std::uintptr_t hook = 0;
   };
 
+  [[nodiscard]] at::Tensor view(Arena::Half half, std::size_t index) const;
+  /// On a GPU, a frozen parameter's takes memory from the first call.
+  at::Tensor& gradient_of(std::size_t index);
   void follow_plan();
   void hook(std::size_t index);
   void unhook(std::size_t index);

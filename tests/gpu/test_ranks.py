@@ -1,6 +1,7 @@
 """Every rank of a job runs these, on the device that TEST_DEVICES gives it. test_gpu.py starts them."""
 
 import contextlib
+import ctypes
 import gc
 import os
 from functools import partial
@@ -16,6 +17,15 @@ from torch import nn
 ADAMW = partial(torch.optim.AdamW, lr=0.01)
 IS_MIXED = "-" in os.environ["TEST_GPUS"]
 UNFUSED = [] if IS_MIXED else [torch.optim.NAdam]
+
+
+gc.freeze()  # So that collecting after each test is quick.
+
+
+@pytest.fixture(autouse=True)
+def _forget_earlier_optimizers():
+    """While another is alive, no gradient would leave during a backward pass."""
+    gc.collect()
 
 
 def with_batch_norm():
@@ -46,6 +56,82 @@ def test_a_model_of_several_stripes_with_a_frozen_layer():
         model[2].bias.requires_grad_(True)
     pair.optimizer.zero_grad()
     pair.train(2).check()
+
+
+@pytest.fixture
+def emulator():
+    if "EMULATED_GPUS" not in os.environ:
+        pytest.skip("only the emulator counts bytes")
+    library = ctypes.CDLL(os.environ["COVEY_GPU_LIBRARY"])
+    library.emulated_bytes_allocated.restype, library.emulated_fill_cache.argtypes = ctypes.c_size_t, [ctypes.c_size_t]
+    yield library
+    library.emulated_fill_cache(0)
+
+
+class Adapted(nn.Module):
+    """As in LoRA: frozen layers, each with two small trained ones beside it."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            nn.ModuleList(
+                [nn.Linear(inputs, outputs).requires_grad_(False), nn.Linear(inputs, 2), nn.Linear(2, outputs)]
+            )
+            for inputs, outputs in [(6, width), (width, width), (width, 3)]
+        )
+
+    def forward(self, x):
+        for frozen, down, up in self.layers:
+            x = (frozen(x) + up(down(x))).tanh()
+        return x
+
+
+def test_frozen_parameters_take_room_for_their_weights_alone(emulator):
+    def bytes_to_train(width):
+        before = emulator.emulated_bytes_allocated()
+        pair = Pair(partial(Adapted, width), ADAMW).train(1)
+        pair.backward(*batch(0))
+        for model in (pair.model, pair.expected):
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        pair.step()
+        covey.torch.save(folder := Path(os.environ["TEST_FOLDER"], "frozen"), pair.model, pair.optimizer)
+        covey.torch.load(folder, pair.model, pair.optimizer)
+        pair.check()
+        return emulator.emulated_bytes_allocated() - before
+
+    weights = sum(parameter.nbytes for parameter in Adapted(600).double().parameters())
+    assert bytes_to_train(600) - bytes_to_train(4) < 1.2 * weights
+
+
+@pytest.mark.parametrize("compression", ["none", "bfloat16"])
+def test_parameters_that_are_unfrozen_later_get_their_room(compression):
+    def in_float32(model, x, y):
+        return loss(model, x.float(), y)
+
+    pair = Pair(partial(Adapted, 70), dtype=torch.float32, compression=compression).train(2, in_float32)
+    for layers in (slice(1, 2), slice(None)):
+        for model in (pair.model, pair.expected):
+            model.layers[layers].requires_grad_(True)
+        pair.optimizer.zero_grad()
+        pair.train(2, in_float32)
+    pair.check(1e-6 if compression == "none" else 1e-3)
+    if compression == "none":
+        states = (optimizer.state_dict()["state"] for optimizer in (pair.optimizer, pair.theirs))
+        torch.testing.assert_close(*states, check_device=False)
+    group.barrier()
+
+
+def test_a_full_gpu_has_pytorch_s_cache_emptied(emulator, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "empty_cache", partial(emulator.emulated_fill_cache, 0))
+    emulator.emulated_fill_cache(1 << 60)
+    pair = Pair(make_optimizer=ADAMW)
+    emulator.emulated_fill_cache(1 << 60)  # The optimizer's state comes with the first step.
+    pair.train(2).check()
+
+
+def test_synchronised_batch_norm_in_half_precision():
+    pair = Pair(with_batch_norm, dtype=torch.bfloat16, sync_batch_norm=True)
+    pair.train(2, lambda model, x, y: loss(model, x.bfloat16(), y)).check(0.02)
 
 
 def test_passes_of_unequal_shares_add_up():

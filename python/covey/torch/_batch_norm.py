@@ -36,11 +36,16 @@ def train(layer: _BatchNorm, input: Tensor, binding: Binding, name: str) -> Tens
     return output
 
 
+def _summing_type(input: Tensor) -> torch.dtype:
+    """CUDA's kernels insist on it for the saved moments, even for empty ones."""
+    return torch.promote_types(input.dtype, torch.float32)
+
+
 class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Tensor:
         mean, variance, context.count, context.eps, context.binding, context.layer = rest
-        scale = input.new_ones(input.shape[1]) if weight is None else weight
+        scale = input.new_ones(input.shape[1], dtype=_summing_type(input)) if weight is None else weight
         context.moments = mean, variance
         context.save_for_backward(input, scale)
         return torch.nn.functional.batch_norm(
@@ -62,7 +67,7 @@ class _Normalise(torch.autograd.Function):
         of_input, of_weight, of_bias = torch.zeros_like(input), torch.zeros_like(scale), torch.zeros_like(scale)
         if input.numel():
             moments = mean.to(scale.dtype), variance.to(scale.dtype)
-            unsaved = scale.new_empty(0) if input.is_cuda else None
+            unsaved = scale.new_empty(0, dtype=_summing_type(input)) if input.is_cuda else None
             of_input, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
                 gradient, input, scale, *moments, unsaved, unsaved, False, context.eps, [True] * 3
             )

@@ -48,6 +48,7 @@ class Binding:
         seed = int(torch.randint(1 << 62, (), device="cpu")) if any(parameter.is_meta for _, parameter in named) else 0
         self.device = device_of(named)
         self.gpu = self.device.index if self.device.type == "cuda" else -1
+        _core.when_gpu_is_full(torch.cuda.empty_cache)
         self.engine = _core.engine(
             group._core,
             describe_all(named),
@@ -63,6 +64,7 @@ class Binding:
             0,
             self.gpu,
             self.current_stream(),
+            is_frozen=[not parameter.requires_grad for _, parameter in named],
         )
         self.recovery = self.engine.recovery()
         # A lone GPU has nothing to send during a backward pass, and hooks would only slow that.
