@@ -231,6 +231,12 @@ at::Tensor& Binding::gradient_of(std::size_t index) {
   return gradient;
 }
 
+std::int64_t Binding::count_versions() const {
+  std::int64_t count = 0;
+  for (const Parameter& parameter : parameters_) count += parameter.tensor._version();
+  return count;
+}
+
 void Binding::follow_plan() {
   for (std::size_t index = 0; index < size(); ++index) {
     if (strategy_->split_layers().is_split(index)) parameters_[index].place->lasting = strategy_;
@@ -300,6 +306,7 @@ void Binding::notice_changes() {
       strategy_->gradient_changed(index);
     }
   }
+  if (Habits* const habits = strategy_->habits()) habits->touched_weights |= count_versions() != versions_;
   buffer_places_.clear();
   for (const at::Tensor& buffer : buffers_) {
     buffer_places_.emplace_back(static_cast<std::byte*>(buffer.data_ptr()), buffer.nbytes());
@@ -325,6 +332,7 @@ void Binding::mark_updated(bool split_alone) {
   for (const Parameter& parameter : parameters_) {
     if (!split_alone || parameter.place->lasting) ::torch::autograd::impl::bump_version(parameter.tensor);
   }
+  versions_ = count_versions();
 }
 
 }  // namespace covey::torch

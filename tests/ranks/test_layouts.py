@@ -60,7 +60,7 @@ def test_weights_and_state_match(options):
         torch.testing.assert_close(pair.model(*own(x)), *own(pair.expected(x)))
 
 
-def test_float32_with_weights_that_arrive_late(options):
+def test_float32_under_overlap_forward(options):
     pair = Pair(wide, dtype=torch.float32, overlap_forward=True, **options)
     pair.train(6, lambda model, x, y: loss(model, x.float(), y)).check(1e-5)
 

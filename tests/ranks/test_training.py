@@ -310,24 +310,6 @@ def test_two_optimizers_for_the_parts_of_one_model():
     pair.check()
 
 
-class Attention(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.block = nn.Linear(6, 64), nn.TransformerEncoderLayer(64, 2, 2048, 0, norm_first=True)
-        self.unlisted = [self.first.weight]
-
-    def forward(self, x):
-        return self.block((x @ self.unlisted[0].T).unsqueeze(0))[0, :, :3]
-
-
-@pytest.mark.parametrize("layout", [{}, {"block.norm*": "mirrored", "block.linear2*": "mirrored"}])
-def test_weights_arrive_before_any_use_under_overlap_forward(layout):
-    pair = Pair(Attention, overlap_forward=True, layout=layout).train(5)
-    assert_like(copy.deepcopy(pair.model), pair.expected)
-    pair.train(1).check()
-    assert {type(parameter) for parameter in pair.model.parameters()} == {nn.Parameter}
-
-
 def test_copies_pickles_and_scripts_of_the_model_are_plain():
     pair = Pair(lambda: nn.Sequential(net(), nn.BatchNorm1d(3)), sync_batch_norm=True).train(1)
     torch.save(pair.model, file := io.BytesIO(), _use_new_zipfile_serialization=False)

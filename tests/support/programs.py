@@ -56,7 +56,7 @@ HABITS = [
     Habit("before", "with torch.inference_mode():\n    seen.append(model.eval()(X).clone())\nmodel.train()"),
     Habit("before", "seen.append(copy.deepcopy(model).eval()(X).detach())"),
     Habit("before", "model.{layer}.requires_grad_().weight.register_hook(lambda g: g * 0.5)", "split", True),
-    Habit("before", "if step < last - 1:\n    continue"),
+    Habit("before", "if step < last - 1:\n    continue", "clip-norm"),
     Habit("backward", "seen.append(nn.utils.clip_grad_norm_(model.parameters(), 0.2))", "idle"),
     Habit("backward", "nn.utils.clip_grad_norm_(model.parameters(), 0.2)"),
     Habit("backward", "nn.utils.clip_grad_norm_(model.a.parameters(), 0.05)", "idle"),

@@ -9,14 +9,14 @@ import torch
 from covey import _core
 from covey._group import Group
 from covey.torch import _batches, _linear, _parameter, _watched
-from covey.torch._entry import Entry, entry_of, take_gradients, weakly
-from covey.torch._guard import is_called_by
+from covey.torch._entry import Entry, entry_of, weakly
+from covey.torch._gradients import Gradients
 from covey.torch._habits import Observer, buffer_places
 from covey.torch._tensors import describe_all, device_of, plain_name
 from torch import Tensor, nn
 
 
-class Binding:
+class Binding(Gradients):
     """Ties a module's tensors to an engine's arena, and tells the engine what happens to their gradients."""
 
     def __init__(
@@ -70,9 +70,9 @@ class Binding:
         # A lone GPU has nothing to send during a backward pass, and hooks would only slow that.
         self.is_unhooked = self.engine.run_ahead()
         steps_with_others |= self.recovery is not None and options.is_synchronous
-        self.entries: list[Entry] = []
+        self.entries = []
         self.batch = _batches.current()
-        self.in_pass = self.has_new_gradients = self.has_had_pass = False
+        self.has_had_pass = False
         self.after_pass: list[Callable[[], None]] = []
         self.share_of_graphs = (0.0, 0)
         self.steps_with_others = steps_with_others
@@ -103,9 +103,6 @@ class Binding:
     def split_layers(self) -> _core.SplitLayers:
         return self.engine.split_layers()
 
-    def current_stream(self) -> int:
-        return 0 if self.gpu < 0 else torch._C._cuda_getCurrentRawStream(self.gpu)
-
     def follow_plan(self) -> None:
         for entry in self.entries:
             if self.split_layers.is_split(entry.index):
@@ -130,10 +127,6 @@ class Binding:
             node.register_prehook(weakly(self.before_gradient, entry.index)),
             node.register_hook(weakly(self.on_gradient, entry.index)),
         ]
-
-    def declare_batch(self) -> None:
-        self.batch = _batches.current()  # Kept, since the engine borrows its sampler.
-        self.engine.set_batch(*self.batch)
 
     def begin_pass(self) -> None:
         """Before a backward pass changes any gradient, since a new batch may rescale those that are there."""
@@ -202,101 +195,6 @@ class Binding:
                 hook()
         self.after_pass = []
 
-    def settle_unused(self, index: int) -> None:
-        # With two optimizers, workers that have used different parameters would ask in different orders.
-        waiting = [other for reference in self.group._bindings if (other := reference()) and other.has_new_gradients]
-        if waiting == [self] and not self.in_pass and self.by_index[index].shows_slot():
-            self.reduce_gradients()
-
-    def reveal(self, index: int) -> None:
-        """Before any use of a gradient's values."""
-        entry = self.by_index[index]
-        if self.in_pass:
-            return
-        if not entry.shows_slot():  # It has been cleared, and the caller has kept it.
-            self.notice_gradients()
-        elif self.has_new_gradients:
-            self.reduce_gradients()
-        elif entry.is_uncombined:
-            if not is_called_by("_apply"):  # That is model.to(), which one worker may call alone.
-                self.look_back(entry)
-        elif self.engine.has_gradient(index):
-            self.whole_layers.fold(index)
-            entry.is_placeholder = False
-
-    def clear(self, index: int) -> bool:
-        """Zeroes a gradient, which needs no other worker. False if it is no longer the parameter's."""
-        entry = self.by_index[index]
-        if not entry.shows_slot():
-            return False
-        entry.home.take_back()
-        entry.slot.zero_()
-        entry.is_uncombined, entry.home.graph = False, None
-        if self.engine.has_gradient(index):
-            entry.is_placeholder = False
-            self.engine.gradient_changed(index)
-        entry.version = entry.slot._version  # A placeholder stays one, since it may yet turn out to be None.
-        return True
-
-    def look_back(self, entry: Entry) -> None:
-        """After a step, each worker still has its own part of the gradient."""
-        if habits := self.engine.habits():
-            habits.looks_back = True
-        try:
-            self.reduce_gradients()
-        except _core.MismatchError as error:
-            raise _core.Error(
-                f"this worker reads the gradient of {entry.name} after step(), and others do not; "
-                "read gradients before step(), or on every worker"
-            ) from error
-
-    def reduce_gradients(self) -> None:
-        self.notice_gradients()
-        if self.has_new_gradients or not any(entry.is_uncombined for entry in self.entries):
-            self.declare_empty_share()
-        self.has_new_gradients = False
-        if self.observer and (habits := self.engine.habits()):
-            self.observer.before_combining(habits)
-        self.engine.reduce_gradients()
-        self.show_gradients()
-
-    def declare_empty_share(self) -> None:
-        """A worker may skip the passes over a share that has no rows."""
-        rows, total, _ = _batches.current()
-        if rows == 0 and total > 0 and not self.engine.gradients_are_reduced():
-            self.declare_batch()
-
-    def show_gradients(self) -> None:
-        for entry in self.entries:
-            entry.ask(None)
-            entry.is_uncombined = False
-            if self.engine.has_gradient(entry.index):
-                entry.show_slot(is_placeholder=not self.engine.gradient_is_in_arena(entry.index))
-                continue
-            entry.parameter.grad, entry.is_placeholder = None, False
-            if entry.is_kept():  # As by code that clips, which must then find zeros.
-                entry.slot.zero_()
-                entry.leave_to_caller()
-
-    def clear_gradients(self, parameters: Collection[Tensor], *, set_to_none: bool) -> None:
-        self.in_pass = False
-        own = [entry for parameter in parameters if (entry := entry_of(parameter)) and entry.binding is self]
-        for parameter in parameters:
-            if set_to_none:
-                parameter.grad = None
-            elif (gradient := Tensor.grad.__get__(parameter)) is not None:  # type: ignore[union-attr]
-                gradient.detach_().zero_()
-                del gradient
-        self.free_slots()
-        for entry in own:
-            if entry.is_placeholder and not self.engine.has_gradient(entry.index):
-                entry.parameter.grad = None
-            entry.forget_gradient()
-            self.engine.gradient_dropped(entry.index)
-        if self.has_new_gradients:  # Some may be left that the optimizer does not train.
-            cleared = set(map(id, own))
-            self.has_new_gradients = any(e.gradient is not None for e in self.entries if id(e) not in cleared)
-
     def forget_gradients(self) -> None:
         """Those of a step that will be redone, which may be half combined."""
         self.has_new_gradients = self.has_had_pass = False
@@ -304,67 +202,6 @@ class Binding:
             entry.forget_gradient()
         self.clear_gradients([entry.parameter for entry in self.entries], set_to_none=True)
         torch.autograd.graph.increment_version([entry.parameter for entry in self.entries])
-
-    def free_slots(self) -> None:
-        """Gradients that were cleared or replaced, and that the caller has kept, get memory of their own."""
-        kept = [entry for entry in self.entries if not entry.shows_slot() and entry.is_kept()]
-        if not kept:
-            return
-        # They must be the global ones first, for which all are put back for a moment.
-        gone = [(entry, entry.gradient) for entry in self.entries if not entry.shows_slot()]
-        for entry, _ in gone:
-            if self.engine.has_gradient(entry.index) or entry in kept:
-                entry.parameter.grad = entry.home.guard
-        for entry in kept:
-            if entry.shows_slot():
-                self.reveal(entry.index)
-        for entry, gradient in gone:
-            entry.parameter.grad = gradient
-            if entry.is_kept():
-                entry.leave_to_caller()
-
-    def notice_gradients(self) -> None:
-        """Catches up with gradients that were cleared, edited or assigned outside a backward pass."""
-        self.engine.use_stream(self.current_stream())
-        self.free_slots()
-        if self.is_unhooked:
-            self.notice_passes()
-            return
-        present = []
-        for entry in self.entries:  # The cleared ones first, so that the engine hears if all have gone.
-            if entry.gradient is None or (entry.is_uncombined and not entry.shows_slot()):
-                entry.forget_gradient()
-                self.engine.gradient_dropped(entry.index)
-            if entry.gradient is not None:
-                present.append(entry)
-        for entry in present:
-            if not entry.shows_slot() and not self.engine.has_gradient(entry.index):
-                self.notice_assignment()
-            if entry.take_gradient() or not (entry.is_placeholder or self.engine.has_gradient(entry.index)):
-                self.engine.gradient_changed(entry.index)
-
-    def notice_passes(self) -> None:
-        if changed := take_gradients(self.entries):
-            self.declare_batch()
-        for entry in changed:
-            self.engine.gradient_ready(entry.index, False)
-        for entry in self.entries if len(changed) < len(self.entries) else []:
-            if entry.gradient is None:
-                self.engine.gradient_dropped(entry.index)
-            elif not self.engine.has_gradient(entry.index):
-                self.engine.gradient_changed(entry.index)
-
-    def notice_assignment(self) -> None:
-        if self.has_new_gradients or self.engine.gradients_are_reduced():
-            return
-        self.has_new_gradients = True
-        self.declare_batch()
-        if self.warns_of_assignment:
-            self.warns_of_assignment = False
-            _core.log(
-                "a gradient that is assigned to .grad stays this worker's own until step(); "
-                "to clip or read the global one, call optimizer.reduce_gradients() first"
-            )
 
     def notice_changes(self) -> None:
         self.in_pass = False
@@ -390,12 +227,8 @@ class Binding:
         try:
             return self.engine.step()
         except _core.Error as error:
-            for name in self.observer.renormalised if self.observer else []:
-                if f" differ in {name};" in str(error):
-                    raise _core.Error(
-                        f"{error}. Its layer has max_norm, which changes only the rows that this worker looks up; "
-                        "leave that out, and call weight.data.renorm_(2, 0, max_norm) after each step"
-                    ) from None
+            if cure := self.observer and self.observer.cure_for(error):
+                raise _core.Error(f"{error}. {cure}") from None
             raise
 
     def after_step(self, result: _core.StepResult) -> None:

@@ -92,7 +92,7 @@ class Entry:
         self.is_placeholder = self.is_uncombined = False
         self.ask(None)
         if "home" in vars(self):
-            self.home.graph = None
+            self.home.forget()
 
     def view(self, *, gradient: bool) -> Tensor:
         dtype, shape, strides = self.layout

@@ -100,8 +100,8 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for guard, values in used if type(result) is Tensor else []:
             if result is values:
                 return guard
-            if torch._C._is_alias_of(result, guard.plain) and (home := guard.home()):
-                return home.stand_for(result)
+            if torch._C._is_alias_of(result, values) and (home := guard.home()):
+                return home.stand_for(home.in_slot(result))
         return result
 
     target = args[0] if in_place and args else None
@@ -145,6 +145,14 @@ class Home:
 
     def values_of(self, member: Gradient) -> Tensor:
         return member.plain if self._copy is None else _over(self._copy, member.plain)
+
+    def in_slot(self, view: Tensor) -> Tensor:
+        if self._copy is None or view.dtype != self.slot.dtype:
+            return view if self._copy is None else _over(self.slot.untyped_storage(), view)
+        return self.slot.as_strided(view.shape, view.stride(), view.storage_offset())
+
+    def forget(self) -> None:
+        self.graph = self._copy = None
 
     def lend(self) -> None:
         if self._copy is None:

@@ -40,7 +40,7 @@ class Observer:
         self._random_state = torch.get_rng_state()
         self._has_dropout = any(map(_drops_out, model.modules()))
         self._known_buffers = {(id(module), name) for _, module, name in binding.buffer_places}
-        self.renormalised = [
+        self._renormalised = [
             plain_name(f"{name}.weight".lstrip("."))
             for name, layer in model.named_modules()
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
@@ -68,6 +68,14 @@ class Observer:
         if may_draw and (has_drawn or not torch.equal(self._random_state, torch.get_rng_state())):
             habits.seed = 1 + torch.initial_seed() % (1 << 63)
         self._look_for_new_buffers()
+
+    def cure_for(self, error: _core.Error) -> str:
+        if not any(f" differ in {name};" in str(error) for name in self._renormalised):
+            return ""
+        return (
+            "Its layer has max_norm, which changes only the rows that this worker looks up; "
+            "leave that out, and call weight.data.renorm_(2, 0, max_norm) after each step"
+        )
 
     def _count_versions(self) -> int:
         with unwatched():
