@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 unwatched = torch._C.DisableTorchFunctionSubclass
 _TENSOR: Any = Tensor
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 _PROPERTIES = "shape dtype device layout ndim itemsize nbytes requires_grad grad_fn grad _version"
 _PROPERTIES += " is_sparse is_cuda is_cpu is_meta is_nested is_leaf"
 ABOUT_A_TENSOR = {
@@ -35,7 +36,7 @@ _LENDING = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.untyped_st
 
 
 def is_called_by(*names: str) -> bool:
-    """Whether a function with one of those names, such as one of `nn.Module`'s, is among the nearest callers outside Covey."""
+    """Whether a function with one of those names is among the two nearest callers outside Covey."""
     frame: Any = sys._getframe(1)
     while frame and frame.f_globals.get("__name__", "").startswith(("covey.", "torch.overrides")):
         frame = frame.f_back
@@ -100,11 +101,11 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for guard, values in used if type(result) is Tensor else []:
             if result is values:
                 return guard
-            if torch._C._is_alias_of(result, values) and (home := guard.home()):
+            if _is_alias(result, values) and (home := guard.home()):
                 return home.stand_for(home.in_slot(result))
         return result
 
-    target = args[0] if in_place and args else None
+    target: Any = args[0] if in_place and args else None
     args, kwargs = _map(unwrap, args), {key: _map(unwrap, value) for key, value in kwargs.items()}
     if not used or used[0][0] is not target:
         return _map(wrap, function(*args, **kwargs))
@@ -112,7 +113,7 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with torch.no_grad():  # The arena is no part of any graph.
             return _map(wrap, function(*args, **kwargs))
     function(*args, **kwargs)
-    used[0][0].home().graph = args[0]
+    target.home().graph = args[0]
     used[0][1].copy_(args[0].detach())
     return target
 
@@ -124,7 +125,7 @@ def _map(change: Callable[[Any], Any], value: Any) -> Any:
 
 def _over(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
     with torch.inference_mode(False):
-        return like.new_empty(0).set_(storage, like.storage_offset(), like.shape, like.stride())  # type: ignore[call-overload, no-any-return]
+        return like.new_empty(0).set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
 class Home:
@@ -165,7 +166,7 @@ class Home:
                 self.slot.copy_(values)
 
     def count_references(self) -> tuple[int, int]:
-        return sys.getrefcount(self.guard), self.guard._use_count()
+        return sys.getrefcount(self.guard), self.guard._use_count()  # type: ignore[attr-defined]
 
     def is_kept(self, *, is_attached: bool) -> bool:
         """Whether the caller has the guard, or a view of it, other than as a parameter's `.grad`."""

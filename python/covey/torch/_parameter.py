@@ -46,10 +46,13 @@ def _then_wrap_hooks(register: Callable[..., Any]) -> Callable[..., Any]:
 
 def wrap_hooks(entry: Entry) -> None:
     with unwatched():
-        kinds = (entry.parameter._backward_hooks, _Checked), (entry.parameter._post_accumulate_grad_hooks, _Deferred)
+        kinds: Any = (
+            (entry.parameter._backward_hooks, _Checked),
+            (entry.parameter._post_accumulate_grad_hooks, _Deferred),
+        )
     for hooks, wrapper in kinds:
         for key, hook in list((hooks or {}).items()):
-            hooks[key] = hook if isinstance(hook, wrapper) else wrapper(hook, entry.name)  # type: ignore[index]
+            hooks[key] = hook if isinstance(hook, wrapper) else wrapper(hook, entry.name)
 
 
 class _Checked:
