@@ -186,6 +186,21 @@ def test_a_mean_over_unmasked_tokens(own_loss):
     assert_like_one_process(make, lambda model: fit(model, tokens, tokens[::-1].copy()))
 
 
+def test_own_data_of_different_lengths_with_a_loss_and_a_metric_of_one_s_own():
+    def per_row(y_true, y_pred):
+        return ops.sum(ops.square(y_true - y_pred), axis=(1, 2))
+
+    def make():
+        layer = layers.Dense(1, use_bias=False)  # So that padding with zeros adds nothing.
+        return compiled(keras.Sequential([keras.Input((None, 1)), layer]), per_row, metrics=[per_row])
+
+    rows = [X[2 * rank : 2 * rank + 2, : rank + 2, None] for rank in range(SIZE)]
+    padded = np.concatenate([np.pad(own, [(0, 0), (0, 4 - own.shape[1]), (0, 0)]) for own in rows])
+    assert_like_one_process(
+        make, lambda model: fit(model, rows[RANK], -rows[RANK]), lambda model: fit(model, padded, -padded)
+    )
+
+
 def test_class_weights_ema_accumulation_clipping_and_callbacks_that_edit():
     def make():
         optimizer = keras.optimizers.Adam(0.05, clipnorm=0.1, use_ema=True, gradient_accumulation_steps=2)

@@ -51,7 +51,9 @@ def over_workers(model: Any, share: Share, *, exact: bool) -> contextlib.Abstrac
                 return _as_a_sum(share, value) if loss.reduction == "sum" else value
             name = f"the loss {loss.name!r}"
             share.say_once(f"{name} may look at several rows at once, so each worker gets all the outputs for it")
-            return call(loss, *whole_batch(share, name, (y_true, y_pred, sample_weight)))
+            given = y_true, y_pred, sample_weight
+            joins = can_be_joined(share, name, given, must=loss.reduction == "sum")
+            return call(loss, *whole_batch(share, name, given, joins))
         finally:
             is_nested = False
 
@@ -83,10 +85,25 @@ def _reduce(
     return value * call_numpy(factor, [ops.sum(ops.cast(counted, "float32"))], [value])[0]
 
 
-def whole_batch(share: Share, name: str, structure: Any) -> Any:
+def can_be_joined(share: Share, name: str, structure: Any, *, must: bool = False) -> Any:
+    """A tensor, which is 0 if workers that have their own data have padded it to different lengths."""
+    sizes = [size for one in keras.tree.flatten(structure) if ops.is_tensor(one) for size in ops.shape(one)[1:]]
+
+    def compare(own: Any) -> list[bool]:
+        if must or len({part.tobytes() for part in share.gather(own) if part is not None}) == 1:
+            return [True]
+        share.say_once(f"the workers' batches have different lengths, so {name} sees each worker's rows apart")
+        return [False]
+
+    return call_numpy(compare, [ops.convert_to_tensor([0, *sizes], "int32")], [np.int32(0)])[0]
+
+
+def whole_batch(share: Share, name: str, structure: Any, joins: Any) -> Any:
     """Each tensor with the rows of all workers, and its mask likewise. Gradients reach this worker's rows."""
 
-    def others(array: Any) -> list[Any]:
+    def others(array: Any, is_joined: Any) -> list[Any]:
+        if not is_joined:
+            return [array[:0], array[:0], len(array), 1.0]
         parts, rank = share.gather(array), share.group.rank
         whole = join_rows(name, parts)
         first = sum(len(part) for part in parts[:rank] if part is not None)
@@ -97,7 +114,7 @@ def whole_batch(share: Share, name: str, structure: Any) -> Any:
         if not ops.is_tensor(tensor) or len(tensor.shape) == 0:
             return tensor
         like = [tensor, tensor, np.int32(0), np.float32(0)]
-        before, after, count, scale = call_numpy(others, [tensor], like, any_rows=True)
+        before, after, count, scale = call_numpy(others, [tensor, joins], like, any_rows=True)
         own = tensor[:count]
         if keras.backend.is_float_dtype(own.dtype):
             fixed = ops.stop_gradient(own)

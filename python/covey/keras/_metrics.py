@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 
 from covey.keras._bridge import call_numpy, is_keras_own, wrapped
-from covey.keras._losses import whole_batch, works_row_by_row
+from covey.keras._losses import can_be_joined, whole_batch, works_row_by_row
 from covey.keras._share import Share
 
 
@@ -62,12 +62,14 @@ def over_workers(model: Any, share: Share, *, exact: bool) -> contextlib.Abstrac
         if _adds_up(metric, call) or not exact:
             _update_and_add_up(share, metric, lambda: original(*call.args, **call.kwargs))
             return
-        for argument, value in list(call.arguments.items())[1:]:
+        given = {key: value if is_number(value) else _tensors(value) for key, value in [*call.arguments.items()][1:]}
+        joins = can_be_joined(share, f"the metric {metric.name!r}", given)
+        for argument, value in given.items():
             name = name_of_argument(metric, argument)
             call.arguments[argument] = (
-                _combined(share, name, value) if is_number(value) else whole_batch(share, name, _tensors(value))
+                _combined(share, name, value) if is_number(value) else whole_batch(share, name, value, joins)
             )
-        original(*call.args, **call.kwargs)
+        _update_and_add_up(share, metric, lambda: original(*call.args, **call.kwargs), unless=joins)
 
     return updates_wrapped(update)
 
@@ -92,13 +94,15 @@ def _combined(share: Share, name: str, number: Any) -> Any:
     return call_numpy(lambda own: [share.combine(name, share.gather(np.asarray(own)))], [tensor], [tensor])[0]
 
 
-def _update_and_add_up(share: Share, metric: Any, update: Callable[[], None]) -> None:
+def _update_and_add_up(share: Share, metric: Any, update: Callable[[], None], unless: Any = 0) -> None:
     earlier = {id(variable): ops.copy(variable) for variable in metric.variables}
     update()
     variables = metric.variables  # Some are made by the first update.
 
-    def add_up(*arrays: Any) -> list[Any]:
+    def add_up(is_whole: Any, *arrays: Any) -> list[Any]:
         before, after = arrays[: len(variables)], arrays[len(variables) :]
+        if is_whole:
+            return list(after)
         changes = [np.ravel(np.float64(new) - np.float64(old)) for old, new in zip(before, after, strict=True)]
         totals = np.split(
             share.add_up(np.concatenate(changes)), np.cumsum([len(change) for change in changes[:-1]], dtype=int)
@@ -107,5 +111,7 @@ def _update_and_add_up(share: Share, metric: Any, update: Callable[[], None]) ->
 
     if variables:
         before = [earlier[id(v)] if id(v) in earlier else ops.zeros_like(v) for v in variables]
-        for variable, value in zip(variables, call_numpy(add_up, [*before, *variables], variables), strict=True):
+        for variable, value in zip(
+            variables, call_numpy(add_up, [unless, *before, *variables], variables), strict=True
+        ):
             variable.assign(value)
