@@ -121,6 +121,7 @@ void Buffers::combine(std::size_t index, double total_weight, std::byte* result)
     return kernels::combine({.dtype = tensor.dtype, .count = count, .terms = terms_, .scale = 1 / total_weight},
                             std::array{result});
   }
+  if (merge == Merge::sum) refuse_common_fall(index);
   std::vector<std::byte> merged(terms_.front().values, terms_.front().values + tensor.bytes());
   for (const kernels::Term& term : std::span(terms_).subspan(1)) {
     if (merge == Merge::min || merge == Merge::max)
@@ -135,6 +136,22 @@ void Buffers::combine(std::size_t index, double total_weight, std::byte* result)
     });
   }
   std::ranges::copy(merged, result);
+}
+
+// A reset or a decay is one change, which a sum would count once for each worker.
+void Buffers::refuse_common_fall(std::size_t index) const {
+  const Tensor& tensor = tensors_[index];
+  const auto has_fallen = [&](const kernels::Term& term) {
+    return visit_native(tensor.dtype, [&]<class T>(T) {
+      const std::span now(reinterpret_cast<const T*>(term.values), tensor.count());
+      const std::span before(reinterpret_cast<const T*>(agreed_[index].data()), tensor.count());
+      return !std::ranges::equal(now, before, std::ranges::greater_equal());
+    });
+  };
+  if (std::ranges::count_if(terms_, has_fallen) > 1) {
+    fail("buffer ", tensor.name,
+         " has fallen on several workers, and the rule sum is for counts that only grow; reset it on rank 0 alone");
+  }
 }
 
 void Buffers::tell_of_unchosen(const std::vector<std::string>& names) const {

@@ -32,6 +32,7 @@ class Buffers {
 
   /// From `terms_`, which differ, into `result`, which may be one of them.
   void combine(std::size_t index, double total_weight, std::byte* result) const;
+  void refuse_common_fall(std::size_t index) const;
   void tell_of_unchosen(const std::vector<std::string>& names) const;
 
   Group group_;

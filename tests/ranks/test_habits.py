@@ -3,13 +3,16 @@
 import collections
 import copy
 import math
+import queue
 import random
+import threading
 
 import covey.torch
 import numpy as np
 import pytest
 from covey.torch import Loader
 from reference import RANK, SIZE, Pair, batch, group, loss, net, own, sgd
+from torch.nn.utils import prune
 from torch.utils.data import TensorDataset
 
 import torch
@@ -149,8 +152,8 @@ def test_a_worker_with_no_pass_gets_the_clipped_gradient_for_its_own_optimizer()
 
 EDITS = {
     "load_state_dict": lambda model: model.load_state_dict({k: v * 2 for k, v in model.state_dict().items()}),
-    "one element": lambda model: model[2].weight.detach()[300, 7].zero_(),
-    "one element through .data": lambda model: model[2].weight.data[300, 7].zero_(),
+    "one element": lambda model: model[2].weight.detach()[301, 77].zero_(),
+    "one element through .data": lambda model: model[2].weight.data[301, 77].zero_(),
     "NumPy": lambda model: model[2].weight.detach().numpy().fill(0),
 }
 
@@ -207,9 +210,47 @@ def test_a_hook_that_clips_is_refused_and_one_after_accumulation_sees_the_global
         for parameter in model.parameters():
             parameter.register_post_accumulate_grad_hook(lambda p: p.grad.clamp_(-0.01, 0.01) is None or None)
     pair.train(2).check()
-    pair.model[4].bias.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
-    with pytest.raises(covey.Error, match=r"a hook on 4.bias .* not linear.*clip_grad_value_"):
-        pair.backward(*batch(0))
+    for clip in (lambda g: (g * 2).clamp(-1e-4, 1e-4), lambda g: g.clamp_(-1e-4, 1e-4), lambda g: g / g.norm()):
+        pair = Pair()
+        pair.model[4].weight.register_hook(clip)
+        with pytest.raises(covey.Error, match=r"a hook on 4.weight clips.*clip_grad_value_"):
+            pair.train(3)
+
+
+def test_linear_hooks_with_a_state_are_exact_and_late_ones_run_on_workers_that_left_their_layer_out():
+    pair, sums = Pair(lambda: nn.ModuleList([net(), net()])), []
+    for model, _ in sides(pair):
+        average, seen = torch.zeros(3).double(), torch.zeros(3).double()
+        model[0][4].bias.register_hook(lambda g, average=average: g + average.mul_(0.9).add_(g))
+        model[1][4].bias.register_post_accumulate_grad_hook(lambda p, seen=seen: seen.add_(p.grad**2) is None or None)
+        sums.append(seen)
+
+    def of_rank(model, rank, index):
+        return loss(model[0], *batch(rank + index)) + (loss(model[1], *batch(index)) if rank == 1 else 0)
+
+    for index in range(3):
+        of_rank(pair.model, RANK, index).backward()
+        sum(of_rank(pair.expected, rank, index) for rank in range(SIZE)).div(SIZE).backward()
+        pair.step()
+    pair.check()
+    torch.testing.assert_close(*sums)
+
+
+def test_a_loader_in_a_thread_of_its_own_and_a_mask_that_is_removed():
+    pair = Pair(lambda: nn.Sequential(*(layers := net())[:4], prune.identity(layers[4].requires_grad_(False), "bias")))
+    x, y = batch(0, 12 * SIZE)
+    batches = queue.Queue(1 + 9 * RANK)
+    thread = threading.Thread(target=lambda: list(map(batches.put, Loader(TensorDataset(x, y), 2 * SIZE))))
+    thread.start()
+    for index, whole in enumerate(zip(x.split(2 * SIZE), y.split(2 * SIZE), strict=True)):
+        for (model, _), rows in zip(sides(pair), (batches.get(), whole), strict=True):
+            if index == 2:
+                prune.remove(model[4], "bias")
+            pair.optimizer.set_samples(len(rows[0])) if model is pair.model else None
+            loss(model, *rows).backward()
+        pair.step()
+    thread.join()
+    pair.check()
 
 
 def test_a_contrastive_loss_trains_both_towers():
@@ -232,6 +273,7 @@ STATE_EDITS = {
     "assign": lambda optimizer, p: optimizer.state[p].update(exp_avg_sq=torch.ones_like(p)),
     "del": lambda optimizer, p: optimizer.state.__delitem__(p),
     "clear": lambda optimizer, p: optimizer.state.clear(),
+    "__setstate__": lambda optimizer, p: optimizer.__setstate__({"state": collections.defaultdict(dict)}),
     "replace": lambda optimizer, p: setattr(optimizer, "state", collections.defaultdict(dict)),
 }
 
@@ -239,7 +281,7 @@ STATE_EDITS = {
 @pytest.mark.parametrize("edit", STATE_EDITS)
 def test_changes_to_the_optimizer_s_state_count_and_are_saved(edit, folder):
     pair = Pair(make_optimizer=optim.Adam).train(2)
-    kept = [optimizer.state[model[4].bias]["exp_avg"] for model, optimizer in sides(pair)]
+    kept = [(one.state[model[4].bias]["exp_avg"], one.state[model[0].bias]) for model, one in sides(pair)]
     for model, optimizer in sides(pair):
         STATE_EDITS[edit](optimizer, model[2].weight)
     covey.torch.save(folder, pair.model, pair.optimizer)
@@ -276,7 +318,11 @@ class Observed(nn.Linear):
 
 
 def test_buffers_follow_their_rules_and_without_one_are_named(capfd):
-    Pair(Observed, buffers={"uses": "sum", "t*": "max"}).train(3).check()
+    pair = Pair(Observed, buffers={"uses": "sum", "t*": "max"}).train(9)
+    pair.check()
+    pair.model.uses.zero_()
+    with pytest.raises(covey.Error, match=r"uses has fallen on several workers.*rank 0 alone"):
+        pair.train(1)
     assert_logged(capfd, "buffers differently", 0)
     pair = Pair(Observed).train(3)
     assert_logged(capfd, "change these buffers differently: uses, top")

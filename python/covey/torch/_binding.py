@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -44,6 +44,7 @@ class Binding(Gradients):
             if overlap_forward and type(parameter) is not nn.Parameter:
                 raise _core.Error(f"overlap_forward needs plain parameters, and {name} is a {type(parameter).__name__}")
         self.buffer_places = buffer_places(model)
+        self.buffers = [getattr(module, name) for _, module, name in self.buffer_places]
         buffers = describe_all((full, getattr(module, name)) for full, module, name in self.buffer_places)
         seed = int(torch.randint(1 << 62, (), device="cpu")) if any(parameter.is_meta for _, parameter in named) else 0
         self.device = device_of(named)
@@ -73,7 +74,7 @@ class Binding(Gradients):
         self.entries = []
         self.batch = _batches.current()
         self.has_had_pass = False
-        self.after_pass: list[Callable[[], None]] = []
+        self.with_late_hooks: list[Entry] = []
         self.share_of_graphs = (0.0, 0)
         self.steps_with_others = steps_with_others
         self.warns_of_assignment = group.rank == 0 and steps_with_others
@@ -141,7 +142,6 @@ class Binding(Gradients):
                 entry.ask(None)
                 entry.parameter.grad, entry.is_placeholder = None, False
         self.in_pass = self.has_had_pass = True
-        self.after_pass = []
         torch.autograd.Variable._execution_engine.queue_callback(self.end_pass)
 
     def before_gradient(self, index: int, gradients: tuple[Tensor | None]) -> None:
@@ -190,10 +190,8 @@ class Binding(Gradients):
                     entry.slot.zero_()
                 entry.show_slot(is_placeholder=True)
                 entry.ask(weakly(self.settle_unused, entry.index))
-        for hook in self.after_pass:
-            with torch.no_grad():
-                hook()
-        self.after_pass = []
+        for entry in self.with_late_hooks:
+            _parameter.run_late_hooks(entry)
 
     def forget_gradients(self) -> None:
         """Those of a step that will be redone, which may be half combined."""
@@ -210,9 +208,13 @@ class Binding(Gradients):
             if not entry.is_in_arena():
                 entry.return_to_arena()
         self.notice_gradients()
-        buffers = [getattr(module, name) for _, module, name in self.buffer_places]
+        # One that has been removed, as by prune.remove(), stays with the engine as it last was.
+        self.buffers = [
+            last if (buffer := getattr(module, name, None)) is None else buffer
+            for (_, module, name), last in zip(self.buffer_places, self.buffers, strict=True)
+        ]
         try:
-            self.engine.move_buffers([(buffer.data_ptr(), buffer.nbytes) for buffer in buffers])
+            self.engine.move_buffers([(buffer.data_ptr(), buffer.nbytes) for buffer in self.buffers])
         except _core.Error as error:
             raise _core.Error(
                 f"{error}; if the first forward pass shapes it, as after prepare_qat, run one before distribute()"

@@ -42,7 +42,7 @@ class Entry:
         self.finite_at = -1  # The version of the slot that is known to be finite.
         self.is_placeholder = False  # Its `.grad` is the guard, but the slot holds no gradient.
         self.is_uncombined = False  # The last step has left each worker with its own part of the gradient.
-        self.is_asked = False
+        self.is_asked = self.awaits_late_hooks = False
         self.accumulator: Any = None
         self.hooks: list[Any] = []
         if parameter.is_meta:
@@ -50,13 +50,14 @@ class Entry:
         else:
             parameter.data = self.view(gradient=False)
         self.address = parameter.data_ptr()
-        self.weights = self.view(gradient=False)  # What `.data` gives, so that its version counts changes through that.
+        self.edits = 0  # Those that the parameter's own version does not count.
+        self._aliases: list[tuple[Tensor, int]] = []  # Each with the version that it was last seen at.
         _entries[id(parameter)] = self
 
     @cached_property
     def home(self) -> Home:
-        binding = self.binding
-        return Home(self.view(gradient=True), weakly(binding.reveal, self.index), weakly(binding.clear, self.index))
+        questions = self.binding.reveal, self.binding.clear, self.binding.is_of_last_step
+        return Home(self.view(gradient=True), *(weakly(question, self.index) for question in questions))
 
     @property
     def slot(self) -> Tensor:
@@ -133,6 +134,20 @@ class Entry:
         except RuntimeError:  # Its answer under torch.autograd.grad.
             return None
 
+    def watch_alias(self, data: Tensor) -> None:
+        """Each result of `.data` has a version counter of its own."""
+        self.count_edits()
+        if not data.is_inference():
+            self._aliases.append((data, data._version))
+
+    def count_edits(self) -> int:
+        if self._aliases:
+            self.edits += sum(alias._version != version for alias, version in self._aliases)
+            references = [weakref.ref(alias) for alias, _ in self._aliases]
+            self._aliases = []
+            self._aliases = [(alias, alias._version) for held in references if (alias := held()) is not None]
+        return self.edits
+
     def is_in_arena(self) -> bool:
         with unwatched():
             return self.parameter.data_ptr() == self.address
@@ -146,8 +161,8 @@ class Entry:
                 f"{parameter.dtype} {list(parameter.shape)} on {parameter.device}; convert or move the model first"
             )
         values = parameter.detach()  # First, since this gathers a split parameter into the arena.
-        self.weights.copy_(values)
-        parameter.data = self.view(gradient=False)
+        parameter.data = self.view(gradient=False).copy_(values)
+        self.edits += 1
 
 
 def take_gradients(entries: list[Entry]) -> list[Entry]:

@@ -63,6 +63,9 @@ class Gradients:
             self.engine.whole_layers().fold(index)
             entry.is_placeholder = False
 
+    def is_of_last_step(self, index: int) -> bool:
+        return self.by_index[index].is_uncombined
+
     def clear(self, index: int) -> bool:
         """Zeroes a gradient, which needs no other worker. False if it is no longer the parameter's."""
         entry = self.by_index[index]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 unwatched = torch._C.DisableTorchFunctionSubclass
+Question = Callable[[], Any]
 _TENSOR: Any = Tensor
 _is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 _PROPERTIES = "shape dtype device layout ndim itemsize nbytes requires_grad grad_fn grad _version"
@@ -59,6 +60,9 @@ class Gradient(Tensor):
                 home.graph = None
                 return first
             if function == _TENSOR.data.__get__:
+                # After a step this is mostly on the way to zero_(), for which the others' parts need not be fetched.
+                if not home.is_of_last_step():
+                    home.reveal()
                 return first if home.graph is None else first.detach()
             if function in ABOUT_A_TENSOR:
                 about_graph = home.graph is not None and first is home.guard and function in _ABOUT_ITS_GRAPH
@@ -131,8 +135,8 @@ def _over(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
 class Home:
     """A gradient's slot in the arena, and every tensor that stands for it in the caller's hands."""
 
-    def __init__(self, slot: Tensor, reveal: Callable[[], Any], clear: Callable[[], Any]) -> None:
-        self.slot, self.reveal, self.clear = slot, reveal, clear
+    def __init__(self, slot: Tensor, reveal: Question, clear: Question, is_of_last_step: Question) -> None:
+        self.slot, self.reveal, self.clear, self.is_of_last_step = slot, reveal, clear, is_of_last_step
         self.graph: Tensor | None = None  # This worker's gradient as `create_graph=True` left it.
         self._copy: torch.UntypedStorage | None = None  # Takes the slot's place while NumPy may point into it.
         self._members: list[weakref.ref[Gradient]] = []
@@ -187,7 +191,7 @@ class Home:
 def _count_own_references() -> tuple[tuple[int, int], ...]:
     """Without and with a parameter. The counts differ between releases of Python and of PyTorch."""
     with torch.inference_mode(False):
-        parameter, home = nn.Parameter(torch.zeros(1, device="cpu")), Home(torch.zeros(1, device="cpu"), int, int)
+        parameter, home = nn.Parameter(torch.zeros(1, device="cpu")), Home(torch.zeros(1, device="cpu"), int, int, int)
     alone = home.count_references()
     parameter.grad = home.guard
     return alone, home.count_references()

@@ -79,7 +79,7 @@ class Observer:
 
     def _count_versions(self) -> int:
         with unwatched():
-            return sum(entry.parameter._version + entry.weights._version for entry in self._binding.entries)
+            return sum(entry.parameter._version + entry.count_edits() for entry in self._binding.entries)
 
     def _look_for_new_buffers(self) -> None:
         model = self._model()

@@ -163,7 +163,7 @@ class Loader:
                     if moves:
                         self._position.seek(epoch, offset)
                         self._unfinished_from = start
-                    if dealer:
+                    if dealer and _is_main_thread():  # Another thread fetches ahead as far as it happens to get.
                         dealer.seek(epoch, offset)  # Each step compares it among the workers.
                         self._share.note(rows, total)
                     hand_out(rows, total)
@@ -291,7 +291,7 @@ class Loader:
 
     def _fetch(self, epoch: int, offset: int) -> Iterator[Any]:
         """Workers that have one seed would otherwise draw the same augmentations for different samples."""
-        if self._loader.num_workers or self._group.size == 1 or threading.current_thread() != threading.main_thread():
+        if self._loader.num_workers or self._group.size == 1 or not _is_main_thread():
             yield from self._loader
             return
         batches = iter(self._loader)
@@ -340,6 +340,10 @@ class Loader:
         form = json.dumps(_codec.encode(own(), [])) if first else ""
         form = self._group._core.text_of(has_samples.index(True), form)
         return own if first else lambda: _codec.decode(json.loads(form), [])
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 class _Indices:

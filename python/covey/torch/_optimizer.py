@@ -254,14 +254,21 @@ class FusedOptimizer(Optimizer):
             self._state.clear()
             self._state.update(states)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with self._state.copies():
+            super().__setstate__({key: value for key, value in state.items() if key != "state"})
+        self.state = state.get("state", self._state)
+
     def state_dict(self) -> dict[str, Any]:
         with self._state.copies():
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Collective."""
-        with self._state.copies():
+        try:
             super().load_state_dict({**state_dict, "state": {}})  # It would round the state to the parameters' type.
+        finally:
+            self._state.forget()
         numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
         saved = state_dict["state"]
         self._replace_state({p: saved[n] for n, p in zip(numbers, self._parameters(), strict=True) if n in saved})

@@ -26,8 +26,16 @@ def _before_step(optimizer: Any, *_: object) -> None:
     global _has_spoken
     if _has_spoken or hasattr(optimizer, "_binding") or torch.distributed.is_initialized():
         return
-    # The gradients of distributed parameters are the global ones, whoever reads them.
-    if all(entry_of(parameter) for group in optimizer.param_groups for parameter in group["params"]):
+    entries = [entry_of(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+    # The gradients of distributed parameters are the global ones, whoever reads them. Only buffers need Covey's step.
+    if all(entries):
+        is_wrapper = any(hasattr(held, "_binding") for held in vars(optimizer).values())
+        if not is_wrapper and any(entry and entry.binding.buffers for entry in entries):
+            _has_spoken = True
+            _core.log(
+                f"{type(optimizer).__name__} has not been through covey.torch.distribute, so its steps leave each "
+                "worker with buffers of its own; call distribute() for every new optimizer"
+            )
         return
     _has_spoken = True
     cause = "a Loader divides the data, but covey.torch.distribute has not been called"

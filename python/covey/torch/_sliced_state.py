@@ -1,8 +1,9 @@
 """torch.optim's rules and state, for the optimizers whose update the slices' owners run."""
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -32,10 +33,26 @@ def _blank(entry: Entry) -> Tensor:
 
 
 class _State(dict[str, Any]):
-    """One parameter's. Unlike a plain dict, it can be referred to weakly."""
+    """One parameter's. A step empties it, and its next use fills it again, so keeping one costs nothing."""
+
+    refill: Callable[[], None] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
+
+
+def _refilling(name: str) -> Callable[..., Any]:
+    def method(state: _State, *args: Any, **kwargs: Any) -> Any:
+        if refill := vars(state).pop("refill", None):
+            refill()
+        return getattr(dict, name)(state, *args, **kwargs)
+
+    return method
+
+
+_USES = "__getitem__ __setitem__ __delitem__ __iter__ __len__ __contains__ __eq__ __repr__"
+for _name in f"{_USES} keys values items get copy update pop setdefault clear".split():
+    setattr(_State, _name, _refilling(_name))
 
 
 def _copy_of(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,7 +62,7 @@ def _copy_of(state: Mapping[str, Any]) -> dict[str, Any]:
 def _is_unchanged(state: Mapping[str, Any], was: Mapping[str, Tensor]) -> bool:
     return state.keys() == was.keys() and all(
         (now := torch.as_tensor(state[name] if state[name] is not None else []).to(value)).shape == value.shape
-        and torch.allclose(now, value, 0, 0, equal_nan=True)
+        and (torch.equal(now, value) or torch.allclose(now, value, 0, 0, equal_nan=True))
         for name, value in was.items()
     )
 
@@ -60,6 +77,7 @@ class SlicedState(MutableMapping[Tensor, dict[str, Any]]):
     def __init__(self, kind: str, optimizer: torch.optim.Optimizer, engine: _core.Engine) -> None:
         self._kind, self._optimizer, self._engine = kind, weakref.proxy(optimizer), engine
         self._lent: dict[Tensor, tuple[dict[str, Any], dict[str, Tensor] | None]] = {}  # Each with what was fetched.
+        self._emptied: weakref.WeakValueDictionary[Tensor, _State] = weakref.WeakValueDictionary()
         self._lends = True
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -79,12 +97,13 @@ class SlicedState(MutableMapping[Tensor, dict[str, Any]]):
         if not self._lends:
             return _copy_of(self._lent[parameter][0]) if parameter in self._lent else self._fetch(parameter)
         if parameter not in self._lent:
-            fetched = self._fetch(parameter)
-            self._lent[parameter] = _State(_copy_of(fetched)), fetched
+            self._fill(parameter, self._emptied.pop(parameter, _State()), {})
         return self._lent[parameter][0]
 
     def __setitem__(self, parameter: Tensor, state: dict[str, Any]) -> None:
         self._place_of(parameter)
+        if parameter in self._emptied:  # The caller keeps that one as it is now.
+            self[parameter]
         self._lent[parameter] = state, self._lent.get(parameter, (None, None))[1]
 
     def __delitem__(self, parameter: Tensor) -> None:
@@ -132,15 +151,25 @@ class SlicedState(MutableMapping[Tensor, dict[str, Any]]):
             )
             for parameter, (state, _) in self._lent.items()
         }
-        self._lent = {}
+        for whole, _ in kept.values():
+            if (state := whole()) is not None:
+                state.clear()
+        self._lent, state = {}, None
         for parameter, (whole, parts) in kept.items():
             tensors = {name: value for name, part in parts.items() if (value := part()) is not None}
-            if (state := whole()) is not None or tensors:
-                state, fetched = _State() if state is None else state, self._fetch(parameter)
-                for name, value in fetched.items():
-                    state[name] = tensors[name].detach().copy_(value) if name in tensors else value.clone()
-                state.update({name: value for name, value in tensors.items() if name in fetched})
-                self._lent[parameter] = state, fetched
+            if tensors:
+                self._fill(parameter, _State() if (state := whole()) is None else state, tensors)
+            elif (state := whole()) is not None:
+                self._emptied[parameter] = state
+                state.refill = functools.partial(self.__getitem__, parameter)
+
+    def _fill(self, parameter: Tensor, state: _State, kept: Mapping[str, Tensor]) -> None:
+        vars(state).pop("refill", None)
+        fetched = self._fetch(parameter)
+        for name, value in fetched.items():
+            state[name] = kept[name] if name in kept else torch.empty_like(value)
+            state[name].detach().copy_(value)
+        self._lent[parameter] = state, fetched
 
     def forget(self) -> None:
         """After a load, as in PyTorch, what the caller has kept is no longer the state."""
