@@ -64,7 +64,7 @@ class Gathering {
     const fs::path inside = fs::path(item.path).parent_path();
     try {
       cluster::install_item(item, staged, folder_);
-    } catch (const Error& error) {
+    } catch (const std::exception& error) {
       refused_.emplace_back(item.path, item.step);
       return log("a checkpoint of step ", item.step, " for ", (folder_ / inside).string(),
                  " is left out: ", error.what());

@@ -62,7 +62,18 @@ std::optional<Item> describe_checkpoint(const fs::path& root, const fs::path& in
               .path = inside / CheckpointFolder::kManifest,
               .stamp = Sha256().add(manifest.to_json()).hex(),
               .step = manifest.step};
-    for (const std::string& name : files_of(root, item)) {
+    const std::vector<std::string> names = files_of(root, item);
+    for (const auto& [name, expected] : manifest.files) {
+      const auto is_it = [&](const std::string& other) {
+        return fs::path(other).filename().string().starts_with(name);
+      };
+      // People delete the optimizer's state to save room. What is left are plain files.
+      if (std::ranges::none_of(names, is_it) && !fs::exists(root / inside / name)) return std::nullopt;
+      // Another program may have written over one file.
+      const auto file = std::ranges::none_of(names, is_draft) ? describe_plain(root, inside / name) : std::nullopt;
+      if (file && file->bytes != expected.bytes) item.stamp += cat(" ", file->bytes);
+    }
+    for (const std::string& name : names) {
       const auto file = describe_plain(root, inside / name);
       if (file && name.find(CheckpointFolder::kManifest) != std::string::npos)
         item.modified = std::max(item.modified, file->modified);
@@ -154,6 +165,10 @@ fs::path place_within(const fs::path& root, const std::string& path) {
 }
 
 bool leads_outside(const fs::path& path) { return path.empty() || path.is_absolute() || *path.begin() == ".."; }
+
+bool is_hidden(const fs::path& path) {
+  return std::ranges::any_of(path, [](const fs::path& name) { return name != "." && name.string().starts_with('.'); });
+}
 
 std::int64_t nanoseconds_since_1970() {
   return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();

@@ -33,6 +33,8 @@ bool is_in_checkpoint(const std::filesystem::path& root, const std::string& path
 std::filesystem::path place_within(const std::filesystem::path& root, const std::string& path);
 /// Of a path that is lexically normal.
 bool leads_outside(const std::filesystem::path& path);
+/// Whether one of its names begins with a dot, as those of a user's keys and settings do.
+bool is_hidden(const std::filesystem::path& path);
 std::int64_t nanoseconds_since_1970();
 void set_modified(const std::filesystem::path& path, std::int64_t nanoseconds);
 std::string digest_of_file(const std::filesystem::path& path);

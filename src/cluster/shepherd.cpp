@@ -92,7 +92,7 @@ class Shepherd {
       if (!get_variable(name)) command.variables.emplace(name, value);
     }
     victim_file_ = share_file(command, kVictimFileVariable);
-    if (assignment_.remote) outputs_file_ = share_file(command, kOutputsFileVariable);
+    outputs_file_ = share_file(command, kOutputsFileVariable);
     if (assignment_.choose_port) choose_port(command);
     if (assignment_.store_port != 0) {
       const auto caller = assignment_.remote ? get_variable("SSH_CONNECTION") : std::nullopt;

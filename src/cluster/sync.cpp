@@ -56,7 +56,8 @@ std::unique_ptr<SyncSession> Sync::connect(const std::string& host) const {
 // Jobs that are launched from one folder take turns to sync it.
 net::Fd Sync::lock_home() const {
   net::Fd lock(open(home_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  while (flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+  for (bool has_said = false; flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;) {
+    if (!std::exchange(has_said, true)) log("waiting for another launcher to finish its sync of ", home_.string());
     check_signals();
     std::this_thread::sleep_for(Seconds(0.05));
   }
@@ -80,7 +81,7 @@ void Sync::send() {
     }
   };
   on_each_host([&](SyncSession& session, const SyncSession::Folders& folders) {
-    if (!session.fetch(folders, true, nanoseconds_since_1970()))
+    if (!session.fetch(folders, SyncSession::Chief::among_others, nanoseconds_since_1970()))
       fail("it holds work of an earlier job; mend what the line above names, or remove that there");
     session.wait();  // Hosts may share their home folder, and so the copy.
   });
@@ -94,15 +95,16 @@ void Sync::send() {
 
 void Sync::note_output(const std::string& host, std::string_view folder) {
   constexpr std::size_t kMaxOutputs = 100'000;
-  note_chief(host);
+  chiefs_.insert(host);
   if (outputs_[host].size() < kMaxOutputs) outputs_[host].insert(fs::path(folder).lexically_normal());
 }
 
 // A host may name any path, so only those are fetched that the user has named too.
-std::vector<SyncSession::Folders> Sync::folders_on(const std::string& host) const {
+Sync::Written Sync::folders_on(const std::string& host) const {
   const fs::path remote = working_folder(job_, host);
   const std::string out = out_of(job_);
-  std::vector<SyncSession::Folders> folders;
+  Written written;
+  std::vector<SyncSession::Folders>& folders = written.fetched;
   if (!job_.sync.empty()) folders.push_back({home_, remote});
   for (const fs::path& output : outputs_.contains(host) ? outputs_.at(host) : std::set<fs::path>()) {
     const fs::path home = output == "." ? home_ : (home_ / output).lexically_normal();
@@ -111,37 +113,51 @@ std::vector<SyncSession::Folders> Sync::folders_on(const std::string& host) cons
              is_within(fs::weakly_canonical(home), fs::weakly_canonical(other.home));
     };
     if (std::ranges::any_of(folders, covers)) continue;
-    if (is_within(home, home_) || is_within(home, fs::current_path()) ||
-        (!out.empty() && is_within(home, home_ / out))) {
-      folders.push_back({home, (remote / output).lexically_normal(), false});
-    } else if (const auto here = describe_item(home, "."); !here || here->modified < job_start_) {
-      log("the job has written in ", host, ":", output.string(), ", which lies outside this folder and is not fetched");
-    }
+    const bool is_named = (is_within(home, home_) && !is_hidden(home.lexically_relative(home_))) ||
+                          (!out.empty() && is_within(home, home_ / out));
+    (is_named ? folders : written.outside).push_back({home, (remote / output).lexically_normal(), false});
   }
-  return folders;
+  return written;
+}
+
+// Whether a later chief has written in every folder in which this host's did.
+bool Sync::was_outdone(const std::string& host) const {
+  if (host == last_chief_ || !outputs_.contains(last_chief_)) return false;
+  return !outputs_.contains(host) || std::ranges::includes(outputs_.at(last_chief_), outputs_.at(host));
 }
 
 bool Sync::fetch_from(const std::string& host) {
-  const std::vector<SyncSession::Folders> all = folders_on(host);
-  if (all.empty()) return true;
+  using Chief = SyncSession::Chief;
+  const auto [fetched, outside] = folders_on(host);
+  if (fetched.empty() && outside.empty()) return true;
   const bool was_chief = chiefs_.contains(host);
+  const Chief chief = !was_chief ? Chief::never : chiefs_.size() == 1 ? Chief::alone : Chief::among_others;
   try {
     if (is_interrupted_) fail("interrupted");
     const net::Fd lock = lock_home();
     const std::unique_ptr<SyncSession> session = connect(host);
     bool is_whole = true;
-    for (const SyncSession::Folders& folders : all)
-      is_whole = session->fetch(folders, was_chief, job_start_) && is_whole;
+    for (const SyncSession::Folders& folders : fetched)
+      is_whole = session->fetch(folders, chief, job_start_) && is_whole;
+    for (const SyncSession::Folders& folders : outside) {
+      if (session->shares_disk(folders)) continue;
+      log("the job has saved in ", host, ":", folders.remote,
+          ", which is not fetched; save within the folder that you launch from, or within the one that --out names");
+      is_whole = is_whole && was_outdone(host);
+    }
     session->wait();
     return is_whole;
   } catch (const std::exception& error) {
     is_interrupted_ = is_interrupted_ || dynamic_cast<const SyncInterrupted*>(&error) != nullptr;
-    std::vector<std::string> places(all.size());
-    std::ranges::transform(all, places.begin(), [&](const auto& folders) { return cat(host, ":", folders.remote); });
+    std::vector<std::string> places;
+    for (const auto* some : {&fetched, &outside}) {
+      for (const SyncSession::Folders& folders : *some) places.push_back(cat(host, ":", folders.remote));
+    }
+    const bool matters = was_chief && !was_outdone(host);
     log("cannot fetch from ", host, ": ", error.what(), "; ",
-        was_chief ? "the chief's work" : "whatever the job wrote there", " is in ", join(places),
+        matters ? "the chief's work" : "whatever the job wrote there", " is in ", join(places),
         job_.sync.empty() ? "" : "; the next --sync to that host fetches it");
-    return !was_chief;
+    return !matters;
   }
 }
 

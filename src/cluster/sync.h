@@ -26,7 +26,7 @@ class Sync {
   void send();
 
   /// An empty `host` is this one.
-  void note_chief(const std::string& host) { chiefs_.insert(host); }
+  void note_chief(const std::string& host) { chiefs_.insert(last_chief_ = host); }
   /// A worker that the launcher did not start.
   void note_outside_chief(const std::string& host) { outside_chiefs_.insert(host); }
   /// As News::wrote gives it.
@@ -37,7 +37,14 @@ class Sync {
 
  private:
   [[nodiscard]] std::unique_ptr<SyncSession> connect(const std::string& host) const;
-  [[nodiscard]] std::vector<SyncSession::Folders> folders_on(const std::string& host) const;
+  /// Those in which the job has written there.
+  struct Written {
+    std::vector<SyncSession::Folders> fetched;
+    std::vector<SyncSession::Folders> outside;  // Of all that the user has named.
+  };
+
+  [[nodiscard]] Written folders_on(const std::string& host) const;
+  [[nodiscard]] bool was_outdone(const std::string& host) const;
   bool fetch_from(const std::string& host);
   [[nodiscard]] net::Fd lock_home() const;
   void check_signals() const;
@@ -50,6 +57,7 @@ class Sync {
   std::int64_t job_start_ = nanoseconds_since_1970();
   bool is_interrupted_ = false;
   std::set<std::string> chiefs_;
+  std::string last_chief_;
   std::set<std::string> outside_chiefs_;
   std::map<std::string, std::set<std::filesystem::path>> outputs_;  // By host.
 };

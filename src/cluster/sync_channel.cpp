@@ -6,6 +6,7 @@
 
 #include "base/elements.h"
 #include "base/files.h"
+#include "base/time.h"
 #include "net/socket.h"
 
 namespace covey::cluster {
@@ -15,6 +16,7 @@ namespace fs = std::filesystem;
 
 constexpr std::size_t kBlockBytes = kMiB;
 constexpr std::size_t kMaxMessageBytes = 2 * kBlockBytes;
+constexpr double kMaxSilentSeconds = 1800;  // A host says nothing while it checks a checkpoint's checksums.
 
 // An item is sent as `item`, then `file` and its `data` for each file, and `end` with a problem or none.
 enum class Part : char { item, file, data, end };
@@ -43,8 +45,11 @@ SyncChannel::SyncChannel(net::Fd input, net::Fd output, std::function<void()> in
 
 void SyncChannel::wait_for(int fd, short event) const {
   std::array entry = {pollfd{.fd = fd, .events = event}};
+  const Deadline deadline(kMaxSilentSeconds);
   do {
-    if (interrupt_) interrupt_();
+    if (!interrupt_) continue;  // The host's side ends when ssh does.
+    interrupt_();
+    if (deadline.passed()) throw SyncBroken(cat("it has been silent for ", kMaxSilentSeconds, " s"));
   } while (!net::poll_for(entry, 0.1));
 }
 

@@ -158,9 +158,11 @@ class SyncHost {
     ledger().add(path, {Standing::agreed, staged.value_or(item).stamp, item.stamp});
     try {
       install_item(item, staging.path(), root_);
-    } catch (const Error& error) {
+    } catch (const std::exception& error) {
       // The job may have no use for this checkpoint, so it still starts.
       if (item.kind != Kind::checkpoint) throw;
+      // What is written here later does not descend from the launcher's, and so must not simply replace it.
+      ledger().add(path, {Standing::agreed, item.stamp, ""});
       remark(cat("the checkpoint in ", fs::path(path).parent_path().string(), " was not copied: ", error.what()));
     }
   }

@@ -77,12 +77,14 @@ bool SyncSession::exists(const std::string& path) {
   return !channel_->receive().empty();
 }
 
-bool SyncSession::shares_disk(const fs::path& home) {
+bool SyncSession::shares_disk(const Folders& folders) {
+  const fs::path& home = folders.home;
+  open(folders);
   return fs::is_directory(home) && access(home.c_str(), W_OK) == 0 && exists(StagingFolder(home).path().filename());
 }
 
 SyncSession::Fate SyncSession::judge(const Folders& folders, const Listed& listed, const std::optional<Item>& ours,
-                                     bool was_chief) {
+                                     Chief chief, std::int64_t job_start) {
   const Item& theirs = listed.item;
   const bool is_alike = ours && ours->kind == theirs.kind;
   if (is_alike && theirs.kind != Kind::file && ours->stamp == theirs.stamp) return Fate::same;
@@ -96,8 +98,10 @@ SyncSession::Fate SyncSession::judge(const Folders& folders, const Listed& liste
   if (!ours || ours->stamp == listed.home_stamp) return Fate::take;
   // Both sides have changed it.
   if (is_journal(theirs) && is_alike) return Fate::merge;
-  if (theirs.modified <= ours->modified) return theirs.step <= ours->step ? Fate::superseded : Fate::keep;
-  return theirs.step > ours->step || (theirs.step == ours->step && was_chief) ? Fate::take : Fate::keep;
+  // What this job's only chief wrote, nothing else of the job has outdone.
+  const bool is_result = chief == Chief::alone && theirs.modified >= job_start;
+  if (theirs.modified <= ours->modified) return theirs.step <= ours->step && !is_result ? Fate::superseded : Fate::keep;
+  return theirs.step > ours->step || (theirs.step == ours->step && chief != Chief::never) ? Fate::take : Fate::keep;
 }
 
 Item SyncSession::take(const Folders& folders, const std::string& path, bool merges) {
@@ -123,11 +127,11 @@ Item SyncSession::take(const Folders& folders, const std::string& path, bool mer
   }
 }
 
-bool SyncSession::fetch_item(const Folders& folders, const Listed& listed, bool was_chief, std::int64_t job_start) {
+bool SyncSession::fetch_item(const Folders& folders, const Listed& listed, Chief chief, std::int64_t job_start) {
   Item theirs = listed.item;
   place_within(folders.home, theirs.path);
   std::optional<Item> ours = describe_item(folders.home, theirs.path);
-  const Fate fate = judge(folders, listed, ours, was_chief);
+  const Fate fate = judge(folders, listed, ours, chief, job_start);
   if (fate == Fate::take || fate == Fate::merge) theirs = take(folders, theirs.path, fate == Fate::merge);
   if (fate == Fate::take) ours = describe_item(folders.home, theirs.path);
   if (fate == Fate::keep) kept_.push_back(name_of(theirs));
@@ -139,18 +143,18 @@ bool SyncSession::fetch_item(const Folders& folders, const Listed& listed, bool 
   return ours && ours->modified >= job_start && ours->step >= theirs.step;  // The job has outdone it here.
 }
 
-bool SyncSession::fetch(const Folders& folders, bool was_chief, std::int64_t job_start) {
+bool SyncSession::fetch(const Folders& folders, Chief chief, std::int64_t job_start) {
   constexpr std::int64_t kCoarsestClock = 2'000'000'000;  // Of a file system, in nanoseconds.
   constexpr std::size_t kMaxNamed = 5;
+  if (!folders.is_copy && shares_disk(folders)) return true;
   open(folders);
-  if (!folders.is_copy && shares_disk(folders.home)) return true;
   const std::string there = cat(host_, ":", folders.remote);
   bool is_whole = true;
   for (const auto& [path, listed] : list()) {
     if (listed.standing != Standing::changed || listed.item.kind == Kind::empty_folder) continue;
-    if (!folders.is_copy && listed.item.modified < job_start - kCoarsestClock) continue;
+    if (!folders.is_copy && (listed.item.modified < job_start - kCoarsestClock || is_hidden(path))) continue;
     try {
-      is_whole = fetch_item(folders, listed, was_chief, job_start) && is_whole;
+      is_whole = fetch_item(folders, listed, chief, job_start) && is_whole;
     } catch (const SyncBroken&) {
       throw;
     } catch (const std::exception& error) {

@@ -14,16 +14,22 @@ class SyncSession {
     bool is_copy = true;  ///< If not, the two were never synced, and only what is younger than the job is fetched.
   };
 
+  /// Whether a host has had the job's chief.
+  enum class Chief : std::uint8_t { never, among_others, alone };
+
   SyncSession(const std::string& host, double timeout, std::function<void()> interrupt);
   SyncSession(const SyncSession&) = delete;
   SyncSession& operator=(const SyncSession&) = delete;
   ~SyncSession();
 
-  /// Brings here what has been written there. Where both sides have written a file, a host that `was_chief` may replace
-  /// ours with a newer one. Returns false, having said why, if work of the job that began at `job_start` stays there.
-  bool fetch(const Folders& folders, bool was_chief, std::int64_t job_start);
+  /// Brings here what has been written there. Where both sides have written a file, a host that has had the `chief` may
+  /// replace ours with a newer one. Returns false, having said why, if work of the job that began at `job_start` stays
+  /// there.
+  bool fetch(const Folders& folders, Chief chief, std::int64_t job_start);
   /// Makes the copy equal to `items`, the scan of its home, but for what has not been fetched from it.
   void send(const Folders& folders, const std::map<std::string, Item>& items);
+  /// Whether the two folders are one.
+  bool shares_disk(const Folders& folders);
   /// Returns once the host has done all that it was asked to.
   void wait();
 
@@ -39,10 +45,10 @@ class SyncSession {
   void open(const Folders& folders);
   std::map<std::string, Listed> list();
   bool exists(const std::string& path);
-  bool shares_disk(const std::filesystem::path& home);
-  Fate judge(const Folders& folders, const Listed& listed, const std::optional<Item>& ours, bool was_chief);
+  Fate judge(const Folders& folders, const Listed& listed, const std::optional<Item>& ours, Chief chief,
+             std::int64_t job_start);
   Item take(const Folders& folders, const std::string& path, bool merges);
-  bool fetch_item(const Folders& folders, const Listed& listed, bool was_chief, std::int64_t job_start);
+  bool fetch_item(const Folders& folders, const Listed& listed, Chief chief, std::int64_t job_start);
 
   std::string host_;
   pid_t pid_ = 0;

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from hosts import LoopbackHosts
@@ -151,6 +152,45 @@ def test_a_chief_s_host_that_cannot_be_reached_at_the_end_is_named(synced, hosts
     assert steps_in(home / "out") == 3
 
 
+def test_a_job_that_outlives_its_first_chief_s_host_succeeds(hosts, home):
+    script = f"[ $RANK = 0 ] && touch {hosts.down_mark('desk')}; exec elastic_toy train all"
+    words = ["covey", "run", "--hosts", "desk,localhost", "--sync", ".", "--min", 1, "--", "sh", "-c", script]
+    done = run(*words, env=hosts.variables | {"COVEY_FAULT": "step-agreed:0:50:kill"}, cwd=home)
+    assert "cannot fetch from desk" in done.stderr
+    assert json.loads((home / "checkpoint" / "manifest.json").read_text())["step"] == 120
+
+
+def test_a_checkpoint_with_its_weights_alone_travels(synced, home):
+    run("probe", "save", home / "out", 1, 0)
+    (home / "out" / "optimizer.safetensors").unlink()
+    assert "model.safetensors" in synced("desk", "ls out").stdout
+
+
+def test_weights_that_are_written_over_a_synced_checkpoint_are_named(synced, home):
+    run("probe", "save", home / "out", 1, 0)
+    assert "step 1 in out stays in desk" in synced("desk", "echo export >out/model.safetensors", status=1).stderr
+
+
+def test_a_chief_s_result_that_is_older_than_a_file_here_is_kept(synced, home):
+    errors = synced("desk", f"echo trained >model.pt; sleep 0.2; echo debugged >{home}/model.pt").stderr
+    assert "keeps what cannot take the place of what is here: model.pt" in errors
+    shelter = re.search(r"its own model.pt is now in (.*)", synced("desk", "true").stderr)[1]
+    assert Path(shelter, "model.pt").read_text() == "trained\n"
+
+
+def test_a_checkpoint_that_could_not_be_sent_is_not_replaced_by_an_earlier_one(start, hosts, home, synced, tmp_path):
+    # The first job holds the folder's lock, as one that has saved there does.
+    hold = "import fcntl, time; fcntl.lockf(file := open('out/.lock', 'a'), fcntl.LOCK_EX); print('up', flush=True)"
+    hold += f"\nimport os\nwhile not os.path.exists('{tmp_path}/go'): time.sleep(0.05)"
+    job = start(*command("desk", f'save out 2; python -c "{hold}"; save out 3'), env=hosts.variables, cwd=home)
+    job.wait_for("] up")
+    run("probe", "save", home / "out", 10, 0)
+    assert "was not copied" in synced("desk", "true").stderr
+    (tmp_path / "go").touch()
+    assert "keeps what cannot take the place" in job.finish()
+    assert steps_in(home / "out") == 10
+
+
 def test_what_the_user_deletes_does_not_live_on_in_the_copy(synced, home):
     (home / "empty").mkdir()
     (home / "gone.py").touch()
@@ -213,6 +253,15 @@ def test_without_sync_the_checkpoint_and_the_record_come_home(hosts, home, share
     assert json.loads((home / "checkpoint" / "manifest.json").read_text())["step"] == 120
     assert (home / "record" / "run.jsonl").exists()
     assert (home / "own").exists() == shared
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount")
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_checkpoint_outside_the_folder_fails_the_job_unless_the_disk_is_shared(hosts, home, tmp_path, shared):
+    (data := tmp_path / "data").mkdir()
+    variables = {"COVEY_SSH": f"{'' if shared else own_disk(data)[1]} {hosts.variables['COVEY_SSH']}"}
+    done = run(*command("desk", f"cd {data} && elastic_toy train all"), env=variables, cwd=home, status=int(not shared))
+    assert (f"saved in desk:{data}/checkpoint" in done.stderr) != shared
 
 
 @pytest.mark.slow
