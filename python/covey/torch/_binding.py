@@ -244,7 +244,8 @@ class Binding(Gradients):
         if habits and not uncombined and self.steps_with_others:  # A worker that has not looked has them all too.
             self.show_gradients()
         for entry in self.entries:
-            entry.ask(None)
+            if entry.is_asked:
+                entry.ask(None)
             entry.is_uncombined = entry.index in uncombined
             if not self.engine.has_gradient(entry.index):
                 if entry.is_uncombined:

@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -38,6 +37,7 @@ class Entry:
     def __init__(self, binding: Binding, index: int, name: str, parameter: Tensor) -> None:
         self.binding, self.index, self.name, self.parameter = binding, index, name, parameter
         self.layout = (parameter.dtype, parameter.shape, parameter.stride())
+        self._home: Home | None = None  # On a GPU it takes memory, so a frozen parameter has none.
         self.version = -1
         self.finite_at = -1  # The version of the slot that is known to be finite.
         self.is_placeholder = False  # Its `.grad` is the guard, but the slot holds no gradient.
@@ -54,10 +54,12 @@ class Entry:
         self._aliases: list[tuple[Tensor, int]] = []  # Each with the version that it was last seen at.
         _entries[id(parameter)] = self
 
-    @cached_property
+    @property
     def home(self) -> Home:
-        questions = self.binding.reveal, self.binding.clear, self.binding.is_of_last_step
-        return Home(self.view(gradient=True), *(weakly(question, self.index) for question in questions))
+        if self._home is None:
+            questions = self.binding.reveal, self.binding.clear, self.binding.is_of_last_step
+            self._home = Home(self.view(gradient=True), *(weakly(question, self.index) for question in questions))
+        return self._home
 
     @property
     def slot(self) -> Tensor:
@@ -69,18 +71,18 @@ class Entry:
         return _gradient_of(self.parameter)
 
     def shows_slot(self) -> bool:
-        return "home" in vars(self) and self.gradient is self.home.guard
+        return self._home is not None and _gradient_of(self.parameter) is self._home.guard
 
     def show_slot(self, *, is_placeholder: bool) -> None:
         self.parameter.grad, self.version, self.is_placeholder = self.home.guard, self.slot._version, is_placeholder
 
     def is_kept(self) -> bool:
         """Whether the caller has kept the gradient that is, or was, in the slot."""
-        return "home" in vars(self) and self.home.is_kept(is_attached=self.shows_slot())
+        return self._home is not None and self._home.is_kept(_gradient_of(self.parameter) is self._home.guard)
 
     def leave_to_caller(self) -> None:
         self.home.move_out()
-        del self.home
+        self._home = None
         self.version = self.finite_at = -1
 
     def ask(self, question: Callable[[], None] | None) -> None:
@@ -91,9 +93,10 @@ class Entry:
 
     def forget_gradient(self) -> None:
         self.is_placeholder = self.is_uncombined = False
-        self.ask(None)
-        if "home" in vars(self):
-            self.home.forget()
+        if self.is_asked:
+            self.ask(None)
+        if self._home is not None:
+            self._home.forget()
 
     def view(self, *, gradient: bool) -> Tensor:
         dtype, shape, strides = self.layout
@@ -109,10 +112,10 @@ class Entry:
 
     def take_gradient(self) -> bool:
         """Moves a gradient that autograd made into the arena. True if the arena's has changed since the last call."""
-        gradient = self.gradient
+        gradient = _gradient_of(self.parameter)
         if gradient is None:
             return False
-        home = self.home
+        home = self._home or self.home
         home.take_back()
         if gradient is not home.guard:
             if gradient.is_sparse:

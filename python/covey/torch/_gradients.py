@@ -160,13 +160,13 @@ class Gradients:
             return
         present = []
         for entry in self.entries:  # The cleared ones first, so that the engine hears if all have gone.
-            if entry.gradient is None or (entry.is_uncombined and not entry.shows_slot()):
+            if exists := entry.gradient is not None:
+                present.append(entry)
+            if not exists or (entry.is_uncombined and not entry.shows_slot()):
                 entry.forget_gradient()
                 self.engine.gradient_dropped(entry.index)
-            if entry.gradient is not None:
-                present.append(entry)
         for entry in present:
-            if not entry.shows_slot() and not self.engine.has_gradient(entry.index):
+            if not self.engine.has_gradient(entry.index) and not entry.shows_slot():
                 self.notice_assignment()
             if entry.take_gradient() or not (entry.is_placeholder or self.engine.has_gradient(entry.index)):
                 self.engine.gradient_changed(entry.index)

@@ -172,7 +172,7 @@ class Home:
     def count_references(self) -> tuple[int, int]:
         return sys.getrefcount(self.guard), self.guard._use_count()  # type: ignore[attr-defined]
 
-    def is_kept(self, *, is_attached: bool) -> bool:
+    def is_kept(self, is_attached: bool) -> bool:
         """Whether the caller has the guard, or a view of it, other than as a parameter's `.grad`."""
         if len(self._members) > 1 and sum(member() is not None for member in self._members) > 1:
             return True

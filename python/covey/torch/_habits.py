@@ -15,7 +15,7 @@ from covey.torch import _batches, _draws
 from covey.torch._collated import arrays_in
 from covey.torch._guard import unwatched
 from covey.torch._tensors import plain_name
-from torch import nn
+from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from covey.torch._binding import Binding
@@ -37,7 +37,7 @@ class Observer:
     def __init__(self, binding: Binding, model: nn.Module) -> None:
         self._binding, self._model = weakref.proxy(binding), weakref.ref(model)
         self._steps = 0
-        self._random_state = torch.get_rng_state()
+        self._random_state: Tensor | None = None
         self._has_dropout = any(map(_drops_out, model.modules()))
         self._known_buffers = {(id(module), name) for _, module, name in binding.buffer_places}
         self._renormalised = [
@@ -64,8 +64,9 @@ class Observer:
             return
         # Without a Loader, the loop may well draw its batches from the generator, and alike on purpose.
         may_draw = self._has_dropout or _batches.current()[1] > 0
-        has_drawn = self._binding.gpu >= 0 and self._has_dropout
-        if may_draw and (has_drawn or not torch.equal(self._random_state, torch.get_rng_state())):
+        earlier, self._random_state = self._random_state, torch.get_rng_state()
+        has_drawn = earlier is not None and not torch.equal(earlier, self._random_state)
+        if may_draw and (has_drawn or (self._binding.gpu >= 0 and self._has_dropout)):
             habits.seed = 1 + torch.initial_seed() % (1 << 63)
         self._look_for_new_buffers()
 
