@@ -74,6 +74,7 @@ class Binding(Gradients):
         self.entries = []
         self.batch = _batches.current()
         self.has_had_pass = False
+        self.cleared = set()
         self.with_late_hooks: list[Entry] = []
         self.share_of_graphs = (0.0, 0)
         self.steps_with_others = steps_with_others
@@ -141,6 +142,7 @@ class Binding(Gradients):
             if entry.is_placeholder:  # Autograd would add to it.
                 entry.ask(None)
                 entry.parameter.grad, entry.is_placeholder = None, False
+        self.cleared = set()
         self.in_pass = self.has_had_pass = True
         torch.autograd.Variable._execution_engine.queue_callback(self.end_pass)
 

@@ -25,6 +25,7 @@ class Gradients:
     observer: Observer | None
     is_unhooked: bool
     warns_of_assignment: bool
+    cleared: set[Entry]  # Set to None since the last pass, while others were not.
     in_pass = False
     has_new_gradients = False  # Some are this worker's own.
 
@@ -55,7 +56,7 @@ class Gradients:
         if not entry.shows_slot():  # It has been cleared, and the caller has kept it.
             self.notice_gradients()
         elif self.has_new_gradients:
-            self.reduce_gradients()
+            self.reduce_gradients(is_a_look=True)
         elif entry.is_uncombined:
             if not is_called_by("_apply"):  # That is model.to(), which one worker may call alone.
                 self.look_back(entry)
@@ -92,7 +93,7 @@ class Gradients:
                 "read gradients before step(), or on every worker"
             ) from error
 
-    def reduce_gradients(self) -> None:
+    def reduce_gradients(self, *, is_a_look: bool = False) -> None:
         self.notice_gradients()
         if self.has_new_gradients or not any(entry.is_uncombined for entry in self.entries):
             self.declare_empty_share()
@@ -101,6 +102,10 @@ class Gradients:
             self.observer.before_combining(habits)
         self.engine.reduce_gradients()
         self.show_gradients()
+        # A worker that asked sooner has not come to clear these yet, and has sent its part.
+        for entry in self.cleared if is_a_look else ():
+            entry.parameter.grad = None
+        self.cleared = set()
 
     def show_gradients(self) -> None:
         for entry in self.entries:
@@ -161,7 +166,10 @@ class Gradients:
         present = []
         for entry in self.entries:  # The cleared ones first, so that the engine hears if all have gone.
             if exists := entry.gradient is not None:
+                self.cleared.discard(entry)
                 present.append(entry)
+            elif self.has_new_gradients and self.engine.has_gradient(entry.index):
+                self.cleared.add(entry)
             if not exists or (entry.is_uncombined and not entry.shows_slot()):
                 entry.forget_gradient()
                 self.engine.gradient_dropped(entry.index)

@@ -57,6 +57,7 @@ class Gradient(Tensor):
         home = first.home() if first is not None else None
         if first is not None and home:
             if function is Tensor.detach_:
+                home.take_back()
                 home.graph = None
                 return first
             if function == _TENSOR.data.__get__:
@@ -94,32 +95,25 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return value.plain
         if function in _LENDING:
             home.lend()
-        used.append((value, values := home.values_of(value)))
         has_graph = home.graph is not None and value is home.guard and torch.is_grad_enabled()
-        if home.graph is None or not has_graph or name == "detach" or function in _LENDING:
-            return values
-        # The global values, with the derivative of this worker's part. The step weighs that as it did the part.
-        return values + (home.graph - home.graph.detach())
+        is_differentiable = has_graph and name != "detach" and function not in _LENDING
+        used.append((value, home.differentiable() if is_differentiable else home.values_of(value)))
+        return used[-1][1]
 
     def wrap(result: Any) -> Any:
         for guard, values in used if type(result) is Tensor else []:
             if result is values:
                 return guard
-            if _is_alias(result, values) and (home := guard.home()):
+            if _is_alias(result, values) and not result.requires_grad and (home := guard.home()):
                 return home.stand_for(home.in_slot(result))
         return result
 
     target: Any = args[0] if in_place and args else None
     args, kwargs = _map(unwrap, args), {key: _map(unwrap, value) for key, value in kwargs.items()}
-    if not used or used[0][0] is not target:
-        return _map(wrap, function(*args, **kwargs))
-    if args[0] is used[0][1]:
+    if used and used[0][0] is target and not used[0][1].requires_grad:
         with torch.no_grad():  # The arena is no part of any graph.
             return _map(wrap, function(*args, **kwargs))
-    function(*args, **kwargs)
-    target.home().graph = args[0]
-    used[0][1].copy_(args[0].detach())
-    return target
+    return _map(wrap, function(*args, **kwargs))
 
 
 def _map(change: Callable[[Any], Any], value: Any) -> Any:
@@ -138,7 +132,10 @@ class Home:
     def __init__(self, slot: Tensor, reveal: Question, clear: Question, is_of_last_step: Question) -> None:
         self.slot, self.reveal, self.clear, self.is_of_last_step = slot, reveal, clear, is_of_last_step
         self.graph: Tensor | None = None  # This worker's gradient as `create_graph=True` left it.
-        self._copy: torch.UntypedStorage | None = None  # Takes the slot's place while NumPy may point into it.
+        self._copy: torch.UntypedStorage | None = (
+            None  # Takes the slot's place while NumPy or a graph may point into it.
+        )
+        self._has_global_graph = False  # Then `graph` lies in the copy.
         self._members: list[weakref.ref[Gradient]] = []
         self.guard = self.stand_for(slot)
 
@@ -157,7 +154,15 @@ class Home:
         return self.slot.as_strided(view.shape, view.stride(), view.storage_offset())
 
     def forget(self) -> None:
-        self.graph = self._copy = None
+        self.graph, self._copy, self._has_global_graph = None, None, False
+
+    def differentiable(self) -> Tensor:
+        """The global values, with the derivative of this worker's part. The step weighs that as it did the part."""
+        assert self.graph is not None
+        if not self._has_global_graph:
+            self.graph = self.values_of(self.guard).clone().add_(self.graph - self.graph.detach())
+            self._copy, self._has_global_graph = self.graph.untyped_storage(), True
+        return self.graph
 
     def lend(self) -> None:
         if self._copy is None:
@@ -165,7 +170,7 @@ class Home:
 
     def take_back(self) -> None:
         if self._copy is not None:
-            values, self._copy = self.values_of(self.guard), None
+            values, self._copy, self._has_global_graph = self.values_of(self.guard), None, False
             if not torch.equal(values, self.slot):
                 self.slot.copy_(values)
 
