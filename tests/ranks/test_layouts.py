@@ -218,6 +218,16 @@ def test_anything_may_stand_between_a_pair(between):
     Pair(lambda: Language(BETWEEN[between]), **PAIRS).train(3).check()
 
 
+class Recomputed(nn.Sequential):
+    def forward(self, x):
+        first = torch.utils.checkpoint.checkpoint(self[0], x.clone().requires_grad_(), use_reentrant=True)
+        return self[1](first.tanh())
+
+
+def test_the_first_of_a_pair_may_be_recomputed():
+    Pair(lambda: Recomputed(nn.Linear(6, 9), nn.Linear(9, 3)), **PAIRS).train(3).check()
+
+
 @pytest.mark.parametrize("tie", ["", "layer", "product"])
 @pytest.mark.parametrize("choice", ["factors", "sliced-factors", "rows"])
 def test_embeddings(choice, tie):

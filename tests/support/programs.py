@@ -188,7 +188,8 @@ class Program:
             if "layout" in self.options:
                 self.options["layout"]["table"] = self.random.choice(["gradient", "factors", "sliced-factors"])
             self.has("sparse", 0.5)
-        if self.has("routed", 0.4):  # Some workers, or all, leave this layer out of a pass.
+        # Some workers, or all, leave this layer out of a pass. All must make the same use of a split layer's output.
+        if self.has("routed", 0.4, "shared" * ("split" in self.traits)):
             layers.append(f"self.expert = nn.Linear({width}, {width})")
             forward += ["if (chosen := x[:, 1:2] > 1.1).any():", "    h = h + self.expert(h).tanh() * chosen"]
         if self.has("batch-norm", 0.15):

@@ -118,6 +118,18 @@ class _Reveal(torch.autograd.Function):
         return torch.from_numpy(context.call.layers.to_shared(visit, rows)), None, None, None
 
 
+class _Reroute(torch.autograd.Function):
+    """The values of one tensor, whose gradient goes to another."""
+
+    @staticmethod
+    def forward(context: Any, stand_in: Tensor, values: Tensor) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, None
+
+
 class Hidden(Tensor):
     """The output of a layer that is split by columns, on its way to one that is split by rows.
 
@@ -139,9 +151,14 @@ class Hidden(Tensor):
         return hidden
 
     def is_usable_by(self, call: _Call) -> bool:
-        return (
-            self.whole is None and call.layers is self.call.layers and call.layers.accepts(call.index, self.call.visit)
-        )
+        return self.is_spread() and call.layers is self.call.layers and call.layers.accepts(call.index, self.call.visit)
+
+    def is_spread(self) -> bool:
+        return self.whole is None and not self.has_own_graph()
+
+    def has_own_graph(self) -> bool:
+        """As when a custom function, such as a reentrant checkpoint, has returned it. The shard then has none."""
+        return self.requires_grad and not self.shard.requires_grad
 
     def reveal(self) -> Tensor:
         if self.shard.requires_grad and not torch.is_grad_enabled() and self.shard._version != self.version:
@@ -149,6 +166,9 @@ class Hidden(Tensor):
         if self.whole is None:
             with torch.set_grad_enabled(self.shard.requires_grad):
                 self.whole = _Reveal.apply(self.shard, self.call, self.shape, True)
+        assert self.whole is not None
+        if self.has_own_graph() and not self.whole.requires_grad:
+            self.whole = _Reroute.apply(self, self.whole)
         assert self.whole is not None
         return self.whole
 
@@ -161,7 +181,7 @@ class Hidden(Tensor):
         name, first = getattr(function, "__name__", ""), args[0] if args else None
         if (
             isinstance(first, Hidden)
-            and first.whole is None
+            and first.is_spread()
             and _core.is_element_wise(name)
             and (torch.is_grad_enabled() or not first.shard.requires_grad)
             and not any(isinstance(leaf, Tensor) for leaf in tree_leaves((args[1:], kwargs)))
