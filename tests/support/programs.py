@@ -247,7 +247,9 @@ class Program:
         clear = "for p in model.parameters():\n    p.grad = None" if draw.random() < 0.1 else clear
         if draw.random() < 0.1 and not is_counted and "clip-norm" not in self.traits:
             clear = "pass"
-        if "False" in clear or clear == "pass" or ("partly-trained" in self.traits and "optimizer" in clear):
+        if clear == "pass" or ("partly-trained" in self.traits and "optimizer" in clear):
+            self.traits |= {"uncleared", "leftovers"}
+        if "False" in clear:
             self.traits.add("uncleared")
         clears_first = draw.random() < 0.5
 
@@ -288,6 +290,8 @@ class Program:
             implied |= {trait for trait, sign in (("skips", "continue"), ("assigns", "grad = p")) if sign in habit.code}
             implied |= {"reads-state"} if "optimizer.state[" in habit.code and "seen" in habit.code else set()
             bars = set(habit.bars.split())
+            if habit.place == "backward" and "idle" in self.traits:  # That worker would ask for the last step's.
+                bars.add("leftovers")
             if not self.traits.isdisjoint(bars) or any(f"no-{trait}" in self.traits for trait in implied):
                 continue
             self.traits |= implied | {f"no-{trait}" for trait in bars}

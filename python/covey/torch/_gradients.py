@@ -74,9 +74,8 @@ class Gradients:
             return False
         entry.home.forget()
         entry.slot.zero_()
-        entry.is_uncombined = False
-        if self.engine.has_gradient(index):
-            entry.is_placeholder = False
+        if entry.is_uncombined or self.engine.has_gradient(index):
+            entry.is_placeholder = entry.is_uncombined = False
             self.engine.gradient_changed(index)
         entry.version = entry.slot._version  # A placeholder stays one, since it may yet turn out to be None.
         return True
