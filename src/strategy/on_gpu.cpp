@@ -265,7 +265,7 @@ std::string reason_to_stage(const Communicator& communicator, std::span<const Se
 
 std::shared_ptr<std::byte> memory_of(const Strategy& strategy, Arena::Half half, std::size_t parameter) {
   if (GpuArena* const twin = strategy.gpu_arena()) return twin->memory(half, parameter);
-  const std::shared_ptr<std::byte> all = strategy.memory(half);
+  std::shared_ptr<std::byte> all = strategy.memory(half);
   return {all, all.get() + strategy.arena().offsets().at(parameter)};
 }
 
