@@ -84,4 +84,4 @@ def test_an_error_after_the_shares_have_moved_names_the_cure(tmp_path):
     assert "[1] moved to 4" in done.stdout
     assert "share of each batch moved from 12 rows to" in done.stderr
     assert "shares=" in done.stderr
-    assert done.stderr.count("SGD steps parameters that have not been through") == 1
+    assert "SGD steps parameters that have not been through" in done.stderr

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import gc
+import os
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+import numpy as np
+from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 import torch
 from covey import _core, _streams
-from covey.torch import _batches, _draws
+from covey.torch import _batches
 from covey.torch._collated import arrays_in
 from covey.torch._guard import unwatched
 from covey.torch._tensors import plain_name
@@ -104,17 +106,22 @@ def _whole_data_set() -> int:
     if _has_looked_for_loaders:
         return 0
     _has_looked_for_loaders = True
-    found = [item for item in gc.get_objects() if issubclass(type(item), DataLoader | _BaseDataLoaderIter)]
-    in_use = [item._index_sampler for item in found if isinstance(item, _BaseDataLoaderIter)]
-    for loader in found:
-        if (
-            isinstance(loader, DataLoader)
-            and not isinstance(loader.dataset, IterableDataset)
-            and type(loader.sampler) in (SequentialSampler, RandomSampler)
-            and getattr(loader.batch_sampler, "sampler", None) is loader.sampler
-            and any(sampler is loader.batch_sampler for sampler in in_use)
-            and loader.num_workers == 0  # Otherwise the data set may not bear being read in this process.
-        ):
-            with _draws.own_streams(0):
-                return 1 + _streams.fingerprint([len(loader), *arrays_in(loader.dataset[0])])
+    for found in gc.get_objects():
+        if issubclass(type(found), _BaseDataLoaderIter) and not isinstance(found._dataset, IterableDataset):
+            sampler = getattr(found._index_sampler, "sampler", None)
+            if type(sampler) in (SequentialSampler, RandomSampler):
+                return 1 + _streams.fingerprint([len(found._dataset), *_glimpse(found._dataset)])
     return 0
+
+
+def _glimpse(value: Any, depth: int = 4) -> list[Any]:
+    """What tells one data set from another. No sample is read, since some may only be read in a loader's process."""
+    if isinstance(value, str | int | float | os.PathLike):
+        return [str(value)]
+    if isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.layout == torch.strided):
+        return arrays_in(value[:2] if value.ndim else value)
+    if isinstance(value, list | tuple | range):
+        parts = value[:4]
+    else:
+        parts = list(getattr(value, "__dict__", {}).values()) if hasattr(value, "__getitem__") else []
+    return [item for part in parts for item in _glimpse(part, depth - 1)] if depth else []

@@ -35,7 +35,7 @@ def _blank(entry: Entry) -> Tensor:
 class _State(dict[str, Any]):
     """One parameter's. A step empties it, and its next use fills it again, so keeping one costs nothing."""
 
-    refill: Callable[[], None] | None = None
+    refill: Callable[[], Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
