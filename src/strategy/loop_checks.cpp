@@ -79,7 +79,8 @@ void LoopChecks::describe(Report& own, std::span<const std::uint8_t> forms) cons
 
 void LoopChecks::before_combining(std::span<const Report> reports, std::span<const double> weights) {
   compare_batches(reports, Intent::reduce);
-  some_were_stepping_ = std::ranges::any_of(reports, [](const Report& one) { return steps(one) && one.contributes(); });
+  some_were_stepping_ = least_intent(reports) == Intent::reduce &&
+                        std::ranges::any_of(reports, [](const Report& one) { return steps(one) && one.contributes(); });
   if (const auto twins = find_twins(reports, &Report::data)) {
     say_once(compared_rows_, names(*twins),
              " train on the same rows, so a worker more gains nothing; take batches from Covey's Loader in place of a "
