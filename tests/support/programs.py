@@ -75,7 +75,7 @@ HABITS = [
     Habit("backward", EACH + "p.grad.numpy()[...] *= 0.5", "penalty"),
     Habit("backward", EACH + "p.grad.add_(p.detach(), alpha=0.1)"),
     Habit("backward", "model.{layer}.weight.grad = None"),
-    Habit("backward", "if step < last - 1:\n    model.zero_grad()\n    continue"),
+    Habit("backward", "if step < last - 1:\n    model.zero_grad()\n    continue", "idle"),
     Habit("after", f"seen.append([p.grad.clone() {GRADIENTS}])", "clip-norm"),
     Habit("after", "seen.append([p.grad for p in model.parameters()])", "uncleared idle clip-norm"),
     Habit("after", "seen.append(optimizer.state[model.a.weight].copy())", "stateless"),
