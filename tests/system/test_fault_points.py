@@ -90,9 +90,11 @@ def test_a_fault_at_any_point_changes_nothing(start, tmp_path, undisturbed, poin
     pid = int(re.search(r"COVEY_FAULT \w+ process (\d+)", victim.output)[1])
     wait_until(lambda: "going on with 2 workers" in output(), output)
     if comes_back:
-        before = output().count("going on with 3 workers")
+        # A chief that wakes may still announce the generation that the others have left.
+        is_back = re.compile(rf"^(?!\[{rank}\]).*going on with 3 workers", re.MULTILINE)
+        before = len(is_back.findall(output()))
         os.kill(pid, signal.SIGCONT)
-        wait_until(lambda: output().count("going on with 3 workers") > before, output)
+        wait_until(lambda: len(is_back.findall(output())) > before, output)
     slow.unlink(missing_ok=True)
     wait_until(lambda: output().count("finished after") >= 2 + comes_back, output)
     if action == "freeze" and not comes_back:
