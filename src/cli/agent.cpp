@@ -3,7 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "cli/cluster_verbs.h"
-#include "cluster/site.h"
+#include "cluster/agent_folder.h"
 
 namespace covey::cli {
 

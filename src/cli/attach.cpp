@@ -20,7 +20,7 @@ void show(cluster::Console& console, const std::vector<cluster::Line>& lines) {
 
 }  // namespace
 
-int follow(const cluster::Client& client, const std::string& id) {
+int follow(const cluster::ClusterClient& client, const std::string& id) {
   cluster::Console console(true);
   cluster::OutputReader reader;
   std::string said;
@@ -49,7 +49,7 @@ Action define_attach(CLI::App& verb) {
   auto past_alone = std::make_shared<bool>();
   verb.add_flag("--no-follow", *past_alone, "Show what there is, and exit");
   verb.footer("It exits as the job does. Ctrl-C leaves the job running.");
-  return with_job(verb, [past_alone](const cluster::Client& client, const Job& job) {
+  return with_job(verb, [past_alone](const cluster::ClusterClient& client, const Job& job) {
     if (!*past_alone) return follow(client, job.id);
     cluster::Console console(true);
     show(console, cluster::OutputReader().read(client.store(), job));

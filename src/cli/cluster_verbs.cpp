@@ -15,11 +15,11 @@ void add_cluster_option(CLI::App& verb, std::string& url) {
       "--tls", [] { setenv("COVEY_TLS", "1", 1); }, "Encrypt Covey's own connections; sets COVEY_TLS");
 }
 
-Action with_cluster(CLI::App& verb, std::function<int(const cluster::Client&)> action) {
+Action with_cluster(CLI::App& verb, std::function<int(const cluster::ClusterClient&)> action) {
   auto url = std::make_shared<std::string>();
   add_cluster_option(verb, *url);
   return [url, action = std::move(action)] {
-    const cluster::Client client(*url, cluster::cluster_secret(false));
+    const cluster::ClusterClient client(*url, cluster::cluster_secret(false));
     try {
       client.check_key(false);
     } catch (const store::Unavailable& error) {
@@ -29,10 +29,10 @@ Action with_cluster(CLI::App& verb, std::function<int(const cluster::Client&)> a
   };
 }
 
-Action with_job(CLI::App& verb, std::function<int(const cluster::Client&, const cluster::Job&)> action) {
+Action with_job(CLI::App& verb, std::function<int(const cluster::ClusterClient&, const cluster::Job&)> action) {
   auto word = std::make_shared<std::string>();
   verb.add_option("job", *word, "Its id, the beginning of that, or its name")->required();
-  return with_cluster(verb, [word, action = std::move(action)](const cluster::Client& client) {
+  return with_cluster(verb, [word, action = std::move(action)](const cluster::ClusterClient& client) {
     return action(client, client.find(*word));
   });
 }

@@ -21,12 +21,12 @@ Action define_load(CLI::App& verb);
 
 void add_cluster_option(CLI::App& verb, std::string& url);
 /// Adds --cluster, and gives `action` a client whose key is that cluster's.
-Action with_cluster(CLI::App& verb, std::function<int(const cluster::Client&)> action);
+Action with_cluster(CLI::App& verb, std::function<int(const cluster::ClusterClient&)> action);
 /// Also adds the argument that names a job.
-Action with_job(CLI::App& verb, std::function<int(const cluster::Client&, const cluster::Job&)> action);
+Action with_job(CLI::App& verb, std::function<int(const cluster::ClusterClient&, const cluster::Job&)> action);
 
 /// Shows the job's output from its start until it ends, and returns its status.
-int follow(const cluster::Client& client, const std::string& id);
+int follow(const cluster::ClusterClient& client, const std::string& id);
 
 /// Objects with the same keys: as one line of JSON each, or as a table of those `columns`.
 void print_listing(const nlohmann::ordered_json& rows, const std::vector<std::string>& columns, bool as_json);

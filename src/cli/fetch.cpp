@@ -14,7 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // In the order in which they may write over each other.
-std::vector<cluster::Result> results_of(const cluster::Client& client, const cluster::Job& job) {
+std::vector<cluster::Result> results_of(const cluster::ClusterClient& client, const cluster::Job& job) {
   std::vector<cluster::Result> results;
   for (const std::string& node : job.nodes) {
     if (job.results.contains(node)) results.push_back(job.results.at(node));
@@ -84,7 +84,7 @@ class Gathering {
 Action define_fetch(CLI::App& verb) {
   auto target = std::make_shared<std::string>();
   verb.footer("They are the files that its tasks wrote in their folder. Of a running job, they are its checkpoints.");
-  Action action = with_job(verb, [target](const cluster::Client& client, const cluster::Job& job) {
+  Action action = with_job(verb, [target](const cluster::ClusterClient& client, const cluster::Job& job) {
     const fs::path folder = target->empty() ? job.id : *target;
     Gathering gathering(folder);
     for (const cluster::Result& result : results_of(client, job)) gathering.add(client.store(), result);

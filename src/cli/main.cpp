@@ -5,7 +5,7 @@
 
 #include "base/log.h"
 #include "cli/cluster_verbs.h"
-#include "cluster/examinee.h"
+#include "cluster/doctor_probe.h"
 #include "cluster/mpirun.h"
 #include "cluster/shepherd.h"
 #include "cluster/sync_host.h"
@@ -68,7 +68,7 @@ int run(int argc, char** argv) {
     return [&command, no_pin]() -> int { cluster::become_mpi_rank(command, no_pin->count() == 0); };
   })->group("");
   add("examinee", "Started by the doctor", [](CLI::App&) {
-    return [] { return cluster::run_examinee(COVEY_VERSION); };
+    return [] { return cluster::run_doctor_probe(COVEY_VERSION); };
   })->group("");
   if (argc == 1 || argv[1] == std::string_view("help")) {
     std::cout << app.help();

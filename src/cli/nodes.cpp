@@ -9,7 +9,7 @@ namespace covey::cli {
 Action define_nodes(CLI::App& verb) {
   auto json = std::make_shared<bool>();
   verb.add_flag("--json", *json, "One JSON object for each node");
-  return with_cluster(verb, [json](const cluster::Client& client) {
+  return with_cluster(verb, [json](const cluster::ClusterClient& client) {
     const cluster::Floor floor(client.nodes(), client.jobs(store::Table::live));
     auto rows = nlohmann::ordered_json::array();
     for (const cluster::Node& node : floor.nodes()) {

@@ -48,7 +48,7 @@ Action define_ps(CLI::App& verb) {
   auto json = std::make_shared<bool>();
   verb.add_flag("-a,--all", *all, "Those that have ended too");
   verb.add_flag("--json", *json, "One JSON object for each job, with its tasks");
-  return with_cluster(verb, [all, json](const cluster::Client& client) {
+  return with_cluster(verb, [all, json](const cluster::ClusterClient& client) {
     std::map<std::pair<double, std::string>, Json> jobs;
     for (const store::Table table : {store::Table::live, store::Table::history}) {
       if (table == store::Table::history && !*all) break;

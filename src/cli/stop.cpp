@@ -11,7 +11,7 @@ namespace covey::cli {
 Action define_stop(CLI::App& verb) {
   using cluster::Job;
   verb.footer("Its workers get SIGTERM, and the job's --grace to save. It returns when they have ended.");
-  return with_job(verb, [](const cluster::Client& client, const Job& found) {
+  return with_job(verb, [](const cluster::ClusterClient& client, const Job& found) {
     constexpr double kBeyondGrace = 60;
     client.change(found.id, [](Job& job) {
       end_job(job, Job::Outcome::stopped, kTerminatedStatus, "", cluster::seconds_since_1970());

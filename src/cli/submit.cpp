@@ -116,7 +116,7 @@ Action define_submit(CLI::App& verb, std::vector<std::string> command) {
   auto arguments = std::make_shared<Arguments>();
   arguments->request.command = std::move(command);
   add_options(verb, *arguments);
-  return with_cluster(verb, [arguments, &verb](const cluster::Client& client) {
+  return with_cluster(verb, [arguments, &verb](const cluster::ClusterClient& client) {
     if (verb.remaining_size() > 0)
       fail("'", verb.remaining().front(),
            "' is no option of covey submit; --help lists them, and a program must follow --");

@@ -5,10 +5,10 @@
 
 #include "base/digest.h"
 #include "base/log.h"
+#include "cluster/agent_folder.h"
 #include "cluster/director.h"
 #include "cluster/process.h"
 #include "cluster/runner.h"
-#include "cluster/site.h"
 #include "cluster/task_variables.h"
 #include "group/discovery.h"
 #include "group/job_keys.h"
@@ -32,13 +32,13 @@ struct Stake {
 
 class Agent {
  public:
-  Agent(const Client& client, const AgentOptions& options, const Signals& signals)
+  Agent(const ClusterClient& client, const AgentOptions& options, const Signals& signals)
       : client_(client),
         signals_(signals),
         lease_(discover_settings(get_variable).timeout),
         renewal_(std::min(5.0, lease_ / 6)),
         given_address_(options.address),
-        node_{.id = site_.id(),
+        node_{.id = folder_.id(),
               .life = to_hex(random_bytes(8)),
               .name = options.name.empty() ? net::host_name() : options.name,
               .offered = options.offered},
@@ -82,14 +82,14 @@ class Agent {
     const bool leads = director_.hold_lease();
     const store::Value bell = client_.bell();
     if (bell != bell_ || next_look_.passed() || leads != leads_) {
-      if (leads) director_.direct(site_.ended_jobs());
+      if (leads) director_.direct(folder_.ended_jobs());
       look();
       bell_ = bell;
       leads_ = leads;
       next_look_ = Deadline(leads && !jobs_.empty() ? kBusyLookSeconds : kIdleLookSeconds);
     }
     for (const Job& job : jobs_) {
-      if (!site_.ended_jobs().contains(job.id) && std::ranges::count(job.nodes, node_.id) > 0) serve(job);
+      if (!folder_.ended_jobs().contains(job.id) && std::ranges::count(job.nodes, node_.id) > 0) serve(job);
     }
   }
 
@@ -120,14 +120,14 @@ class Agent {
 
   // A folder stays unless its results are safely in the store.
   void close(const std::string& id, bool has_results) {
-    site_.remember_as_ended(id);
+    folder_.remember_as_ended(id);
     const auto stake = stakes_.extract(id);
     if (stake && stake.mapped().folder && has_results) stake.mapped().folder->remove();
   }
 
   void serve(const Job& job) {
     Stake& stake = stakes_[job.id];
-    if (!stake.folder) stake.folder = std::make_shared<JobFolder>(site_.folder_of(job.id));
+    if (!stake.folder) stake.folder = std::make_shared<JobFolder>(folder_.folder_of(job.id));
     for (const Task& task : job.tasks) {
       if (task.life != node_.life || !task.is_active()) continue;
       if (task.phase == Phase::placed && !stake.started.contains(task.number)) {
@@ -242,12 +242,12 @@ class Agent {
     }
   }
 
-  const Client& client_;
+  const ClusterClient& client_;
   const Signals& signals_;
   double lease_;
   double renewal_;
   std::string given_address_;
-  Site site_;
+  AgentFolder folder_;
   Node node_;
   Director director_;
   net::Waker waker_;
@@ -282,7 +282,7 @@ int run_agent(const AgentOptions& options) {
           net::Endpoint{addresses.empty() ? net::host_name() : addresses.front(), options.port}.text());
     }
   }
-  const Client client(url, secret);
+  const ClusterClient client(url, secret);
   Agent(client, options, signals).run();
   return 0;
 }

@@ -55,13 +55,13 @@ net::Secret cluster_secret(bool create) {
   return {find_cluster_key(), settings.tls};
 }
 
-Client::Client(const std::string& url, net::Secret secret)
+ClusterClient::ClusterClient(const std::string& url, net::Secret secret)
     : url_(url.empty() ? get_variable("COVEY_CLUSTER").value_or(net::kLoopback) : url),
       secret_(std::move(secret)),
       store_(store::connect(url_, secret_)) {}
 
 // Ignite lets anyone in, and what another key wrote would only look like an empty cluster.
-void Client::check_key(bool found) const {
+void ClusterClient::check_key(bool found) const {
   const auto unsealed = store::connect_unsealed(url_, secret_);
   if (!unsealed->get(Table::history, kMark)) {
     if (found) store_->swap(Table::history, kMark, {}, "1");
@@ -71,20 +71,20 @@ void Client::check_key(bool found) const {
   }
 }
 
-std::vector<Node> Client::nodes() const {
+std::vector<Node> ClusterClient::nodes() const {
   std::vector<Node> nodes;
   for (const auto& [key, text] : store_->list(Table::live, kNodePrefix)) nodes.push_back(decode_node(text));
   return nodes;
 }
 
-std::vector<Job> Client::jobs(Table table) const {
+std::vector<Job> ClusterClient::jobs(Table table) const {
   std::vector<Job> jobs;
   for (const auto& [key, text] : store_->list(table, kJobPrefix)) jobs.push_back(decode_job(text));
   std::ranges::sort(jobs, {}, &Job::submitted);
   return jobs;
 }
 
-std::optional<Job> Client::job(const std::string& id) const {
+std::optional<Job> ClusterClient::job(const std::string& id) const {
   // In this order, since a job is in the history before it leaves the live table.
   for (const Table table : {Table::live, Table::history}) {
     if (const store::Value text = store_->get(table, kJobPrefix + id)) return decode_job(*text);
@@ -92,7 +92,7 @@ std::optional<Job> Client::job(const std::string& id) const {
   return std::nullopt;
 }
 
-Job Client::find(const std::string& word) const {
+Job ClusterClient::find(const std::string& word) const {
   std::map<std::string, Job> by_id;
   std::optional<Job> by_name;
   for (const Table table : {Table::live, Table::history}) {
@@ -107,7 +107,7 @@ Job Client::find(const std::string& word) const {
        "'; covey ps --all lists them");
 }
 
-std::string Client::submit(const fs::path& folder, Request request) const {
+std::string ClusterClient::submit(const fs::path& folder, Request request) const {
   if (store_->list(Table::live, kJobPrefix).size() >= kMaxLiveJobs)
     fail("the cluster has ", kMaxLiveJobs, " jobs that have not ended, which is its limit");
   Job job{.id = to_hex(random_bytes(5)),
@@ -131,7 +131,7 @@ std::string Client::submit(const fs::path& folder, Request request) const {
   return job.id;
 }
 
-void Client::change(const std::string& id, const std::function<void(Job&)>& edit) const {
+void ClusterClient::change(const std::string& id, const std::function<void(Job&)>& edit) const {
   store::update(*store_, Table::live, kJobPrefix + id, [&](const store::Value& text) {
     if (!text) return text;
     Job job = decode_job(*text);
@@ -141,10 +141,10 @@ void Client::change(const std::string& id, const std::function<void(Job&)>& edit
   ring();
 }
 
-void Client::ring() const { store_->put(Table::live, kBell, random_bytes(8), kBellSeconds); }
-store::Value Client::bell() const { return store_->get(Table::live, kBell); }
+void ClusterClient::ring() const { store_->put(Table::live, kBell, random_bytes(8), kBellSeconds); }
+store::Value ClusterClient::bell() const { return store_->get(Table::live, kBell); }
 
-void Client::forget(const Job& job) const {
+void ClusterClient::forget(const Job& job) const {
   for (const auto& [node, result] : job.results) store::remove(*store_, result.bundle);
   for (const Result& checkpoint : job.checkpoints) store::remove(*store_, checkpoint.bundle);
   remove_output(*store_, job);

@@ -15,10 +15,10 @@ std::string find_cluster_key();
 net::Secret cluster_secret(bool create);
 
 /// A way into a standing cluster, for its agents and its users alike.
-class Client {
+class ClusterClient {
  public:
   /// An empty `url` stands for COVEY_CLUSTER, or else for the embedded store on this host.
-  Client(const std::string& url, net::Secret secret);
+  ClusterClient(const std::string& url, net::Secret secret);
 
   /// Refuses a key that is not the cluster's. With `found`, a store that has no cluster yet gets this one.
   void check_key(bool found) const;

@@ -12,7 +12,7 @@ namespace covey::cluster {
 class Director {
  public:
   /// `renewal` is how often agents renew their leases, in seconds.
-  Director(const Client& client, std::string life, double renewal)
+  Director(const ClusterClient& client, std::string life, double renewal)
       : client_(client), life_(std::move(life)), renewal_(renewal) {}
 
   /// Takes the lease if it is free, or renews it. Returns whether this agent has it.
@@ -35,7 +35,7 @@ class Director {
   void tell_tasks(const Job& job, const store::Listing& live) const;
   void retire(Job job, const store::Listing& live) const;
 
-  const Client& client_;
+  const ClusterClient& client_;
   std::string life_;
   double renewal_;
   bool leads_ = false;

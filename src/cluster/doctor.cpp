@@ -5,8 +5,8 @@
 #include "base/digest.h"
 #include "base/text.h"
 #include "cluster/client.h"
+#include "cluster/host_check.h"
 #include "cluster/hosts.h"
-#include "cluster/visit.h"
 #include "group/discovery.h"
 #include "plan/words.h"
 
@@ -23,7 +23,7 @@ constexpr double kCallTimeout = 3;
 struct Patient {
   std::string host;  // Empty for this one.
   int number = 0;
-  std::unique_ptr<Visit> visit;
+  std::unique_ptr<HostCheck> probe;
   json facts;
   std::vector<std::string> addresses;
 
@@ -34,8 +34,8 @@ Finding explain_silence(const Patient& patient) {
   constexpr int kOfSsh = 255;
   constexpr int kUnknownVerb = 2;
   const std::string host = patient.name();
-  const std::string& words = patient.visit->last_complaint();
-  const auto status = patient.visit->status();
+  const std::string& words = patient.probe->last_complaint();
+  const auto status = patient.probe->status();
   const auto says = [&](std::string_view part) { return lower(words).find(part) != std::string::npos; };
   if (status == kUnknownVerb) return {"version", host, fault, "it has an older Covey", "install this release there"};
   if (status && status != kOfSsh) {
@@ -95,9 +95,9 @@ class Doctor {
         {"first_port", settings_.first_port}, {"last_port", settings_.last_port}, {"is_alone", patients_.size() == 1}};
     const double timeout = std::min(settings_.timeout, kLongestTimeout);
     for (Patient& patient : patients_) {
-      patient.visit = std::make_unique<Visit>(patient.host, timeout);
+      patient.probe = std::make_unique<HostCheck>(patient.host, timeout);
       greeting["number"] = patient.number;
-      patient.visit->ask(greeting);
+      patient.probe->ask(greeting);
     }
     const Deadline deadline(2 * timeout);
     std::erase_if(patients_, [&](Patient& patient) { return !admit(patient, deadline); });
@@ -108,7 +108,7 @@ class Doctor {
 
  private:
   bool admit(Patient& patient, Deadline deadline) {
-    const auto facts = patient.visit->answer(deadline);
+    const auto facts = patient.probe->answer(deadline);
     if (!facts) return report_(explain_silence(patient)), false;
     patient.facts = *facts;
     const std::string version = facts->at("version");
@@ -173,7 +173,7 @@ class Doctor {
       double patience = 0;
       for (const auto& [from, to] : calls) {
         const Patient& called = patients_[to];
-        patients_[from].visit->ask({{"hosts", called.addresses},
+        patients_[from].probe->ask({{"hosts", called.addresses},
                                     {"number", called.number},
                                     {"port", called.facts["port"]},
                                     {"timeout", kCallTimeout}});
@@ -181,7 +181,7 @@ class Doctor {
       }
       const Deadline deadline(patience + kMeasuringSeconds);
       for (const auto& [from, to] : calls) {
-        const auto found = patients_[from].visit->answer(deadline);
+        const auto found = patients_[from].probe->answer(deadline);
         if (!found) return report_(explain_silence(patients_[from]));
         judge_call(patients_[from], patients_[to], *found, links);
       }
@@ -251,7 +251,7 @@ void examine(const std::vector<std::string>& hosts, const std::string& version,
 
 Finding examine_cluster(const std::string& url) {
   try {
-    const Client client(url, cluster_secret(false));
+    const ClusterClient client(url, cluster_secret(false));
     client.check_key(false);
     const std::size_t nodes = client.nodes().size();
     if (nodes == 0)

@@ -2,8 +2,8 @@
 
 #include "base/control_groups.h"
 #include "base/text.h"
+#include "cluster/agent_folder.h"
 #include "cluster/process.h"
-#include "cluster/site.h"
 
 namespace covey::cluster {
 

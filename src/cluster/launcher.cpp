@@ -8,14 +8,14 @@
 #include "base/log.h"
 #include "base/termination.h"
 #include "cluster/console.h"
-#include "cluster/crew.h"
+#include "cluster/launch_placement.h"
 #include "cluster/local_store.h"
 #include "cluster/mpirun.h"
 #include "cluster/shepherd_link.h"
 #include "cluster/supervisor.h"
 #include "cluster/sync.h"
 #include "group/discovery.h"
-#include "net/mesh.h"
+#include "net/peer_links.h"
 
 namespace covey::cluster {
 namespace {
@@ -36,8 +36,8 @@ constexpr int kLoginsAtOnce = 5;
 constexpr int kMaxTurnedAway = 8;
 
 // Or a server. It is `active` from the job's start on, even while it waits for its turn.
-struct Worker : Supervised {
-  explicit Worker(Supervised task = {}) : Supervised(std::move(task)) {}
+struct LaunchedRank : Supervised {
+  explicit LaunchedRank(Supervised task = {}) : Supervised(std::move(task)) {}
 
   std::optional<ShepherdLink> link;
   std::optional<Deadline> start_at;
@@ -70,13 +70,13 @@ class Launcher {
         console_(job.prefixed),
         timeout_(settings.timeout),
         start_timeout_(settings.start_timeout),
-        crew_(job, key, timeout_),
-        size_(crew_.ranks()),
-        workers_(crew_.members()),
-        sync_(job, crew_.remote_hosts(), timeout_, signals_) {
+        placement_(job, key, timeout_),
+        size_(placement_.ranks()),
+        workers_(placement_.members()),
+        sync_(job, placement_.remote_hosts(), timeout_, signals_) {
     if (job.min_workers > 0) {
       // Only one who knows the key can add workers by hand.
-      crew_.store_port = store_.emplace(settings, key, settings.key.empty() && crew_.is_all_here()).port();
+      placement_.store_port = store_.emplace(settings, key, settings.key.empty() && placement_.is_all_here()).port();
       may_invite_ = !settings.key.empty();
     }
   }
@@ -88,10 +88,10 @@ class Launcher {
       return kSignalled + interruption.signal;
     }
     start_all(0);
-    while (!(outcome_ || signal_ != 0) || std::ranges::any_of(workers_, &Worker::has_link)) {
+    while (!(outcome_ || signal_ != 0) || std::ranges::any_of(workers_, &LaunchedRank::has_link)) {
       start_those_due();
       std::vector entries = {pollfd{.fd = signals_.fd(), .events = POLLIN}};
-      for (const Worker& worker : workers_) {
+      for (const LaunchedRank& worker : workers_) {
         if (worker.link) std::ranges::copy(worker.link->entries(), std::back_inserter(entries));
       }
       net::poll_for(entries, 0.05);
@@ -110,8 +110,8 @@ class Launcher {
   }
 
  private:
-  [[nodiscard]] std::span<const Worker> ranks() const { return std::span(workers_).first(size_); }
-  [[nodiscard]] std::span<const Worker> servers() const { return std::span(workers_).subspan(size_); }
+  [[nodiscard]] std::span<const LaunchedRank> ranks() const { return std::span(workers_).first(size_); }
+  [[nodiscard]] std::span<const LaunchedRank> servers() const { return std::span(workers_).subspan(size_); }
 
   // The servers come first, then rank 0, and the other ranks once its port is known.
   void start_all(double pause) {
@@ -119,67 +119,68 @@ class Launcher {
     started_ = Clock::now();
     ending_ = {};
     is_stopping_ = has_started_ranks_ = false;
-    crew_.rendezvous_port = cat(job_.port);
-    for (Worker& server : std::span(workers_).subspan(size_)) server.start_at = Deadline(pause);
+    placement_.rendezvous_port = cat(job_.port);
+    for (LaunchedRank& server : std::span(workers_).subspan(size_)) server.start_at = Deadline(pause);
     if (servers().empty()) start_ranks(pause);
   }
 
-  Worker& renew(int rank) {
-    Worker& worker = workers_[rank];
-    worker = Worker({.title = crew_.name_of(rank),
-                     .role = rank < size_ ? Role::worker : Role::server,
-                     .index = rank < size_ ? rank : rank - size_,
-                     .losses = worker.lost ? worker.losses + 1 : 0});
+  LaunchedRank& renew(int rank) {
+    LaunchedRank& worker = workers_[rank];
+    worker = LaunchedRank({.title = placement_.name_of(rank),
+                           .role = rank < size_ ? Role::worker : Role::server,
+                           .index = rank < size_ ? rank : rank - size_,
+                           .losses = worker.lost ? worker.losses + 1 : 0});
     return worker;
   }
 
   void start_ranks(double pause) {
     has_started_ranks_ = true;
     list_servers();
-    for (Worker& worker : std::span(workers_).first(job_.port == 0 ? 1 : size_)) worker.start_at = Deadline(pause);
+    for (LaunchedRank& worker : std::span(workers_).first(job_.port == 0 ? 1 : size_))
+      worker.start_at = Deadline(pause);
   }
 
   void list_servers() {
-    crew_.servers.clear();
-    for (int server = size_; server < crew_.members(); ++server) {
+    placement_.servers.clear();
+    for (int server = size_; server < placement_.members(); ++server) {
       if (const auto port = parse_number<int>(workers_[server].port))
-        crew_.servers.push_back(net::Endpoint{crew_.address_of(server), *port}.text());
+        placement_.servers.push_back(net::Endpoint{placement_.address_of(server), *port}.text());
     }
-    if (store_ && !crew_.servers.empty()) store_->offer_servers(crew_.servers);
+    if (store_ && !placement_.servers.empty()) store_->offer_servers(placement_.servers);
   }
 
   void on_port(int rank, const std::string& port) {
     if (rank == 0) {
-      crew_.rendezvous_port = port;
-      for (Worker& worker : std::span(workers_).subspan(1, size_ - 1)) worker.start_at = Deadline(0);
+      placement_.rendezvous_port = port;
+      for (LaunchedRank& worker : std::span(workers_).subspan(1, size_ - 1)) worker.start_at = Deadline(0);
       return;
     }
     workers_[rank].port = port;
     if (has_started_ranks_) return list_servers();
-    if (std::ranges::count(servers(), "", &Worker::port) == 0) start_ranks(0);
+    if (std::ranges::count(servers(), "", &LaunchedRank::port) == 0) start_ranks(0);
   }
 
   void start_those_due() {
     if (ending_.terminate_at || ending_.kill_at) return;
     std::map<std::string, int> logins;
     for (int rank = 0; rank < std::ssize(workers_); ++rank) {
-      if (const auto& link = workers_[rank].link; link && !link->has_answered()) ++logins[crew_.host_of(rank)];
+      if (const auto& link = workers_[rank].link; link && !link->has_answered()) ++logins[placement_.host_of(rank)];
     }
     for (int rank = 0; rank < std::ssize(workers_); ++rank) {
-      Worker& worker = workers_[rank];
-      const std::string& host = crew_.host_of(rank);
+      LaunchedRank& worker = workers_[rank];
+      const std::string& host = placement_.host_of(rank);
       if (!worker.start_at || !worker.start_at->passed() || (!host.empty() && ++logins[host] > kLoginsAtOnce)) continue;
       worker.start_at.reset();
       worker.state = State::active;
       worker.started = Clock::now();
-      worker.link.emplace(host, crew_.assignment_for(rank, worker.joins));
+      worker.link.emplace(host, placement_.assignment_for(rank, worker.joins));
     }
   }
 
   void listen_to(int rank) {
-    Worker& worker = workers_[rank];
+    LaunchedRank& worker = workers_[rank];
     if (!worker.link) return;
-    const std::string& host = crew_.host_of(rank);
+    const std::string& host = placement_.host_of(rank);
     const auto listener = [&](News news, std::string_view line) { on_news(rank, news, line); };
     std::optional<ShepherdLink::End> end = worker.link->listen(listener);
     const bool has_answered = worker.link->has_answered();
@@ -203,14 +204,14 @@ class Launcher {
   }
 
   void on_news(int rank, News news, std::string_view line) {
-    if (news == News::output) console_.show(STDOUT_FILENO, crew_.label_of(rank), line);
+    if (news == News::output) console_.show(STDOUT_FILENO, placement_.label_of(rank), line);
     if (news == News::errors) on_errors(rank, line, true);
     if (news == News::port) on_port(rank, std::string(trim(line)));
-    if (news == News::wrote) sync_.note_output(crew_.host_of(rank), line.substr(0, line.find('\n')));
+    if (news == News::wrote) sync_.note_output(placement_.host_of(rank), line.substr(0, line.find('\n')));
   }
 
   void on_errors(int rank, std::string_view line, bool is_new) {
-    if (is_new) console_.show(STDERR_FILENO, crew_.label_of(rank), line);
+    if (is_new) console_.show(STDERR_FILENO, placement_.label_of(rank), line);
     if (line.ends_with('\r')) return;
     auto& lines = workers_[rank].last_errors;
     lines.emplace_back(line);
@@ -218,12 +219,12 @@ class Launcher {
   }
 
   void on_end(int rank, const ShepherdLink::End& end) {
-    Worker& worker = workers_[rank];
+    LaunchedRank& worker = workers_[rank];
     worker.state = end.status == 0 ? State::finished : State::failed;
     worker.status = end.status;
     if (end.status == 0) return;
     worker.victim = end.victim;
-    worker.lost = end.lost && reached_.contains(crew_.host_of(rank));  // A host that never answered may be a slip.
+    worker.lost = end.lost && reached_.contains(placement_.host_of(rank));  // A host that never answered may be a slip.
     worker.seconds = seconds_since(worker.started);
     worker.order = ++failures_;
     if (!worker.halted && (!last_failure_ || !end.victim)) last_failure_ = {rank, end.status, worker.last_errors};
@@ -250,11 +251,11 @@ class Launcher {
     if (std::exchange(may_invite_, false))
       log("more workers can join with COVEY_JOINS=1 COVEY_STORE=", net::host_name(), ":", store.port());
     const auto chief = parse_number<int>(roster_->members[0].task);
-    chief && *chief >= 0 && *chief < size_ ? sync_.note_chief(crew_.host_of(*chief))
+    chief && *chief >= 0 && *chief < size_ ? sync_.note_chief(placement_.host_of(*chief))
                                            : sync_.note_outside_chief(roster_->members[0].host);
     if (!roster_->over) left_out_until_ = Deadline(kLeftOutSeconds);
     for (int rank = 0; rank < size_ && roster_->over; ++rank) {
-      Worker& worker = workers_[rank];
+      LaunchedRank& worker = workers_[rank];
       if (!worker.link && worker.start_at) cancel(worker);
       if (worker.link && left_out_until_.passed() && !is_member(rank, *roster_) && !std::exchange(worker.halted, true))
         worker.link->order(Order::kill);
@@ -262,16 +263,16 @@ class Launcher {
   }
 
   [[nodiscard]] bool lacks_workers(const LocalStore& store) const {
-    const auto is_cut_off = [](const Worker& worker) { return worker.lost || worker.losses > 0; };
+    const auto is_cut_off = [](const LaunchedRank& worker) { return worker.lost || worker.losses > 0; };
     if (!roster_)
-      return std::ranges::any_of(workers_, [&](const Worker& one) { return is_cut_off(one) && !one.settled; });
-    const auto coming = std::ranges::count_if(ranks(), [&](const Worker& worker) {
+      return std::ranges::any_of(workers_, [&](const LaunchedRank& one) { return is_cut_off(one) && !one.settled; });
+    const auto coming = std::ranges::count_if(ranks(), [&](const LaunchedRank& worker) {
       return worker.state != State::finished && !worker.settled && !is_cut_off(worker);
     });
     if (roster_->over || coming >= job_.min_workers) return false;
     const std::vector<Candidate> living = store.living_workers();
     // Once some have finished, the rest may only be slower to.
-    const bool anyone_waits = std::ranges::count(ranks(), State::finished, &Worker::state) == 0 ||
+    const bool anyone_waits = std::ranges::count(ranks(), State::finished, &LaunchedRank::state) == 0 ||
                               std::ranges::any_of(living, [](const Candidate& one) { return one.leaves >= 0; });
     return std::ssize(living) < job_.min_workers && anyone_waits;
   }
@@ -301,7 +302,7 @@ class Launcher {
       case Action::none: return false;
       case Action::carry_on: workers_[verdict.task].settled = true; break;
       case Action::replace: {
-        Worker& worker = renew(verdict.task);
+        LaunchedRank& worker = renew(verdict.task);
         worker.state = State::waiting;
         worker.joins = true;
         worker.failures = verdict.failures;
@@ -341,7 +342,7 @@ class Launcher {
     end_all(number == SIGINT ? Order::interrupt : Order::terminate, again ? 0 : grace);
   }
 
-  static void cancel(Worker& worker) {
+  static void cancel(LaunchedRank& worker) {
     worker.start_at.reset();
     worker.state = State::failed;
     worker.status = kTerminatedStatus;
@@ -349,7 +350,7 @@ class Launcher {
   }
 
   void end_all(Order order, double grace) {
-    for (Worker& worker : workers_) {
+    for (LaunchedRank& worker : workers_) {
       if (worker.link) worker.halted = true;
       if (!worker.link && (worker.state == State::active || worker.state == State::waiting)) cancel(worker);
     }
@@ -359,7 +360,7 @@ class Launcher {
 
   void give_orders() {
     // Servers keep nothing that is wanted once the ranks have ended.
-    if (!ending_.kill_at && (outcome_ || is_stopping_) && std::ranges::none_of(ranks(), &Worker::has_link))
+    if (!ending_.kill_at && (outcome_ || is_stopping_) && std::ranges::none_of(ranks(), &LaunchedRank::has_link))
       end_all(Order::kill, 0);
     if (!ending_.kill_at && ending_.terminate_at && ending_.terminate_at->passed())
       end_all(Order::terminate, std::min(job_.grace, kAfterSignal));
@@ -374,7 +375,7 @@ class Launcher {
   }
 
   void tell_all(Order order) const {
-    for (const Worker& worker : workers_) {
+    for (const LaunchedRank& worker : workers_) {
       if (worker.link) worker.link->order(order);
     }
   }
@@ -385,10 +386,10 @@ class Launcher {
     if (!last_failure_) return verdict.status;
     const auto& [rank, status, last_errors] = *last_failure_;
     const bool signalled = status > kSignalled && status < kSignalled + NSIG && status != kTerminatedStatus;
-    log(crew_.name_of(rank), " failed", is_stopping_ ? " first" : "", ", with status ", status,
+    log(placement_.name_of(rank), " failed", is_stopping_ ? " first" : "", ", with status ", status,
         signalled ? cat(" (", strsignal(status - kSignalled), ")") : "",
         last_errors.empty() ? "" : "; its last words:");
-    for (const std::string& line : last_errors) console_.show(STDERR_FILENO, crew_.label_of(rank), line);
+    for (const std::string& line : last_errors) console_.show(STDERR_FILENO, placement_.label_of(rank), line);
     return status;
   }
 
@@ -397,9 +398,9 @@ class Launcher {
   Console console_;
   double timeout_;
   double start_timeout_;
-  Crew crew_;
+  LaunchPlacement placement_;
   int size_;
-  std::vector<Worker> workers_;  // The ranks, and then the servers.
+  std::vector<LaunchedRank> workers_;  // The ranks, and then the servers.
   Sync sync_;
   std::optional<LocalStore> store_;
   std::optional<Roster> roster_;

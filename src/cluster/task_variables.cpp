@@ -5,8 +5,8 @@
 #include "base/digest.h"
 #include "base/environment.h"
 #include "base/text.h"
+#include "cluster/agent_folder.h"
 #include "cluster/shared_settings.h"
-#include "cluster/site.h"
 #include "store/cache.h"
 
 namespace covey::cluster {
@@ -56,7 +56,7 @@ void describe_ranks(std::vector<Task> company, const Task& task, Variables& vari
 
 }  // namespace
 
-Variables variables_of(const Job& job, const Task& task, const Client& client, const Node& node) {
+Variables variables_of(const Job& job, const Task& task, const ClusterClient& client, const Node& node) {
   const Request& request = job.request;
   std::vector<Task> company = job.tasks;
   // An ended task's GPUs may have gone to another, and its place among the local ranks with them.

@@ -10,11 +10,11 @@ constexpr unsigned kAllLanes = 0xffffffffU;
 constexpr unsigned kWarps = kBlockThreads / kWarp;
 
 __global__ __launch_bounds__(kBlockThreads) void run_update_floats(const Launch launch) {
-  if (!is_vetoed(launch)) update_floats(Task(launch, blockIdx.x), threadIdx.x);
+  if (!is_skipped(launch)) update_floats(Task(launch, blockIdx.x), threadIdx.x);
 }
 
 __global__ __launch_bounds__(kBlockThreads) void run_update_doubles(const Launch launch) {
-  if (!is_vetoed(launch)) update_doubles(Task(launch, blockIdx.x), threadIdx.x);
+  if (!is_skipped(launch)) update_doubles(Task(launch, blockIdx.x), threadIdx.x);
 }
 
 __global__ __launch_bounds__(kBlockThreads) void run_combine(const Launch launch) {

@@ -42,7 +42,7 @@ void Fabric::finish() {
 }
 
 void Fabric::launch(std::span<const Transfer> transfers) {
-  net::Engine& engine = communicator_->engine();
+  net::ProgressEngine& engine = communicator_->engine();
   const Deadline deadline(engine.settings().timeout);
   bool has_acted = false;
   gpu_.wait_until([&] {
@@ -64,7 +64,7 @@ void Fabric::launch(std::span<const Transfer> transfers) {
 
 void Fabric::exchange(std::span<const Transfer> transfers) {
   if (transfers.empty()) return;
-  net::Engine& engine = communicator_->engine();
+  net::ProgressEngine& engine = communicator_->engine();
   order_.follow_last(gpu_);
   launch(transfers);
   Pending pending{gpu_.mark(Gpu::side)};
@@ -116,7 +116,7 @@ std::string Fabric::find_trouble() {
 }
 
 void Fabric::watch() {
-  net::Engine& engine = communicator_->engine();
+  net::ProgressEngine& engine = communicator_->engine();
   std::unique_lock lock(mutex_);
   while (!ended_.wait_for(lock, Seconds(kTickSeconds), [&] { return is_over_; }) && engine.usable()) {
     if (const std::string trouble = find_trouble(); !trouble.empty())

@@ -48,7 +48,7 @@ void check(Fault fault) {
   if (fault != nullptr) fail("the GPU failed: ", fault);
 }
 
-void Jobs::add(Job job, std::span<const Term> terms) {
+void KernelJobs::add(KernelJob job, std::span<const Term> terms) {
   job.first_block = blocks_;
   job.first_term = terms_.size();
   job.terms = terms.size();
@@ -57,14 +57,14 @@ void Jobs::add(Job job, std::span<const Term> terms) {
   jobs_.push_back(job);
 }
 
-void Jobs::add_update(Job job, std::span<const Term> terms, const Rule& rule, std::int64_t step) {
+void KernelJobs::add_update(KernelJob job, std::span<const Term> terms, const Rule& rule, std::int64_t step) {
   if (rule.maximize) job.scale = -job.scale;
   job.narrow = kernels::coefficients_of<float>(rule, step);
   job.wide = kernels::coefficients_of<double>(rule, step);
   add(job, terms);
 }
 
-void Jobs::clear() {
+void KernelJobs::clear() {
   jobs_.clear();
   terms_.clear();
   blocks_ = 0;
@@ -138,7 +138,7 @@ void Gpu::copy_now(void* to, const void* from, std::size_t bytes, const Mark& af
   check(driver_.synchronise(copying_stream_.get()));
 }
 
-void Gpu::launch(Lane lane, Kernel kernel, Jobs& jobs, Sums* sums, std::uint32_t* veto) {
+void Gpu::launch(Lane lane, Kernel kernel, KernelJobs& jobs, Sums* sums, std::uint32_t* skip_flag) {
   if (jobs.blocks_ == 0) return jobs.clear();
   const auto of_jobs = std::as_bytes(std::span(jobs.jobs_));
   const auto of_terms = std::as_bytes(std::span(jobs.terms_));
@@ -157,11 +157,11 @@ void Gpu::launch(Lane lane, Kernel kernel, Jobs& jobs, Sums* sums, std::uint32_t
   tables.used += round_up(bytes, kCacheLine);
   std::ranges::copy(of_terms, std::ranges::copy(of_jobs, staged).out);
   copy(lane, table, staged, bytes);
-  const bool has_doubles = std::ranges::count(jobs.jobs_, DType::float64, &Job::dtype) > 0;
-  check(driver_.launch(
-      streams_[lane],
-      {kernel, has_doubles, jobs.blocks_, static_cast<std::uint32_t>(jobs.jobs_.size()),
-       reinterpret_cast<const Job*>(table), reinterpret_cast<const Term*>(table + of_jobs.size()), sums, veto}));
+  const bool has_doubles = std::ranges::count(jobs.jobs_, DType::float64, &KernelJob::dtype) > 0;
+  check(
+      driver_.launch(streams_[lane], {kernel, has_doubles, jobs.blocks_, static_cast<std::uint32_t>(jobs.jobs_.size()),
+                                      reinterpret_cast<const KernelJob*>(table),
+                                      reinterpret_cast<const Term*>(table + of_jobs.size()), sums, skip_flag}));
   jobs.clear();
 }
 
@@ -193,16 +193,16 @@ void Gpu::wait_until(const std::function<bool()>& done) const {
   }
 }
 
-void Tally::start(Gpu::Lane lane, Kernel kernel, Jobs& jobs, std::uint32_t* veto) {
+void Tally::start(Gpu::Lane lane, Kernel kernel, KernelJobs& jobs, std::uint32_t* skip_flag) {
   if (jobs.blocks_ > capacity_) {
     if (done_) gpu_.wait_for(done_);
     capacity_ = jobs.blocks_;
     sums_ = gpu_.allocate(capacity_ * sizeof(Sums), Driver::Place::pinned);
   }
   borders_.clear();
-  for (const Job& job : jobs.jobs_) borders_.push_back(job.first_block);
+  for (const KernelJob& job : jobs.jobs_) borders_.push_back(job.first_block);
   borders_.push_back(jobs.blocks_);
-  gpu_.launch(lane, kernel, jobs, reinterpret_cast<Sums*>(sums_.get()), veto);
+  gpu_.launch(lane, kernel, jobs, reinterpret_cast<Sums*>(sums_.get()), skip_flag);
   done_ = gpu_.mark(lane);
 }
 

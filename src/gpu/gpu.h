@@ -10,19 +10,19 @@
 namespace covey::gpu {
 
 /// The table of one launch.
-class Jobs {
+class KernelJobs {
  public:
   /// Empty jobs take no block. `job.scale` goes into the weights of the terms, as the CPU's kernels have it.
-  void add(Job job, std::span<const Term> terms);
-  void add(const Job& job, std::initializer_list<Term> terms) { add(job, std::span(terms)); }
-  void add_update(Job job, std::span<const Term> terms, const Rule& rule, std::int64_t step);
+  void add(KernelJob job, std::span<const Term> terms);
+  void add(const KernelJob& job, std::initializer_list<Term> terms) { add(job, std::span(terms)); }
+  void add_update(KernelJob job, std::span<const Term> terms, const Rule& rule, std::int64_t step);
   void clear();
 
  private:
   friend class Gpu;
   friend class Tally;
 
-  std::vector<Job> jobs_;
+  std::vector<KernelJob> jobs_;
   std::vector<Term> terms_;
   std::uint32_t blocks_ = 0;
 };
@@ -52,7 +52,7 @@ class Gpu {
 
   void copy(Lane lane, void* to, const void* from, std::size_t bytes) const;
   /// Clears `jobs`.
-  void launch(Lane lane, Kernel kernel, Jobs& jobs, Sums* sums = nullptr, std::uint32_t* veto = nullptr);
+  void launch(Lane lane, Kernel kernel, KernelJobs& jobs, Sums* sums = nullptr, std::uint32_t* skip_flag = nullptr);
   /// Any thread may call this one. It waits for `after`, which may be null, and for nothing else.
   void copy_now(void* to, const void* from, std::size_t bytes, const Mark& after = {}) const;
 
@@ -91,11 +91,11 @@ class Tally {
  public:
   explicit Tally(Gpu& gpu) : gpu_(gpu) {}
 
-  void start(Gpu::Lane lane, Kernel kernel, Jobs& jobs, std::uint32_t* veto = nullptr);
+  void start(Gpu::Lane lane, Kernel kernel, KernelJobs& jobs, std::uint32_t* skip_flag = nullptr);
   /// By job, of the last start().
   [[nodiscard]] std::vector<Sums> wait() const;
   [[nodiscard]] Sums wait_for_total() const;
-  Sums total(Gpu::Lane lane, Kernel kernel, Jobs& jobs) { return start(lane, kernel, jobs), wait_for_total(); }
+  Sums total(Gpu::Lane lane, Kernel kernel, KernelJobs& jobs) { return start(lane, kernel, jobs), wait_for_total(); }
 
  private:
   Gpu& gpu_;

@@ -20,7 +20,7 @@ struct Term {
   Compression form = Compression::none;
 };
 
-struct Job {
+struct KernelJob {
   std::byte* target = nullptr;  ///< Weights to update, or where the combination goes.
   std::uint64_t count = 0;
   DType dtype = DType::float32;
@@ -52,11 +52,11 @@ struct Launch {
   bool has_doubles = false;
   std::uint32_t blocks = 0;
   std::uint32_t job_count = 0;
-  const Job* jobs = nullptr;
+  const KernelJob* jobs = nullptr;
   const Term* terms = nullptr;
   Sums* sums = nullptr;  ///< By block.
   /// If given, a count that finds anything sets it, and an update does nothing once it is set.
-  std::uint32_t* veto = nullptr;
+  std::uint32_t* skip_flag = nullptr;
 };
 
 }  // namespace covey::gpu

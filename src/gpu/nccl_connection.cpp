@@ -91,7 +91,7 @@ class Attempt {
 
  private:
   // All ranks are here already, but NCCL takes many seconds to start on a host with many GPUs.
-  static double patience_of(const net::Engine::Settings& settings) {
+  static double patience_of(const net::ProgressEngine::Settings& settings) {
     constexpr double kTimeouts = 4;
     return std::min(settings.start_timeout, kTimeouts * settings.timeout);
   }

@@ -83,11 +83,11 @@ COVEY_LANES void store(const Pack<T>& pack, std::byte* values, std::uint64_t at)
   *reinterpret_cast<Pack<Stored>*>(values + at * sizeof(Stored)) = convert<Stored>(pack);
 }
 
-COVEY_LANES bool is_vetoed(const Launch& launch) { return launch.veto != nullptr && *launch.veto != 0; }
+COVEY_LANES bool is_skipped(const Launch& launch) { return launch.skip_flag != nullptr && *launch.skip_flag != 0; }
 
 COVEY_LANES void hand_in(const Launch& launch, std::uint32_t block, const Sums& sums) {
   launch.sums[block] = sums;
-  if (launch.veto != nullptr && sums.whole > 0) *launch.veto = 1;
+  if (launch.skip_flag != nullptr && sums.whole > 0) *launch.skip_flag = 1;
 }
 
 /// One block's part of one job.
@@ -156,7 +156,7 @@ struct Task {
     return result;
   }
 
-  const Job* job;
+  const KernelJob* job;
   const Term* terms;
   std::uint64_t begin;
   std::uint64_t end;
@@ -164,7 +164,7 @@ struct Task {
 
 template <Rule::Kind kKind, class Stored, class T>
 COVEY_LANES void update_by(const Task& task, unsigned thread, const Coefficients<T> with) {
-  const Job& job = *task.job;
+  const KernelJob& job = *task.job;
   task.for_each_pack(thread, [&](std::uint64_t at) {
     // All loads come first, so that they are under way together.
     const Pack<T> before = load<Stored>(job.target, at);

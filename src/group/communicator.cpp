@@ -50,7 +50,7 @@ int divisor_for(std::string_view call, Op op, DType dtype, int size) {
 
 }  // namespace
 
-Communicator::Communicator(std::shared_ptr<net::Engine> engine, std::vector<int> members, std::uint64_t context,
+Communicator::Communicator(std::shared_ptr<net::ProgressEngine> engine, std::vector<int> members, std::uint64_t context,
                            Role role, Algorithm algorithm)
     : engine_(std::move(engine)),
       members_(std::make_shared<std::vector<int>>(std::move(members))),

@@ -5,7 +5,7 @@
 
 #include "covey/group.h"
 #include "group/executor.h"
-#include "net/engine.h"
+#include "net/progress_engine.h"
 
 namespace covey {
 
@@ -15,7 +15,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   using Prepared = std::shared_ptr<net::Operation>;
 
   /// `members` are ranks of the job; `context` tells this group's frames from those of others.
-  Communicator(std::shared_ptr<net::Engine> engine, std::vector<int> members, std::uint64_t context, Role role,
+  Communicator(std::shared_ptr<net::ProgressEngine> engine, std::vector<int> members, std::uint64_t context, Role role,
                Algorithm algorithm);
 
   Prepared all_reduce(const Buffer& values, Op op);
@@ -52,8 +52,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void follow(const Communicator& other);
   void close() const;
 
-  [[nodiscard]] net::Engine& engine() const { return *engine_; }
-  [[nodiscard]] const std::shared_ptr<net::Engine>& shared_engine() const { return engine_; }
+  [[nodiscard]] net::ProgressEngine& engine() const { return *engine_; }
+  [[nodiscard]] const std::shared_ptr<net::ProgressEngine>& shared_engine() const { return engine_; }
   [[nodiscard]] std::uint64_t context() const { return context_; }
   [[nodiscard]] int rank() const { return topology_.rank; }
   [[nodiscard]] int size() const { return topology_.size(); }
@@ -91,7 +91,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Prepared message(const Buffer& values, Method method, int peer, int tag);
   void check_rank(std::string_view what, int rank) const;
 
-  std::shared_ptr<net::Engine> engine_;
+  std::shared_ptr<net::ProgressEngine> engine_;
   std::shared_ptr<const std::vector<int>> members_;
   std::uint64_t context_;
   Role role_;

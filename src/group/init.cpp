@@ -18,7 +18,7 @@ void mark_as_victim() {
   if (const auto path = get_variable(kVictimFileVariable)) std::ofstream(*path) << "victim";
 }
 
-void destroy(net::Engine* engine) {
+void destroy(net::ProgressEngine* engine) {
   if (engine->is_forked_copy()) return;  // Its threads and its place in the job are the parent's.
   if (std::uncaught_exceptions() > 0) engine->abort("an exception ended its work");
   delete engine;
@@ -40,28 +40,29 @@ std::shared_ptr<Rendezvous> choose_rendezvous(const GroupOptions& options) {
 Group connect_generation(const GroupOptions& options, std::uint32_t generation,
                          const std::function<void()>& while_connecting) {
   const bool shared_memory = options.transport == Transport::automatic;
-  net::MeshSettings mesh{.rank = options.rank,
-                         .size = options.size,
-                         .generation = generation,
-                         .host = options.host,
-                         .ports = ports_of(options),
-                         .shared_memory = shared_memory,
-                         .timeout = options.timeout,
-                         .interrupt = while_connecting,
-                         .rendezvous = options.rendezvous,
-                         .tls = options.tls};
+  net::LinkSettings links{.rank = options.rank,
+                          .size = options.size,
+                          .generation = generation,
+                          .host = options.host,
+                          .ports = ports_of(options),
+                          .shared_memory = shared_memory,
+                          .timeout = options.timeout,
+                          .interrupt = while_connecting,
+                          .rendezvous = options.rendezvous,
+                          .tls = options.tls};
   if (options.transport == Transport::mpi && options.size > 1)
-    mesh.make_link = net::open_mpi_links(options.rank, options.size);
-  const net::Engine::Settings settings{.timeout = options.timeout,
-                                       .interrupt = options.interrupt,
-                                       .on_peer_failure = mark_as_victim,
-                                       .key = options.rendezvous->key(),
-                                       .ports = mesh.ports,
-                                       .start_timeout = options.start_timeout,
-                                       .shared_memory = shared_memory,
-                                       .servers = options.servers,
-                                       .tls = options.tls};
-  const std::shared_ptr<net::Engine> engine(new net::Engine(net::connect_mesh(mesh), settings), destroy);
+    links.make_link = net::open_mpi_links(options.rank, options.size);
+  const net::ProgressEngine::Settings settings{.timeout = options.timeout,
+                                               .interrupt = options.interrupt,
+                                               .on_peer_failure = mark_as_victim,
+                                               .key = options.rendezvous->key(),
+                                               .ports = links.ports,
+                                               .start_timeout = options.start_timeout,
+                                               .shared_memory = shared_memory,
+                                               .servers = options.servers,
+                                               .tls = options.tls};
+  const std::shared_ptr<net::ProgressEngine> engine(new net::ProgressEngine(net::connect_peers(links), settings),
+                                                    destroy);
   std::vector<int> members(options.size);
   std::iota(members.begin(), members.end(), 0);
   return Group(std::make_shared<Communicator>(engine, std::move(members), 0, options.role, options.algorithm));

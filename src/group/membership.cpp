@@ -46,7 +46,7 @@ class Membership::Cards final : public Rendezvous {
   std::string key() override { return self_.options_.key; }
 
   std::vector<Card> exchange(const std::string& card) override {
-    self_.candidacy_.change([&](Candidate& own) {
+    self_.lease_.change([&](Candidate& own) {
       own.card = to_hex(card);
       own.card_for = generation_;
     });
@@ -66,7 +66,7 @@ class Membership::Cards final : public Rendezvous {
 
   /// Returns the host of one whose card is still missing. Throws once this generation has failed.
   std::string collect(std::vector<Card>& cards, const std::function<bool(const Candidate&)>& is_awaited) {
-    Candidacy::View view = self_.candidacy_.look();
+    MemberLease::View view = self_.lease_.look();
     self_.drop_the_dead(view, is_awaited);
     std::string missing;
     for (std::size_t rank = 0; const Member& member : self_.roster_.members) {
@@ -99,8 +99,8 @@ class Membership::Cards final : public Rendezvous {
 
 Membership::Membership(GroupOptions options)
     : options_(std::move(options)),
-      candidacy_(options_),
-      id_(candidacy_.own().member.id),
+      lease_(options_),
+      id_(lease_.own().member.id),
       store_is_replicated_(store::Url::parse(options_.store).is_ignite) {}
 
 void Membership::found(const Group& group, bool exact) {
@@ -110,12 +110,12 @@ void Membership::found(const Group& group, bool exact) {
              .exact = exact,
              .servers = options_.servers};
   for (int rank = 0; rank < group.size(); ++rank)
-    roster_.members.push_back(decode_candidate(on_rank(group, rank, [&] { return encode(candidacy_.own()); })).member);
+    roster_.members.push_back(decode_candidate(on_rank(group, rank, [&] { return encode(lease_.own()); })).member);
   roster_.founder = roster_.members[0];
   on_rank(group, 0, [&] {
     for (Wait wait(options_);;) {
       try {
-        if (candidacy_.store().swap(Table::live, candidacy_.keys().roster, {}, encode(roster_))) return "";
+        if (lease_.store().swap(Table::live, lease_.keys().roster, {}, encode(roster_))) return "";
         fail("this job has been training already, so its workers must join it: set COVEY_JOINS=1");
       } catch (const store::Unavailable& error) {
         wait.pause(cat("the store: ", error.what()));
@@ -126,8 +126,8 @@ void Membership::found(const Group& group, bool exact) {
 }
 
 Membership::Turn Membership::agree(const Stance& stance) {
-  candidacy_.watch(-1);
-  candidacy_.change([&](Candidate& own) {
+  lease_.watch(-1);
+  lease_.change([&](Candidate& own) {
     own.leaves = roster_.generation;
     own.progress = stance.progress;
     own.prepared = stance.prepared;
@@ -138,11 +138,11 @@ Membership::Turn Membership::agree(const Stance& stance) {
   given_up_at_.clear();
   for (Wait wait(options_);;) {
     try {
-      Candidacy::View view = candidacy_.look();
+      MemberLease::View view = lease_.look();
       if (view.roster.over && view.roster.rank_of(id_) < 0) return Turn::left_out;
       if (view.roster.generation < roster_.generation) {
         // The store has lost its records, and any worker's last roster will do to begin again.
-        candidacy_.store().swap(Table::live, candidacy_.keys().roster, view.stored_roster, encode(roster_));
+        lease_.store().swap(Table::live, lease_.keys().roster, view.stored_roster, encode(roster_));
       } else if (view.roster.generation > roster_.generation) {
         if (const auto turn = follow(view.roster, stance)) return *turn;
       } else if (const std::string reason = propose(std::move(view)); !reason.empty()) {
@@ -165,7 +165,7 @@ std::optional<Membership::Turn> Membership::follow(const Roster& roster, const S
   if (rank() >= 0 && (stance.progress.rests < roster.progress.rests ||
                       (roster.exact && stance.progress.steps < roster.progress.steps)))
     return Turn::catch_up;
-  candidacy_.change([&](Candidate& own) {
+  lease_.change([&](Candidate& own) {
     own.leaves = roster.generation;
     own.prepared = false;  // The step that it voted for has been settled without it.
   });
@@ -174,14 +174,14 @@ std::optional<Membership::Turn> Membership::follow(const Roster& roster, const S
 }
 
 // Returns what it must wait for, or nothing if there may be a new roster.
-std::string Membership::propose(Candidacy::View view) {
+std::string Membership::propose(MemberLease::View view) {
   if (view.roster.generation < 0) return "the job's first workers to begin";
   std::set<std::string> gone = drop_the_outlived(view);
   drop_the_dead(view, [&](const Candidate& one) { return one.leaves < view.roster.generation; });
   gone.merge(find_gone(view));
   Decision decision = decide(view.roster, view.live, gone);
   if (!decision.next) {
-    if (candidacy_.own().progress.steps < 0 &&
+    if (lease_.own().progress.steps < 0 &&
         std::ranges::none_of(view.live, [](const Candidate& one) { return one.progress.steps >= 0; }))
       throw PeerError("every worker that had the job's state is gone; start it again, to resume from its checkpoint");
     return decision.reason;
@@ -190,11 +190,11 @@ std::string Membership::propose(Candidacy::View view) {
   if (!view.servers.empty()) next.servers = view.servers;
   std::erase_if(next.servers,
                 [&](const std::string& server) { return !server_answers(server, {options_.key, options_.tls}); });
-  candidacy_.store().swap(Table::live, candidacy_.keys().roster, view.stored_roster, encode(next));
+  lease_.store().swap(Table::live, lease_.keys().roster, view.stored_roster, encode(next));
   return "";
 }
 
-void Membership::drop_the_dead(Candidacy::View& view, const std::function<bool(const Candidate&)>& is_awaited) {
+void Membership::drop_the_dead(MemberLease::View& view, const std::function<bool(const Candidate&)>& is_awaited) {
   for (const Candidate& candidate : view.live) {
     const std::string& id = candidate.member.id;
     if (id == id_ || view.roster.rank_of(id) < 0 || !is_awaited(candidate)) continue;
@@ -204,15 +204,15 @@ void Membership::drop_the_dead(Candidacy::View& view, const std::function<bool(c
     next = Deadline(reach == Reach::silent ? options_.timeout : 0.2);
     if (reach != Reach::refuses) continue;
     // One that lives after all, behind a firewall, comes back with its next renewal.
-    candidacy_.store().put(Table::live, candidacy_.keys().candidates + id, {});
+    lease_.store().put(Table::live, lease_.keys().candidates + id, {});
     dead_.insert(id);
   }
   std::erase_if(view.live, [&](const Candidate& one) { return dead_.erase(one.member.id) > 0; });
 }
 
 // Under COVEY_PORTS a replacement gets the very port that the dead worker had, and would answer probes in its name.
-std::set<std::string> Membership::drop_the_outlived(Candidacy::View& view) {
-  const Member own = candidacy_.own().member;
+std::set<std::string> Membership::drop_the_outlived(MemberLease::View& view) {
+  const Member own = lease_.own().member;
   std::vector<Member> known = view.roster.members;
   std::set<std::string> outlived;
   for (const Candidate& candidate : view.live) {
@@ -222,15 +222,15 @@ std::set<std::string> Membership::drop_the_outlived(Candidacy::View& view) {
   for (const Member& member : known) {
     if (!ports_compared_.insert(member.id).second || !has_taken_port_of(member, own)) continue;
     outlived.insert(member.id);
-    candidacy_.change([&](Candidate& candidate) { candidate.outlived.insert(member.id); });
-    candidacy_.store().put(Table::live, candidacy_.keys().candidates + member.id, {});
+    lease_.change([&](Candidate& candidate) { candidate.outlived.insert(member.id); });
+    lease_.store().put(Table::live, lease_.keys().candidates + member.id, {});
   }
   std::erase_if(view.live, [&](const Candidate& one) { return outlived.contains(one.member.id); });
   return outlived;
 }
 
 // Only one who would otherwise start the job anew needs to know.
-std::set<std::string> Membership::find_gone(const Candidacy::View& view) {
+std::set<std::string> Membership::find_gone(const MemberLease::View& view) {
   constexpr double kExtraSeconds = 5;
   std::set<std::string> gone;
   if (const int own = view.roster.rank_of(id_); own >= 0 && own < view.roster.holders) return gone;
@@ -263,33 +263,33 @@ Group Membership::connect() {
 
 void Membership::settle() {
   next_probes_.clear();
-  candidacy_.change([&](Candidate& own) {
+  lease_.change([&](Candidate& own) {
     own.holds = roster_.generation;
     own.leaves = -1;
     own.progress.steps = std::max<std::int64_t>(0, own.progress.steps);
   });
-  if (rank() == 0) candidacy_.watch(roster_.generation);
+  if (rank() == 0) lease_.watch(roster_.generation);
 }
 
 void Membership::give_up_state() {
-  candidacy_.change([](Candidate& own) { own.progress.steps = -1; });
+  lease_.change([](Candidate& own) { own.progress.steps = -1; });
 }
 
 void Membership::test_links() {
-  std::vector<std::string> unreachable = candidacy_.own().unreachable;
+  std::vector<std::string> unreachable = lease_.own().unreachable;
   for (const Member& member : roster_.members) {
     if (member.id != id_ && std::ranges::count(unreachable, member.id) == 0 &&
         probe(member, options_.host) != Reach::answers)
       unreachable.push_back(member.id);
   }
-  candidacy_.change([&](Candidate& own) { own.unreachable = unreachable; });
+  lease_.change([&](Candidate& own) { own.unreachable = unreachable; });
 }
 
 void Membership::wait_for_lease() {
-  if (!store_is_replicated_ || candidacy_.lease_holds()) return;
-  for (Wait wait(options_); !candidacy_.lease_holds();) wait.pause("Ignite, from which it is cut off");
+  if (!store_is_replicated_ || lease_.lease_holds()) return;
+  for (Wait wait(options_); !lease_.lease_holds();) wait.pause("Ignite, from which it is cut off");
   try {
-    if (candidacy_.look().roster.generation == roster_.generation) return;
+    if (lease_.look().roster.generation == roster_.generation) return;
   } catch (const store::Unavailable&) {  // NOLINT(bugprone-empty-catch): then it cannot be sure of its place either.
   }
   throw PeerError(cat("the worker on ", options_.host, " was cut off from the store"));
@@ -297,7 +297,7 @@ void Membership::wait_for_lease() {
 
 void Membership::end_job() {
   try {
-    store::update(candidacy_.store(), Table::live, candidacy_.keys().roster, [&](const store::Value& stored) {
+    store::update(lease_.store(), Table::live, lease_.keys().roster, [&](const store::Value& stored) {
       if (!stored) return stored;
       Roster roster = decode_roster(*stored);
       roster.over = roster.over || roster.rank_of(id_) >= 0;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "group/candidacy.h"
+#include "group/member_lease.h"
 
 namespace covey {
 
@@ -34,12 +34,12 @@ class Membership {
   void test_links();
 
   /// Someone waits to join, a server has changed, or the job has gone on without this generation. Only rank 0 is told.
-  [[nodiscard]] bool change_is_due() const { return candidacy_.change_is_due(); }
+  [[nodiscard]] bool change_is_due() const { return lease_.change_is_due(); }
   /// Where the store outlives any one machine, a worker that cannot reach it is cut off, and must not commit.
   void wait_for_lease();
   /// Tells those who wait to join that there is nothing left to do.
   void end_job();
-  void withdraw() { candidacy_.withdraw(); }
+  void withdraw() { lease_.withdraw(); }
 
   [[nodiscard]] const Roster& roster() const { return roster_; }
   [[nodiscard]] int rank() const { return roster_.rank_of(id_); }
@@ -49,15 +49,15 @@ class Membership {
   class Wait;
 
   std::optional<Turn> follow(const Roster& roster, const Stance& stance);
-  std::string propose(Candidacy::View view);
+  std::string propose(MemberLease::View view);
   /// Takes those who have died out of `view`, of the members for whom `is_awaited` holds.
-  void drop_the_dead(Candidacy::View& view, const std::function<bool(const Candidate&)>& is_awaited);
+  void drop_the_dead(MemberLease::View& view, const std::function<bool(const Candidate&)>& is_awaited);
   /// Takes those out of `view` whose port a later process has taken, and returns their ids.
-  std::set<std::string> drop_the_outlived(Candidacy::View& view);
-  std::set<std::string> find_gone(const Candidacy::View& view);
+  std::set<std::string> drop_the_outlived(MemberLease::View& view);
+  std::set<std::string> find_gone(const MemberLease::View& view);
 
   GroupOptions options_;
-  Candidacy candidacy_;
+  MemberLease lease_;
   std::string id_;
   bool store_is_replicated_;
   Roster roster_;

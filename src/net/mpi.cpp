@@ -70,7 +70,7 @@ class Library {
   MpiCalls& calls = load_calls();
   int rank = 0;
   int size = 0;
-  int meshes = 0;
+  int generations = 0;
   bool ended = false;
   std::list<Slot> abandoned;  ///< MPI may still use them.
 
@@ -264,7 +264,7 @@ std::function<std::unique_ptr<Link>(int)> open_mpi_links(int rank, int size) {
   constexpr int kTags = 32767;  // The least that MPI promises.
   Library& mpi = Library::get(rank, size);
   mpi.keep_moving();
-  return [&mpi, tag = 1 + mpi.meshes++ % kTags](int peer) { return std::make_unique<MpiLink>(mpi, peer, tag); };
+  return [&mpi, tag = 1 + mpi.generations++ % kTags](int peer) { return std::make_unique<MpiLink>(mpi, peer, tag); };
 }
 
 }  // namespace covey::net

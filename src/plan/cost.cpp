@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "kernels/codec.h"
-#include "state/shares.h"
+#include "plan/shares.h"
 
 namespace covey::plan {
 namespace {

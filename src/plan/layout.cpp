@@ -3,7 +3,7 @@
 #include <fnmatch.h>
 
 #include "base/text.h"
-#include "state/shares.h"
+#include "plan/shares.h"
 
 namespace covey::plan {
 namespace {
@@ -75,11 +75,11 @@ std::optional<std::size_t> next_linear(const Model& model, std::size_t parameter
   return std::nullopt;
 }
 
-void split_in_order(const Model& model, Plan& plan, bool only_unmade) {
+void split_in_order(const Model& model, Plan& plan, bool only_meta) {
   const auto axis = static_cast<std::uint8_t>(plan.mesh.axis_named(Mesh::kModelAxis));
   const auto is_free = [&](std::size_t parameter) {
     return !model[parameter].tied && !splits(plan.placements[parameter].choice) &&
-           (model[parameter].unmade || !only_unmade);
+           (model[parameter].is_meta || !only_meta);
   };
   for (std::size_t parameter = 0; parameter < model.size(); ++parameter) {
     const Weight& weight = model[parameter];
@@ -90,7 +90,7 @@ void split_in_order(const Model& model, Plan& plan, bool only_unmade) {
     } else if (next && is_free(*next) && model[*next].columns == weight.rows) {
       plan.place(model, parameter, {Choice::columns, axis});
       plan.place(model, *next, {Choice::rows, axis});
-    } else if (weight.unmade) {
+    } else if (weight.is_meta) {
       plan.place(model, parameter, {weight.rows > weight.columns ? Choice::columns : Choice::rows, axis});
     }
   }
@@ -114,7 +114,7 @@ bool adds_gradients(Combine combine) { return combine != Combine::min && combine
 
 bool is_laid_out(const Model& model, const TrainingOptions& options) {
   return !options.layout.empty() || !trim(options.mesh).empty() ||
-         (is_hybrid(options) && std::ranges::any_of(model, &Weight::unmade));
+         (is_hybrid(options) && std::ranges::any_of(model, &Weight::is_meta));
 }
 
 Plan lay_out(const Model& model, const TrainingOptions& options, int workers) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "state/shares.h"
+#include "plan/shares.h"
 
 namespace covey::plan {
 

@@ -22,7 +22,7 @@ struct Weight {
   std::optional<std::size_t> bias;  ///< Which parameter that is.
   std::int64_t padding = -1;        ///< The row of an embedding that gets no gradient.
   bool tied = false;                ///< Several layers have it.
-  bool unmade = false;              ///< It has no values yet.
+  bool is_meta = false;             ///< It has no values yet.
 
   [[nodiscard]] double count() const { return static_cast<double>(rows * columns); }
   [[nodiscard]] double bytes() const { return count() * static_cast<double>(size_of(dtype)); }

@@ -6,7 +6,7 @@
 
 #include "base/text.h"
 #include "plan/cost.h"
-#include "state/shares.h"
+#include "plan/shares.h"
 
 namespace covey::plan {
 namespace {

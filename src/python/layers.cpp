@@ -6,16 +6,16 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/text.h"
+#include "layers/linear.h"
 #include "python/bindings.h"
 #include "python/engine.h"
-#include "strategy/linear.h"
 
 namespace covey::python {
 namespace {
 
 using Given = nb::ndarray<nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Array = nb::ndarray<nb::numpy, nb::ndim<2>>;
-using Visit = SplitLayers::Visit;
+using Pass = SplitLayers::Pass;
 
 Matrix borrow(const Given& array) {
   const bool is_double = array.dtype() == nb::dtype<double>();
@@ -78,13 +78,13 @@ void bind_whole_layers(nb::module_& module) {
 }
 
 void bind_split_layers(nb::module_& module) {
-  nb::class_<Visit>(module, "Visit")
-      .def_ro("output_is_shared", &Visit::output_is_shared)
-      .def_ro("added_bias", &Visit::added_bias)
-      .def_ro("units", &Visit::units)
-      .def_ro("own_rows", &Visit::own_rows)
-      .def_ro("member", &Visit::member)
-      .def("let_go", [](Visit& visit) { visit.input = {}; });
+  nb::class_<Pass>(module, "Pass")
+      .def_ro("output_is_shared", &Pass::output_is_shared)
+      .def_ro("added_bias", &Pass::added_bias)
+      .def_ro("units", &Pass::units)
+      .def_ro("own_rows", &Pass::own_rows)
+      .def_ro("member", &Pass::member)
+      .def("let_go", [](Pass& pass) { pass.input = {}; });
   nb::class_<SplitLayers>(module, "SplitLayers")
       .def("is_split", &SplitLayers::is_split)
       .def("runs", &SplitLayers::runs)
@@ -93,29 +93,29 @@ void bind_split_layers(nb::module_& module) {
       .def("gather", &SplitLayers::gather, WithoutGil())
       .def(
           "forward",
-          [](SplitLayers& layers, std::size_t parameter, const Given& input, const Visit* source, bool with_bias,
+          [](SplitLayers& layers, std::size_t parameter, const Given& input, const Pass* source, bool with_bias,
              bool trains, nb::handle multiply) {
-            auto [output, visit] = without_gil([&] {
+            auto [output, pass] = without_gil([&] {
               return layers.forward(parameter, borrow(input), {source, with_bias, trains}, through(multiply));
             });
-            return std::pair(lend(output), std::move(visit));
+            return std::pair(lend(output), std::move(pass));
           },
           nb::arg("parameter"), nb::arg("input"), nb::arg("source").none(), nb::arg("with_bias"), nb::arg("trains"),
           nb::arg("multiply"))
       .def("backward",
-           [](SplitLayers& layers, const Visit& visit, const Given& gradient, bool of_input, bool of_weight,
-              bool of_bias, nb::handle multiply) {
+           [](SplitLayers& layers, const Pass& pass, const Given& gradient, bool of_input, bool of_weight, bool of_bias,
+              nb::handle multiply) {
              const Matrix result = without_gil([&] {
-               return layers.backward(visit, borrow(gradient), of_input, of_weight, of_bias, through(multiply));
+               return layers.backward(pass, borrow(gradient), of_input, of_weight, of_bias, through(multiply));
              });
              return result.keeper ? std::optional(lend(result)) : std::nullopt;
            })
       .def("to_own",
-           [](SplitLayers& layers, const Visit& visit, const Given& shared) {
-             return lend(without_gil([&] { return layers.to_own(visit, borrow(shared)); }));
+           [](SplitLayers& layers, const Pass& pass, const Given& shared) {
+             return lend(without_gil([&] { return layers.to_own(pass, borrow(shared)); }));
            })
-      .def("to_shared", [](SplitLayers& layers, const Visit& visit, const Given& own) {
-        return lend(without_gil([&] { return layers.to_shared(visit, borrow(own)); }));
+      .def("to_shared", [](SplitLayers& layers, const Pass& pass, const Given& own) {
+        return lend(without_gil([&] { return layers.to_shared(pass, borrow(own)); }));
       });
 }
 

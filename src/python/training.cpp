@@ -13,9 +13,9 @@
 
 #include "covey/privacy.h"
 #include "gpu/gpu.h"
+#include "layers/batch_norm.h"
 #include "python/bindings.h"
 #include "python/engine.h"
-#include "strategy/batch_norm.h"
 
 namespace covey::python {
 namespace {
@@ -160,7 +160,7 @@ void bind_engine(nb::module_& module) {
       .def("use_stream",
            [](const Engine& engine, std::uintptr_t stream) { engine.strategy->use_stream(bytes_at(stream)); })
       .def("run_ahead", forward(&Strategy::run_ahead))
-      .def("was_vetoed", forward(&Strategy::was_vetoed), WithoutGil())
+      .def("was_skipped", forward(&Strategy::was_skipped), WithoutGil())
       .def("gradient_ready", forward(&Strategy::gradient_ready))
       .def("gradient_changed", forward(&Strategy::gradient_changed))
       .def("gradient_dropped", forward(&Strategy::gradient_dropped))

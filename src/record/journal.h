@@ -5,14 +5,14 @@
 #include <thread>
 
 #include "covey/plan.h"
-#include "net/engine.h"
+#include "net/progress_engine.h"
 #include "record/note.h"
 
 namespace covey::record {
 
 /// Rank 0's files about a run: the journal itself, TensorBoard's events and the trace. A thread of its own writes
 /// them, so no caller waits for a disk; and if that fails, training goes on without them.
-class Journal final : public net::Engine::NoteReader {
+class Journal final : public net::ProgressEngine::NoteReader {
  public:
   static constexpr const char* kFile = "run.jsonl";
   static constexpr int kVersion = 1;

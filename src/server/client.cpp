@@ -20,8 +20,8 @@ std::vector<net::Address> addresses_of(const Endpoint& server, const std::string
   return addresses;
 }
 
-net::Socket dial(net::Engine& engine, const Endpoint& server, bool shares_fate) {
-  const net::Engine::Settings& settings = engine.settings();
+net::Socket dial(net::ProgressEngine& engine, const Endpoint& server, bool shares_fate) {
+  const net::ProgressEngine::Settings& settings = engine.settings();
   const std::string who = engine.name(engine.rank());
   const Deadline deadline(settings.start_timeout);
   Deadline next_log(10);
@@ -54,7 +54,7 @@ net::Socket dial(net::Engine& engine, const Endpoint& server, bool shares_fate) 
 
 }  // namespace
 
-Client::Client(net::Engine& engine, std::span<const Endpoint> servers, bool shares_fate)
+Client::Client(net::ProgressEngine& engine, std::span<const Endpoint> servers, bool shares_fate)
     : engine_(engine), shares_fate_(shares_fate) {
   for (const Endpoint& server : servers)
     peers_.push_back({server.name, net::Channel(dial(engine, server, shares_fate))});

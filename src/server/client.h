@@ -4,7 +4,7 @@
 #include <map>
 #include <thread>
 
-#include "net/engine.h"
+#include "net/progress_engine.h"
 #include "server/window.h"
 
 namespace covey::server {
@@ -36,7 +36,7 @@ class Client {
 
   /// Waits for the servers to come up. With `shares_fate`, a failure here fails the engine's job and the other way
   /// round.
-  Client(net::Engine& engine, std::span<const Endpoint> servers, bool shares_fate);
+  Client(net::ProgressEngine& engine, std::span<const Endpoint> servers, bool shares_fate);
   Client(const Client&) = delete;
   Client& operator=(const Client&) = delete;
   ~Client() { close(true); }
@@ -81,7 +81,7 @@ class Client {
   void say_goodbye(std::span<net::Channel* const> channels);
   void give_up(const std::string& reason);
 
-  net::Engine& engine_;
+  net::ProgressEngine& engine_;
   bool shares_fate_;
   std::deque<Peer> peers_;
   net::Waker waker_;

@@ -7,7 +7,7 @@
 namespace covey::server {
 
 Presence& Presence::of(const Group& group) {
-  net::Engine& engine = group.communicator()->engine();
+  net::ProgressEngine& engine = group.communicator()->engine();
   if (!engine.extension) engine.extension = std::make_unique<Presence>(engine);
   return static_cast<Presence&>(*engine.extension);
 }
@@ -31,7 +31,7 @@ std::vector<Endpoint> Presence::servers_apart() {
 }
 
 Server::Settings Presence::settings_for(int port) const {
-  const net::Engine::Settings& job = engine_.settings();
+  const net::ProgressEngine::Settings& job = engine_.settings();
   return {.key = job.key,
           .ports = port == 0 ? job.ports : net::PortRange{port, port},
           .timeout = job.timeout,

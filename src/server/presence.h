@@ -10,10 +10,10 @@ namespace covey::server {
 ///
 /// Servers apart end when their last connection does, so it keeps one to each. Servers within the process stay until
 /// the other workers have left them.
-class Presence final : public net::Engine::Extension {
+class Presence final : public net::ProgressEngine::Extension {
  public:
   static Presence& of(const Group& group);
-  explicit Presence(net::Engine& engine) : engine_(engine) {}
+  explicit Presence(net::ProgressEngine& engine) : engine_(engine) {}
 
   /// The job's own servers, once they are up.
   std::vector<Endpoint> servers_apart();
@@ -30,7 +30,7 @@ class Presence final : public net::Engine::Extension {
  private:
   [[nodiscard]] Server::Settings settings_for(int port) const;
 
-  net::Engine& engine_;
+  net::ProgressEngine& engine_;
   std::vector<std::shared_ptr<Client>> attending_;
   std::vector<std::weak_ptr<Client>> clients_;
   std::unique_ptr<Server> own_;

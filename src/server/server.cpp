@@ -56,15 +56,16 @@ void Server::run() {
   std::vector<net::Channel*> channels;
   while (!stopping_) {
     channels.clear();
-    for (Visit& visit : visits_) channels.push_back(&visit.guest.channel);
+    for (Connection& connection : connections_) channels.push_back(&connection.guest.channel);
     net::Channel::attend(channels, waker_, settings_.timeout);
-    for (Visit& visit : visits_) listen_to(visit);
+    for (Connection& connection : connections_) listen_to(connection);
     for (const auto& [id, table] : tables_) table->advance();
     const std::scoped_lock lock(mutex_);
-    for (net::Socket& socket : std::exchange(arrivals_, {})) visits_.push_back({{net::Channel(std::move(socket))}});
-    visits_.remove_if([&](const Visit& visit) {
-      if (!visit.ending) return false;
-      if (attendance_.fault.empty()) attendance_.fault = *visit.ending;
+    for (net::Socket& socket : std::exchange(arrivals_, {}))
+      connections_.push_back({{net::Channel(std::move(socket))}});
+    connections_.remove_if([&](const Connection& connection) {
+      if (!connection.ending) return false;
+      if (attendance_.fault.empty()) attendance_.fault = *connection.ending;
       --attendance_.present;
       changed_.notify_all();
       return true;
@@ -73,36 +74,36 @@ void Server::run() {
   }
 }
 
-void Server::listen_to(Visit& visit) {
-  Guest& guest = visit.guest;
+void Server::listen_to(Connection& connection) {
+  Guest& guest = connection.guest;
   constexpr int kRequestsInARow = 8;
   try {
     for (int count = 0; count < kRequestsInARow; ++count) {
       auto request = guest.channel.receive();
       if (!request) break;
-      if (kind_of(*request) == Kind::goodbye) return end(visit, "");
-      visit.table ? visit.table->handle(guest, std::move(*request)) : open(visit, *request);
+      if (kind_of(*request) == Kind::goodbye) return end(connection, "");
+      connection.table ? connection.table->handle(guest, std::move(*request)) : open(connection, *request);
     }
     // Answers with state are twice as long as the half-precision chunks that the windows count.
     if (guest.channel.queued_bytes() > 4 * kMaxWindowBytes) fail("requests without reading their answers");
   } catch (const std::exception& error) {
     const std::string fault = cat(guest.name, " sent ", error.what());
     guest.channel.send(make_message(Kind::error).with_text(fault));
-    return end(visit, fault);
+    return end(connection, fault);
   }
   if (guest.channel.ended()) {
-    end(visit, guest.name + " has died, or its connection to a server was reset");
+    end(connection, guest.name + " has died, or its connection to a server was reset");
   } else if (guest.channel.is_silent(settings_.timeout)) {
-    end(visit, cat(guest.name, " is frozen or cut off: a server heard no heartbeat for ", settings_.timeout,
-                   " s (COVEY_TIMEOUT)"));
+    end(connection, cat(guest.name, " is frozen or cut off: a server heard no heartbeat for ", settings_.timeout,
+                        " s (COVEY_TIMEOUT)"));
   }
 }
 
-void Server::open(Visit& visit, const Message& request) {
+void Server::open(Connection& connection, const Message& request) {
   constexpr std::size_t kMaxNameBytes = 300;
   if (kind_of(request) != Kind::open) fail("a request before it had a table");
   Reader reader(request.text());
-  visit.guest.name = reader.get_text().substr(0, kMaxNameBytes);
+  connection.guest.name = reader.get_text().substr(0, kMaxNameBytes);
   if (!reader.rest().empty()) {
     const Spec spec = Spec::decode(reader.rest());
     const int index = request.head.slot;
@@ -112,16 +113,16 @@ void Server::open(Visit& visit, const Message& request) {
     if (!table && !tables_.contains(spec.id))
       tables_[spec.id] = std::make_shared<Table>(spec, index, settings_.timeout);
     if (!table) table = tables_[spec.id];
-    table->admit(visit.guest, spec, index, request.head.number);
-    visit.table = table;
+    table->admit(connection.guest, spec, index, request.head.number);
+    connection.table = table;
   }
-  visit.guest.channel.send(make_message(Kind::answer, {.id = request.head.id, .number = visit.guest.seat}));
+  connection.guest.channel.send(make_message(Kind::answer, {.id = request.head.id, .number = connection.guest.seat}));
 }
 
-void Server::end(Visit& visit, const std::string& fault) {
-  visit.ending = fault;
+void Server::end(Connection& connection, const std::string& fault) {
+  connection.ending = fault;
   try {
-    if (visit.table) visit.table->dismiss(visit.guest, fault);
+    if (connection.table) connection.table->dismiss(connection.guest, fault);
   } catch (const Error& error) {
     log("the server on port ", port_, " was sent ", error.what());
   }

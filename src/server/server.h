@@ -38,7 +38,7 @@ class Server {
   Attendance attendance(double seconds = 0);
 
  private:
-  struct Visit {
+  struct Connection {
     Guest guest;
     std::shared_ptr<Table> table;
     std::optional<std::string> ending;  // Its fault, or nothing much after a goodbye.
@@ -46,14 +46,14 @@ class Server {
 
   void accept(std::vector<net::Socket> listeners);
   void run();
-  void listen_to(Visit& visit);
-  void open(Visit& visit, const Message& request);
-  void end(Visit& visit, const std::string& fault);
+  void listen_to(Connection& connection);
+  void open(Connection& connection, const Message& request);
+  void end(Connection& connection, const std::string& fault);
 
   Settings settings_;
   int port_ = 0;
   net::Waker waker_;
-  std::list<Visit> visits_;
+  std::list<Connection> connections_;
   std::map<std::uint64_t, std::shared_ptr<Table>> tables_;
 
   std::mutex mutex_;

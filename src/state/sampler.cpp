@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "base/bytes.h"
-#include "state/shares.h"
+#include "plan/shares.h"
 
 namespace covey {
 namespace {

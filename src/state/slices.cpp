@@ -6,7 +6,7 @@
 #include "base/elements.h"
 #include "kernels/product.h"
 #include "kernels/update.h"
-#include "state/shares.h"
+#include "plan/shares.h"
 
 namespace covey {
 namespace {

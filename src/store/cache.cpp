@@ -68,7 +68,7 @@ void Cache::refuse_as_missing() const { fail("Ignite has no cache '", name_, "';
 std::vector<Holder> Cache::holders() {
   constexpr std::int64_t kLatest = -1;
   try {
-    client_.ask(Operation::get_size, Client::about(name_).put<std::int32_t>(0));
+    client_.ask(Operation::get_size, IgniteClient::about(name_).put<std::int32_t>(0));
   } catch (const NoSuchCache&) {
     refuse_as_missing();
   }
@@ -102,7 +102,7 @@ Part Cache::read() {
     const int port = parse_number<int>(get_variable(kPortVariable).value_or("")).value_or(0);
     url.nodes.insert(url.nodes.begin(), {*host, port});
   }
-  Client client(url);
+  IgniteClient client(url);
   Part part{.is_whole = !listed, .is_spread = get_variable(kCacheVariable) == name_};
   for (const std::string& text : split(listed.value_or("-1"), ',')) {
     const auto partition = parse_number<int>(text);
@@ -119,10 +119,10 @@ Part Cache::read() {
 
 void Cache::fill(std::int64_t count, const std::function<Fields(std::int64_t)>& make_row, bool replace) {
   client_.create_cache(name_, false);
-  const std::string size = client_.ask(Operation::get_size, Client::about(name_).put<std::int32_t>(0));
+  const std::string size = client_.ask(Operation::get_size, IgniteClient::about(name_).put<std::int32_t>(0));
   if (const auto held = Reader(size).get<std::int64_t>(); held > 0) {
     if (!replace) fail("the cache '", name_, "' holds ", held, " entries already; --replace drops them");
-    client_.ask(Operation::remove_all, Client::about(name_));
+    client_.ask(Operation::remove_all, IgniteClient::about(name_));
   }
   for (std::int64_t index = 0; index < count;) {
     Writer entries;
@@ -132,7 +132,7 @@ void Cache::fill(std::int64_t count, const std::function<Fields(std::int64_t)>& 
       write_map(entries, make_row(index));
     }
     client_.ask(Operation::put_all,
-                Client::about(name_).put(taken).put_raw(entries.bytes().data(), entries.bytes().size()));
+                IgniteClient::about(name_).put(taken).put_raw(entries.bytes().data(), entries.bytes().size()));
   }
 }
 

@@ -42,7 +42,7 @@ class Cache {
 
   std::string name_;
   Url url_;
-  Client client_{url_};
+  IgniteClient client_{url_};
 };
 
 /// What tells a worker its part.

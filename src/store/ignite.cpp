@@ -76,7 +76,7 @@ class Ignite final : public Store {
 
   std::string ask(Operation operation, Table table, const std::string& key, std::initializer_list<const Value*> values,
                   double lease = 0) {
-    Writer request = ignite::Client::about(cache_of(table), lease);
+    Writer request = ignite::IgniteClient::about(cache_of(table), lease);
     ignite::write_text(request, key);
     for (const Value* value : values) {
       if (*value && table == Table::blobs) ignite::write_field(request, {"", DType::uint8, true, **value});
@@ -86,7 +86,7 @@ class Ignite final : public Store {
   }
 
   std::mutex mutex_;
-  ignite::Client client_;
+  ignite::IgniteClient client_;
   std::string name_;
 };
 

@@ -17,7 +17,7 @@ constexpr std::int32_t kLoginFailed = 2000;
 }  // namespace
 
 template <class Action>
-auto Client::on_some_node(Action action) {
+auto IgniteClient::on_some_node(Action action) {
   std::vector<std::string> tried;
   // A connection that has gone stale says nothing about its node, which then gets a second try at the end.
   for (std::size_t left = url_.nodes.size() + (socket_ ? 1 : 0); left > 0; --left) {
@@ -37,7 +37,7 @@ auto Client::on_some_node(Action action) {
   throw Unavailable(cat("cannot reach Ignite; tried ", join(tried)));
 }
 
-void Client::connect(const net::Endpoint& node) {
+void IgniteClient::connect(const net::Endpoint& node) {
   std::string problem;
   try {
     for (const net::Address& address : net::resolve(node.host, node.port)) {
@@ -57,7 +57,7 @@ void Client::connect(const net::Endpoint& node) {
   if (const net::Address own = socket_.local_address(); !own.is_loopback()) own_address_ = own.host();
 }
 
-void Client::shake_hands() {
+void IgniteClient::shake_hands() {
   constexpr std::uint8_t kHandshake = 1;
   constexpr std::uint8_t kThinClient = 2;
   constexpr char kNodeEndpointsFeature = 1 << 3;
@@ -87,7 +87,7 @@ void Client::shake_hands() {
   throw net::ConnectionError(reason);
 }
 
-std::string Client::exchange(Operation operation, const Writer& request) {
+std::string IgniteClient::exchange(Operation operation, const Writer& request) {
   enum Flags : std::uint16_t { kFailed = 1, kTopologyChanged = 2 };
   const Deadline deadline(kAnswerSeconds);
   socket_.send_message(Writer().put(operation).put(++requests_).bytes() + request.bytes(), deadline);
@@ -104,11 +104,11 @@ std::string Client::exchange(Operation operation, const Writer& request) {
   throw net::ConnectionError(reason);  // Such as a node that is stopping.
 }
 
-std::string Client::ask(Operation operation, const Writer& request) {
+std::string IgniteClient::ask(Operation operation, const Writer& request) {
   return on_some_node([&] { return exchange(operation, request); });
 }
 
-Writer Client::about(const std::string& cache, double lease) {
+Writer IgniteClient::about(const std::string& cache, double lease) {
   enum Flags : std::uint8_t { kKeepBinary = 1, kExpires = 4 };
   constexpr std::int64_t kUnchanged = -2;
   const auto milliseconds = static_cast<std::int64_t>(std::ceil(lease * 1e3));
@@ -118,7 +118,7 @@ Writer Client::about(const std::string& cache, double lease) {
   return request;
 }
 
-void Client::create_cache(const std::string& name, bool replicated) {
+void IgniteClient::create_cache(const std::string& name, bool replicated) {
   enum Property : std::int16_t { kName, kMode, kAtomicity, kBackups, kWriteSynchronisation, kReadFromBackup = 6 };
   enum Choice : std::int32_t { kReplicated = 1, kPartitioned = 2, kTransactional = 0, kAtomic = 1, kFullSync = 0 };
   Writer settings;
@@ -132,12 +132,12 @@ void Client::create_cache(const std::string& name, bool replicated) {
   ask(Operation::get_or_create_cache, Writer().put_text(settings.bytes()));
 }
 
-std::vector<Row> Client::scan(const std::string& cache, int partition) {
+std::vector<Row> IgniteClient::scan(const std::string& cache, int partition) {
   constexpr std::int32_t kPageRows = 256;
   Writer request = about(cache);
   write_null(request);
   request.put(kPageRows).put<std::int32_t>(partition).put(false);
-  const FindType find = std::bind_front(&Client::find_type, this);
+  const FindType find = std::bind_front(&IgniteClient::find_type, this);
   return on_some_node([&] {
     std::vector<Row> rows;
     std::string page = exchange(Operation::scan, request);
@@ -154,7 +154,7 @@ std::vector<Row> Client::scan(const std::string& cache, int partition) {
   });
 }
 
-const BinaryType& Client::find_type(std::int32_t type, std::int32_t schema) {
+const BinaryType& IgniteClient::find_type(std::int32_t type, std::int32_t schema) {
   BinaryType& known = types_[type];
   if (known.schemas.contains(schema)) return known;
   const std::string answer = exchange(Operation::get_binary_type, Writer().put(type));

@@ -36,9 +36,9 @@ struct Row {
 
 /// A connection to one node at a time, over version 1.7 of Ignite's thin-client protocol. When that node fails, it
 /// goes on with the next address. One thread at a time may call it.
-class Client {
+class IgniteClient {
  public:
-  explicit Client(Url url) : url_(std::move(url)) {}
+  explicit IgniteClient(Url url) : url_(std::move(url)) {}
 
   /// It is sent again after a failure, so it must do no harm twice.
   std::string ask(Operation operation, const Writer& request);

@@ -6,12 +6,12 @@
 #include "base/environment.h"
 #include "base/termination.h"
 #include "base/text.h"
+#include "config/agreement.h"
 #include "covey/serve.h"
+#include "elastic/elastic.h"
+#include "engine/recorder.h"
+#include "gpu_step/on_gpu.h"
 #include "group/discovery.h"
-#include "strategy/agreement.h"
-#include "strategy/elastic.h"
-#include "strategy/on_gpu.h"
-#include "strategy/recorder.h"
 
 namespace covey {
 namespace {
@@ -30,7 +30,7 @@ void refuse_aliases(std::span<const Tensor> parameters) {
 std::unique_ptr<Strategy> choose_strategy(const Group& group, const ModelDescription& model,
                                           const TrainingOptions& options) {
   if (trains_elastically(group, model, options)) return std::make_unique<Elastic>(group, model, options);
-  if (is_synchronous(options)) return std::make_unique<AllReduce>(group, model, options);
+  if (is_synchronous(options)) return std::make_unique<SyncStep>(group, model, options);
   return make_asynchronous(group, model, options);
 }
 

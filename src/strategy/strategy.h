@@ -3,15 +3,15 @@
 #include <filesystem>
 #include <optional>
 
+#include "config/settings.h"
 #include "covey/group.h"
 #include "covey/plan.h"
 #include "covey/training.h"
+#include "layers/split_layers.h"
+#include "layers/whole_layers.h"
 #include "state/checkpoint.h"
-#include "strategy/habits.h"
 #include "strategy/recovery.h"
-#include "strategy/settings.h"
-#include "strategy/split_layers.h"
-#include "strategy/whole_layers.h"
+#include "worker/habits.h"
 
 namespace covey {
 
@@ -33,9 +33,9 @@ class Strategy {
   [[nodiscard]] virtual bool is_on_gpu() const { return false; }
   virtual void use_stream(void* /*stream*/) {}
   /// For an adapter that would rather not wait for the GPU. True if this worker is alone and its model resident.
-  /// Gradients then need not be named before step(), which may report an update that was_vetoed() later denies.
+  /// Gradients then need not be named before step(), which may report an update that was_skipped() later denies.
   virtual bool run_ahead() { return false; }
-  virtual bool was_vetoed() { return false; }
+  virtual bool was_skipped() { return false; }
   virtual WholeLayers& whole_layers() = 0;
   virtual SplitLayers& split_layers() = 0;
   [[nodiscard]] virtual PlanSummary plan(const std::optional<Cluster>& what_if) const = 0;

@@ -13,7 +13,7 @@ class Wrapper : public Strategy {
   [[nodiscard]] bool is_on_gpu() const override { return inner().is_on_gpu(); }
   void use_stream(void* stream) override { inner().use_stream(stream); }
   bool run_ahead() override { return inner().run_ahead(); }
-  bool was_vetoed() override { return inner().was_vetoed(); }
+  bool was_skipped() override { return inner().was_skipped(); }
   WholeLayers& whole_layers() override { return inner().whole_layers(); }
   SplitLayers& split_layers() override { return inner().split_layers(); }
   [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if) const override { return inner().plan(what_if); }

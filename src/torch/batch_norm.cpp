@@ -1,4 +1,4 @@
-#include "strategy/batch_norm.h"
+#include "layers/batch_norm.h"
 
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/custom_function.h>

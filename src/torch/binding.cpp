@@ -25,7 +25,7 @@ namespace nn = ::torch::nn;
 using Named = std::vector<std::pair<std::string, at::Tensor>>;
 
 Tensor describe(const std::string& name, const at::Tensor& tensor) {
-  if (mark_of(tensor).kind == Mark::Kind::unmade)
+  if (mark_of(tensor).kind == Mark::Kind::meta)
     return {.name = name, .dtype = core_dtype(name, tensor), .shape = tensor.sizes().vec()};
   if (!tensor.is_cpu() && !tensor.is_cuda())
     fail(name, " is on ", tensor.device(), "; only CPUs and CUDA are supported");
@@ -108,8 +108,8 @@ std::vector<LayerDescription> find_layers(const nn::Module& model, const Named& 
   return layers;
 }
 
-void unmake(const at::Tensor& parameter, at::IntArrayRef shape) {
-  parameter.set_data(intercepted(at::zeros({1}).expand(shape), {.kind = Mark::Kind::unmade}));
+void make_meta(const at::Tensor& parameter, at::IntArrayRef shape) {
+  parameter.set_data(intercepted(at::zeros({1}).expand(shape), {.kind = Mark::Kind::meta}));
 }
 
 template <class Layer>
@@ -135,15 +135,15 @@ Named batch_norm_markers(const nn::Module& model) {
 nn::Linear unmade_linear(std::int64_t inputs, std::int64_t outputs, bool bias) {
   nn::Linear layer(nn::LinearOptions(1, 1).bias(bias));
   layer->options.in_features(inputs).out_features(outputs);
-  unmake(layer->weight, {outputs, inputs});
-  if (bias) unmake(layer->bias, {outputs});
+  make_meta(layer->weight, {outputs, inputs});
+  if (bias) make_meta(layer->bias, {outputs});
   return layer;
 }
 
 nn::Embedding unmade_embedding(std::int64_t rows, std::int64_t width) {
   nn::Embedding layer(1, 1);
   layer->options.num_embeddings(rows).embedding_dim(width);
-  unmake(layer->weight, {rows, width});
+  make_meta(layer->weight, {rows, width});
   return layer;
 }
 
@@ -177,8 +177,8 @@ Binding::Binding(const Group& group, nn::Module& model, const TrainingOptions& o
     if (synchronise && !marker.defined()) fail(name, " cannot be synchronised: it has no weight and no running mean");
   }
   gather_weights(model);
-  const bool draws = std::ranges::any_of(
-      parameters, [](const auto& named) { return mark_of(named.second).kind == Mark::Kind::unmade; });
+  const bool draws =
+      std::ranges::any_of(parameters, [](const auto& named) { return mark_of(named.second).kind == Mark::Kind::meta; });
   device_ = device_of(parameters);
 #if TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 209  // Before that, only CUDA's headers have it.
   if (device_.is_cuda()) gpu::when_out_of_memory([] { at::accelerator::emptyCache(); });
@@ -281,11 +281,11 @@ bool Binding::take_gradient(std::size_t index) {
     const at::NoGradGuard no_grad;
     const Passing passing;
     if (strategy_->gradient_has_factors(index)) strategy_->gradient_changed(index);
-    parameter.place->hollow = false;
+    parameter.place->factored = false;
     gradient = gradient.is_sparse() ? parameter.gradient.zero_().add_(gradient) : parameter.gradient.copy_(gradient);
   }
   return std::exchange(parameter.gradient_version, gradient._version()) != gradient._version() &&
-         !parameter.place->hollow;
+         !parameter.place->factored;
 }
 
 void Binding::notice_changes() {
@@ -318,7 +318,7 @@ void Binding::show_gradients() {
   for (std::size_t index = 0; index < size(); ++index) {
     const Parameter& parameter = parameters_[index];
     parameter.tensor.mutable_grad() = strategy_->has_gradient(index) ? gradient_of(index) : at::Tensor();
-    parameter.place->hollow = strategy_->has_gradient(index) && !strategy_->gradient_is_in_arena(index);
+    parameter.place->factored = strategy_->has_gradient(index) && !strategy_->gradient_is_in_arena(index);
   }
 }
 

@@ -31,20 +31,20 @@ void before_gradient_is_used(const Tensor& gradient, Place& place, bool clears) 
   // Autograd is about to add to it; but under create_graph, it makes a new sum.
   if (::torch::autograd::get_current_graph_task_id() >= 0 && !at::GradMode::is_enabled()) {
     const Passing passing;
-    if (place.hollow) gradient.zero_();
+    if (place.factored) gradient.zero_();
   } else if (!clears) {
     strategy->whole_layers().fold(place.index);
   } else if (strategy->gradient_has_factors(place.index)) {
     strategy->gradient_changed(place.index);
   }
-  place.hollow = false;
+  place.factored = false;
 }
 
 // Returns whether it has replaced the tensor.
 bool prepare(Tensor& tensor, std::string_view name) {
   const Mark& mark = mark_of(tensor);
   const bool replaces_data = name == "_has_compatible_shallow_copy_type";  // All that is seen of set_data().
-  if (mark.kind == Kind::unmade && !replaces_data)
+  if (mark.kind == Kind::meta && !replaces_data)
     fail("a layer from unmade_linear() or unmade_embedding() has no values until distribute()");
   // What is detached keeps its mark.
   if (mark.kind == Kind::gradient && name != "detach") before_gradient_is_used(tensor, *mark.place, name == "zero_");

@@ -20,14 +20,14 @@ struct Place {
   std::shared_ptr<Strategy> lasting;  ///< Set once it is split, so that its layer outlives the optimizer.
   std::size_t index = 0;
   const c10::TensorImpl* parameter = nullptr;
-  bool hollow = false;  ///< Its grad() stands for factors, and the arena holds nothing yet.
+  bool factored = false;  ///< Its grad() stands for factors, and the arena holds nothing yet.
 };
 
 struct Hidden;
 
 /// What an intercepted tensor is.
 struct Mark {
-  enum class Kind : std::uint8_t { none, weights, transposed_weights, gradient, unmade, hidden };
+  enum class Kind : std::uint8_t { none, weights, transposed_weights, gradient, meta, hidden };
 
   Kind kind = Kind::none;
   std::shared_ptr<Place> place;

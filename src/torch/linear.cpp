@@ -1,6 +1,6 @@
 // Linear and embedding layers that every worker has whole. Autograd would allocate the weight's gradient, and we would
 // then copy it: on wide layers that costs as much as the whole update.
-#include "strategy/linear.h"
+#include "layers/linear.h"
 
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -26,12 +26,12 @@ Entered& entered_in(autograd::AutogradContext& context) {
   return static_cast<Entered&>(*context.saved_data["entered"].toCapsule());
 }
 
-bool has_values(const Tensor& weight) { return weight.grad().defined() && !mark_of(weight).place->hollow; }
+bool has_values(const Tensor& weight) { return weight.grad().defined() && !mark_of(weight).place->factored; }
 
 void wrote(const Tensor& weight, ArenaHook& hook, WholeLayers& layers) {
   Place& place = *mark_of(weight).place;
   weight.mutable_grad() = hook.slot;
-  place.hollow = false;
+  place.factored = false;
   if (layers.hurries_other_uses(place.index)) hook.report(false);
 }
 
@@ -158,7 +158,7 @@ void catch_up_with_gradient(const Tensor& weight, const ArenaHook& hook) {
       strategy->gradient_dropped(place.index);
   } else if (!gradient.is_same(hook.slot)) {
     weight.mutable_grad() = gradient.is_sparse() ? hook.slot.zero_().add_(gradient) : hook.slot.copy_(gradient);
-    place.hollow = false;
+    place.factored = false;
     strategy->gradient_changed(place.index);
   }
 }
@@ -166,7 +166,7 @@ void catch_up_with_gradient(const Tensor& weight, const ArenaHook& hook) {
 void show_factors(const Tensor& weight, const ArenaHook& hook) {
   if (weight.grad().defined()) return;
   weight.mutable_grad() = hook.slot;
-  mark_of(weight).place->hollow = true;
+  mark_of(weight).place->factored = true;
 }
 
 Tensor whole_linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias) {

@@ -82,7 +82,7 @@ Optimizer::Optimizer(std::shared_ptr<State> state) : state_(std::move(state)) {}
 Optimizer::~Optimizer() {
   if (!state_ || std::uncaught_exceptions() > 0) return;
   try {
-    net::Engine& engine = state_->group.communicator()->engine();
+    net::ProgressEngine& engine = state_->group.communicator()->engine();
     if (!engine.is_forked_copy() && (engine.usable() || state_->federated || state_->strategy().recovery() != nullptr))
       join();
   } catch (const std::exception& error) {

@@ -4,7 +4,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "base/text.h"
-#include "strategy/linear.h"
+#include "layers/linear.h"
 #include "torch/operators.h"
 
 namespace covey::torch {
@@ -18,7 +18,7 @@ namespace autograd = ::torch::autograd;
 struct Call : ::torch::CustomClassHolder {
   std::shared_ptr<Place> place;
   SplitLayers::Request request;
-  SplitLayers::Visit visit;
+  SplitLayers::Pass pass;
 
   [[nodiscard]] SplitLayers& layers() const { return place->lasting->split_layers(); }
 };
@@ -46,8 +46,7 @@ struct Pass : autograd::Function<Pass> {
     context->save_for_backward({weight, bias.value_or(Tensor())});
     context->saved_data["call"] = c10::IValue::make_capsule(call);
     Matrix output;
-    std::tie(output, call->visit) =
-        call->layers().forward(call->place->index, as_matrix(rows), call->request, multiply);
+    std::tie(output, call->pass) = call->layers().forward(call->place->index, as_matrix(rows), call->request, multiply);
     return as_tensor(output);
   }
 
@@ -57,19 +56,19 @@ struct Pass : autograd::Function<Pass> {
     Call& call = call_in(*context);
     const auto parameters = context->get_saved_variables();
     std::array<ArenaHook*, 2> hooks{};
-    for (std::size_t index = 0; index < (call.visit.added_bias ? 2 : 1); ++index) {
+    for (std::size_t index = 0; index < (call.pass.added_bias ? 2 : 1); ++index) {
       if (!context->needs_input_grad(index + 1)) continue;
       hooks[index] = hook_to_write_through(parameters[index]);
       if (hooks[index] == nullptr)
         fail("a split layer's gradient can go to its optimizer alone, not to hooks or autograd::grad");
       catch_up_with_gradient(parameters[index], *hooks[index]);
     }
-    const Matrix result = call.layers().backward(call.visit, as_matrix(outputs[0]), context->needs_input_grad(0),
+    const Matrix result = call.layers().backward(call.pass, as_matrix(outputs[0]), context->needs_input_grad(0),
                                                  hooks[0] != nullptr, hooks[1] != nullptr, multiply);
     for (std::size_t index = 0; index < hooks.size(); ++index) {
       if (hooks[index] != nullptr) show_factors(parameters[index], *hooks[index]);
     }
-    if (!autograd::get_current_graph_task_keep_graph()) call.visit.input = {};
+    if (!autograd::get_current_graph_task_keep_graph()) call.pass.input = {};
     return {result.keeper ? as_tensor(result) : Tensor(), Tensor(), Tensor(), Tensor()};
   }
 };
@@ -90,9 +89,9 @@ namespace {
 struct Reveal : autograd::Function<Reveal> {
   static Tensor forward(autograd::AutogradContext* context, const Tensor& shard, const Shared& call, bool with_values) {
     context->saved_data["call"] = c10::IValue::make_capsule(call);
-    if (with_values) return as_tensor(call->layers().to_own(call->visit, as_matrix(shard)));
-    const std::array shape = {static_cast<std::int64_t>(call->visit.own_rows),
-                              static_cast<std::int64_t>(call->visit.units)};
+    if (with_values) return as_tensor(call->layers().to_own(call->pass, as_matrix(shard)));
+    const std::array shape = {static_cast<std::int64_t>(call->pass.own_rows),
+                              static_cast<std::int64_t>(call->pass.units)};
     return intercepted(
         at::full({1}, std::nan(""), shard.options()).expand(shape),
         {.kind = Mark::Kind::hidden,
@@ -101,11 +100,11 @@ struct Reveal : autograd::Function<Reveal> {
 
   static autograd::variable_list backward(autograd::AutogradContext* context, autograd::variable_list outputs) {
     const Call& call = call_in(*context);
-    return {as_tensor(call.layers().to_shared(call.visit, as_matrix(outputs[0]))), Tensor(), Tensor()};
+    return {as_tensor(call.layers().to_shared(call.pass, as_matrix(outputs[0]))), Tensor(), Tensor()};
   }
 };
 
-// A custom autograd function takes its inputs' edges without asking them, so the stand-in needs a true one.
+// A custom autograd function takes its inputs' edges without asking them, so the lazy output needs a true one.
 Tensor hide(const Tensor& shard, const Shared& call) {
   const Passing passing;
   return Reveal::apply(shard, call, false);
@@ -123,9 +122,9 @@ Tensor split_layer(const Tensor& input, const Tensor& weight, const OptionalTens
   call->place = mark_of(weight).place;
   const Hidden* hidden = still_hidden(input);
   const bool takes_shard = hidden != nullptr && &hidden->call->layers() == &call->layers() &&
-                           call->layers().accepts(call->place->index, hidden->call->visit);
+                           call->layers().accepts(call->place->index, hidden->call->pass);
   const Place* of_bias = bias ? mark_of(*bias).place.get() : nullptr;
-  call->request = {.source = takes_shard ? &hidden->call->visit : nullptr,
+  call->request = {.source = takes_shard ? &hidden->call->pass : nullptr,
                    .with_bias = of_bias != nullptr && of_bias->lasting == call->place->lasting &&
                                 call->layers().bias_of(call->place->index) == of_bias->index,
                    .trains = at::GradMode::is_enabled() && weight.requires_grad()};
@@ -137,13 +136,13 @@ Tensor split_layer(const Tensor& input, const Tensor& weight, const OptionalTens
     const Passing passing;
     output = Pass::apply(rows, weight, call->request.with_bias ? bias : std::nullopt, call);
   }
-  if (call->visit.output_is_shared) output = hide(output, call);
+  if (call->pass.output_is_shared) output = hide(output, call);
   if (embedding) {
     std::vector<std::int64_t> shape = input.sizes().vec();
     shape.push_back(output.size(1));
     return output.view(shape);
   }
-  return bias && !call->visit.added_bias ? output + *bias : output;
+  return bias && !call->pass.added_bias ? output + *bias : output;
 }
 
 Tensor reveal(Hidden& hidden) {
@@ -166,7 +165,7 @@ bool run_on_shard(const c10::OperatorHandle& op, std::string_view name, c10::Sta
     return false;
   }
   // Else workers with one seed would drop the same units of a sample.
-  if (name.starts_with("dropout")) at::rand({hidden->call->visit.member});
+  if (name.starts_with("dropout")) at::rand({hidden->call->pass.member});
   arguments[0] = hidden->shard;
   op.callBoxed(stack);
   stack.back() = hide(stack.back().toTensor(), hidden->call);

@@ -6,7 +6,7 @@
 
 #include "covey/group.h"
 #include "covey/plan.h"
-#include "trainer/job.h"
+#include "trainer/job_file.h"
 
 namespace covey::trainer {
 
@@ -19,7 +19,7 @@ void print_plan(const std::filesystem::path& job_file, std::span<const std::stri
                 bool as_json);
 
 /// As a job's evaluator: judges each of the chief's checkpoints, and exports the best.
-void follow_run(Job job, const std::filesystem::path& out, const GroupOptions& options);
+void follow_run(JobFile job, const std::filesystem::path& out, const GroupOptions& options);
 
 /// Puts a table, or arrays with their `labels`, into a cache of Ignite. `as_values` is for regression.
 void load_cache(const std::string& target, const std::filesystem::path& file, const std::filesystem::path& labels,

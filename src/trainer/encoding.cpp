@@ -228,7 +228,7 @@ std::int64_t Split::size(const Group& group) const {
   return sizes.empty() ? std::ssize(indices) : std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0});
 }
 
-Dataset load_dataset(Job& job, const Group& group) {
+Dataset load_dataset(JobFile& job, const Group& group) {
   const DataPlan& plan = job.data;
   Dataset data;
   Encoding& encoding = data.encoding;

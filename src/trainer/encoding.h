@@ -50,6 +50,6 @@ struct Dataset {
 };
 
 /// Reads the job's data and fits the model's shapes to it. Collective if each worker has a part of it.
-Dataset load_dataset(Job& job, const Group& group);
+Dataset load_dataset(JobFile& job, const Group& group);
 
 }  // namespace covey::trainer

@@ -17,7 +17,7 @@ double log_sum_exp(std::span<const float> scores) {
   return top + std::log(sum);
 }
 
-Evaluation evaluate(const Group& group, Learner& learner, const Dataset& data, const Job& job) {
+Evaluation evaluate(const Group& group, Learner& learner, const Dataset& data, const JobFile& job) {
   const Split& test = data.test;
   const bool classifies = job.model.task == Task::classification;
   std::array<double, 3> sums{};

@@ -13,7 +13,7 @@ struct Evaluation {
 };
 
 /// Collective. Each sample counts once, on any number of workers.
-Evaluation evaluate(const Group& group, Learner& learner, const Dataset& data, const Job& job);
+Evaluation evaluate(const Group& group, Learner& learner, const Dataset& data, const JobFile& job);
 
 /// The logarithm of the sum of the exponentials, which turns scores into log probabilities.
 double log_sum_exp(std::span<const float> scores);

@@ -11,7 +11,7 @@
 
 namespace covey::trainer {
 
-void follow_run(Job job, const std::filesystem::path& out, const GroupOptions& options) {
+void follow_run(JobFile job, const std::filesystem::path& out, const GroupOptions& options) {
   // Saves are due every so often, and each may be late by a whole start.
   const double patience = job.save_every_seconds + options.start_timeout;
   Follower follower(out / RunFolder::kLatest);

@@ -136,7 +136,7 @@ Learner::Learner(const ModelPlan& plan, const Encoding& encoding, std::uint64_t 
 
 Learner::~Learner() = default;
 
-const Sampler& Learner::distribute(const Group& group, const Job& job, std::int64_t samples) {
+const Sampler& Learner::distribute(const Group& group, const JobFile& job, std::int64_t samples) {
   parts_->optimizer =
       std::make_unique<torch::Optimizer>(torch::distribute(group, *parts_->model, job.rule, job.training));
   parts_->optimizer->set_schedule(job.schedule);

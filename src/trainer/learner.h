@@ -16,7 +16,7 @@ class Learner {
   ~Learner();
 
   /// Collective. The sampler counts positions in the training split.
-  const Sampler& distribute(const Group& group, const Job& job, std::int64_t samples);
+  const Sampler& distribute(const Group& group, const JobFile& job, std::int64_t samples);
   std::optional<Share> next_share();
   /// Adds the gradient of the mean loss, times `weight`, and returns that mean.
   double backward(const Split& split, std::span<const std::int64_t> positions, double weight,

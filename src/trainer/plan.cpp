@@ -3,7 +3,7 @@
 
 #include "base/log.h"
 #include "base/time.h"
-#include "strategy/settings.h"
+#include "config/settings.h"
 #include "trainer/commands.h"
 #include "trainer/learner.h"
 
@@ -34,7 +34,7 @@ nlohmann::ordered_json as_json(const PlanSummary& plan) {
 
 void print_plan(const std::filesystem::path& job_file, std::span<const std::string> settings, const Cluster& cluster,
                 bool as_json) {
-  Job job = read_job(job_file, settings);
+  JobFile job = read_job(job_file, settings);
   TrainingOptions& options = job.training;
   if (!options.mesh.empty() || !options.layout.empty() || !options.shares.empty()) {
     log("this is the planner's own choice; it leaves the job's mesh, layout and shares aside");

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "trainer/array.h"
-#include "trainer/job.h"
+#include "trainer/job_file.h"
 
 namespace covey::trainer {
 

@@ -5,13 +5,13 @@
 #include "base/digest.h"
 #include "base/log.h"
 #include "base/termination.h"
+#include "config/settings.h"
 #include "covey/serve.h"
 #include "group/communicator.h"
 #include "group/discovery.h"
 #include "group/on_rank.h"
+#include "plan/shares.h"
 #include "state/checkpoint.h"
-#include "state/shares.h"
-#include "strategy/settings.h"
 #include "trainer/commands.h"
 #include "trainer/evaluation.h"
 #include "trainer/progress.h"
@@ -28,11 +28,11 @@ bool has_batch_norm(const std::vector<Layer>& layers) {
   });
 }
 
-bool is_federated(const Job& job) { return preset_of(job.training) == Preset::federated; }
+bool is_federated(const JobFile& job) { return preset_of(job.training) == Preset::federated; }
 
 class Run {
  public:
-  Run(Group group, Job job, Dataset data, fs::path out, bool joins, std::string terms)
+  Run(Group group, JobFile job, Dataset data, fs::path out, bool joins, std::string terms)
       : group_(std::move(group)),
         job_(std::move(job)),
         data_(std::move(data)),
@@ -280,7 +280,7 @@ class Run {
   }
 
   Group group_;
-  Job job_;
+  JobFile job_;
   Dataset data_;
   fs::path out_;
   Record record_;
@@ -310,7 +310,7 @@ int train(const fs::path& job_file, const fs::path& out, std::span<const std::st
     log("this task is a server, and the strategy has no use for one");
     return 0;
   }
-  Job job = read_job(job_file, settings);
+  JobFile job = read_job(job_file, settings);
   if (options.role == Role::evaluator) {
     follow_run(std::move(job), out, options);
     return 0;

@@ -186,7 +186,8 @@ TEST(Balance, IgnoresNoiseAndFollowsAChange) {
   EXPECT_THAT(shares, ElementsAre(DoubleNear(0.75, 0.03), DoubleNear(0.25, 0.03)));
 }
 
-// With no framework, so that the sanitizers see the ledger and the split layers. The loss is the sum of the outputs.
+// With no framework, so that the sanitizers see the factor buffer and the split layers. The loss is the sum of the
+// outputs.
 class Layers : public testing::TestWithParam<Job> {};
 INSTANTIATE_TEST_SUITE_P(, Layers, testing::ValuesIn(jobs({2, 3})));
 

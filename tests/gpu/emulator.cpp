@@ -124,7 +124,7 @@ struct Fabric {
 
 void run_block(const Launch& launch, std::uint32_t block) {
   using namespace threads;
-  if (launch.kernel == Kernel::update && is_vetoed(launch)) return;
+  if (launch.kernel == Kernel::update && is_skipped(launch)) return;
   const Task task(launch, block);
   if (launch.kernel == Kernel::encode && task.job->form == Compression::int8) {
     for (std::uint64_t run = task.begin; run < task.end; run += kRun) {
@@ -260,9 +260,9 @@ class Emulator final : public Driver {
   }
 
   void check_reach(const Launch& launch) {
-    require(launch.jobs, launch.job_count * sizeof(Job));
+    require(launch.jobs, launch.job_count * sizeof(KernelJob));
     if (launch.sums != nullptr) require(launch.sums, launch.blocks * sizeof(Sums));
-    for (const Job& job : std::span(launch.jobs, launch.job_count)) {
+    for (const KernelJob& job : std::span(launch.jobs, launch.job_count)) {
       const auto bytes_in = [&](Compression form) {
         return form == Compression::none ? job.count * size_of(job.dtype) : kernels::encoded_bytes(form, job.count);
       };

@@ -53,13 +53,13 @@ void check_update(Gpu& gpu, const Rule& rule, DType dtype, Op op) {
   const Twins weights(gpu, dtype, 0);
   const std::array state = {Twins(gpu), Twins(gpu), Twins(gpu)};
   const std::string what = cat(name_of(rule.kind), " in ", name_of(dtype), " with ", name_of(op));
-  gpu::Jobs jobs;
+  gpu::KernelJobs jobs;
   for (unsigned step = 1; step <= 3; ++step) {
     const std::array gradients = {Twins(gpu, dtype, step), Twins(gpu, dtype, 10 + step)};
     const std::array<kernels::Term, 2> on_host = {{{gradients[0].host(), 0.3}, {gradients[1].host(), 0.7}}};
     const std::array<gpu::Term, 2> on_gpu = {{{gradients[0].on_gpu.get(), 0.3}, {gradients[1].on_gpu.get(), 0.7}}};
     const kernels::Gradient gradient{dtype, kCount, op, on_host, 0.9};
-    gpu::Job job{weights.on_gpu.get(), kCount, dtype, op, gradient.scale};
+    gpu::KernelJob job{weights.on_gpu.get(), kCount, dtype, op, gradient.scale};
     for (std::size_t slot = 0; slot < kStateSlots; ++slot) job.state[slot] = state[slot].on_gpu.get();
     kernels::update(rule, gradient, {weights.host(), {}, {state[0].host(), state[1].host(), state[2].host()}, step});
     jobs.add({.target = weights.on_gpu.get()}, {});
@@ -81,7 +81,7 @@ void check_codec(Gpu& gpu, Compression form) {
   const Twins decoded(gpu);
   kernels::encode(form, values.floats(), kCount, encoded.host());
   kernels::decode(form, encoded.host(), kCount, decoded.floats());
-  gpu::Jobs jobs;
+  gpu::KernelJobs jobs;
   jobs.add({.target = encoded.on_gpu.get(), .count = kCount, .form = form}, {{values.on_gpu.get()}});
   gpu.launch(Gpu::side, Kernel::encode, jobs);
   jobs.add({decoded.on_gpu.get(), kCount}, {{encoded.on_gpu.get(), 1, form}});
@@ -94,7 +94,7 @@ void check_scans(Gpu& gpu) {
   const Twins values(gpu, DType::float32, 0);
   const auto scan = [&](Kernel kernel) {
     values.upload();
-    gpu::Jobs jobs;
+    gpu::KernelJobs jobs;
     jobs.add({.count = kCount}, {{values.on_gpu.get()}});
     return gpu::Tally(gpu).total(Gpu::side, kernel, jobs).whole;
   };
@@ -147,7 +147,7 @@ void bench(Gpu& gpu, std::size_t count) {
     return kRepeats * passes * static_cast<double>(bytes) / seconds_since(began) / 1e9;
   };
   const double copying = gigabytes_a_second(2, [&] { gpu.copy(Gpu::side, memory[1].get(), memory[0].get(), bytes); });
-  gpu::Jobs jobs;
+  gpu::KernelJobs jobs;
   std::int64_t step = 0;
   const double updating = gigabytes_a_second(7, [&] {
     jobs.add_update({.target = memory[1].get(), .count = count, .state = {memory[2].get(), memory[3].get()}},

@@ -12,7 +12,7 @@ import torch
 from covey import _core, _job, _settings
 from covey._group import Group
 from covey._metrics import Mean
-from covey.torch import _ddp, _layers, _reminder, _unmade
+from covey.torch import _ddp, _layers, _meta, _reminder
 from covey.torch._binding import Binding
 from covey.torch._elastic import Snapshots
 from covey.torch._entry import entry_of
@@ -136,7 +136,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def applied(self) -> bool:
         """False if all workers skipped the last update: a gradient was not finite, or there was none."""
-        return self._applied and not self._binding.engine.was_vetoed()
+        return self._applied and not self._binding.engine.was_skipped()
 
     @applied.setter
     def applied(self, value: bool) -> None:
@@ -389,7 +389,7 @@ def distribute(
             f"synchronised batch norm is for workers that all step together, and the strategy is {strategy}"
         )
     layers = _layers.find_layers(model)
-    _unmade.make_all_but(model, layers.values(), speaks=group.rank == 0)
+    _meta.make_all_but(model, layers.values(), speaks=group.rank == 0)
     binding = Binding(
         group,
         model,

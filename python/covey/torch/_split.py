@@ -36,18 +36,18 @@ def apply(input: Tensor, weight: Tensor, bias: Tensor | None, *, embedding: bool
     if embedding:
         rows = input.long().reshape(-1, 1)
     elif isinstance(input, Hidden) and input.is_usable_by(call):
-        rows, call.source = input.shard, input.call.visit
+        rows, call.source = input.shard, input.call.layer_pass
     else:
         rows = input.reshape(shape.numel(), input.shape[-1])
         rows = rows.to(weight.dtype) if torch.is_autocast_enabled("cpu") else rows
     has_own_bias = bias is not None and _split_in_arena(bias) == (call.layers, call.layers.bias_of(call.index))
     output: Tensor = _Pass.apply(rows, weight, bias if has_own_bias else None, call)
-    shape = torch.Size((*shape, call.visit.units))
-    if call.visit.output_is_shared:
+    shape = torch.Size((*shape, call.layer_pass.units))
+    if call.layer_pass.output_is_shared:
         output = Hidden.over(output, call, shape)
     elif len(shape) != 2:
         output = output.view(shape)
-    return output if bias is None or call.visit.added_bias else output + bias
+    return output if bias is None or call.layer_pass.added_bias else output + bias
 
 
 @dataclass
@@ -55,8 +55,8 @@ class _Call:
     layers: _core.SplitLayers
     index: int
     trains: bool
-    source: _core.Visit | None = None
-    visit: Any = None
+    source: _core.Pass | None = None
+    layer_pass: Any = None
 
 
 def _multiply(left: Any, right: Any, transposed: bool, out: Any) -> None:
@@ -82,7 +82,7 @@ class _Pass(torch.autograd.Function):
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, call: _Call) -> Tensor:
         context.save_for_backward(weight, bias)  # So that autograd refuses a backward pass after a step.
         context.call, context.parameters = call, (weight, bias)
-        output, call.visit = call.layers.forward(
+        output, call.layer_pass = call.layers.forward(
             call.index, as_array(rows), call.source, bias is not None, call.trains, _multiply
         )
         call.source = None
@@ -95,10 +95,15 @@ class _Pass(torch.autograd.Function):
         call, _ = context.call, context.saved_tensors
         of_weight, of_bias = map(_will_accumulate, context.parameters)
         result = call.layers.backward(
-            call.visit, as_array(gradient), context.needs_input_grad[0], of_weight and call.trains, of_bias, _multiply
+            call.layer_pass,
+            as_array(gradient),
+            context.needs_input_grad[0],
+            of_weight and call.trains,
+            of_bias,
+            _multiply,
         )
         if not keeps_graph():
-            call.visit.let_go()
+            call.layer_pass.let_go()
         return None if result is None else torch.from_numpy(result), None, None, None
 
 
@@ -108,14 +113,14 @@ class _Reveal(torch.autograd.Function):
         context.call = call
         if not with_values:
             return shard.new_empty_strided(shape, [0] * len(shape)).fill_(torch.nan)
-        return torch.from_numpy(call.layers.to_own(call.visit, as_array(shard)).reshape(shape))
+        return torch.from_numpy(call.layers.to_own(call.layer_pass, as_array(shard)).reshape(shape))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        visit = context.call.visit
-        rows = as_array(gradient.reshape(visit.own_rows, visit.units))
-        return torch.from_numpy(context.call.layers.to_shared(visit, rows)), None, None, None
+        layer_pass = context.call.layer_pass
+        rows = as_array(gradient.reshape(layer_pass.own_rows, layer_pass.units))
+        return torch.from_numpy(context.call.layers.to_shared(layer_pass, rows)), None, None, None
 
 
 class _Reroute(torch.autograd.Function):
@@ -144,14 +149,18 @@ class Hidden(Tensor):
 
     @staticmethod
     def over(shard: Tensor, call: _Call, shape: torch.Size) -> Hidden:
-        # A custom autograd function takes its inputs' edges without asking them, so the stand-in needs a true one.
+        # A custom autograd function takes its inputs' edges without asking them, so the lazy output needs a true one.
         hidden: Hidden = _Reveal.apply(shard, call, shape, False).as_subclass(Hidden)
         hidden.shard, hidden.call, hidden.whole = shard, call, None
         hidden.version = 0 if shard.is_inference() else shard._version
         return hidden
 
     def is_usable_by(self, call: _Call) -> bool:
-        return self.is_spread() and call.layers is self.call.layers and call.layers.accepts(call.index, self.call.visit)
+        return (
+            self.is_spread()
+            and call.layers is self.call.layers
+            and call.layers.accepts(call.index, self.call.layer_pass)
+        )
 
     def is_spread(self) -> bool:
         return self.whole is None and not self.has_own_graph()
@@ -187,7 +196,9 @@ class Hidden(Tensor):
             and not any(isinstance(leaf, Tensor) for leaf in tree_leaves((args[1:], kwargs)))
         ):
             if name.startswith("dropout"):
-                torch.rand(first.call.visit.member)  # Else workers with one seed would drop the same units of a sample.
+                torch.rand(
+                    first.call.layer_pass.member
+                )  # Else workers with one seed would drop the same units of a sample.
             return Hidden.over(function(first.shard, *args[1:], **kwargs), first.call, first.shape)
         args, kwargs = tree_map_only(Hidden, Hidden.reveal, (args, kwargs))
         return function(*args, **kwargs)

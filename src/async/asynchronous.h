@@ -1,0 +1,172 @@
+#pragma once
+
+#include "async/finite_buffers.h"
+#include "base/text.h"
+#include "step/fingerprints.h"
+#include "step/server_state.h"
+#include "step/sync_step.h"
+#include "step/worker_groups.h"
+
+namespace covey {
+
+/// What all strategies share in which groups of workers do not step together.
+///
+/// Within a group, often of one worker, an `SyncStep` takes each step. The group's leader then exchanges with the
+/// servers as its strategy says, and passes on to its group whatever weights that changed. Between standing in and the
+/// next step the workers are *at rest*, with the servers' weights.
+class Asynchronous : public Strategy {
+ public:
+  ~Asynchronous() override { disconnect(); }
+
+  [[nodiscard]] const Arena& arena() const override { return arena_; }
+  WholeLayers& whole_layers() override { return inner_.whole_layers(); }
+  SplitLayers& split_layers() override { return inner_.split_layers(); }
+  [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if) const override { return inner_.plan(what_if); }
+  void gradient_ready(std::size_t parameter, bool known_finite) override {
+    inner_.gradient_ready(parameter, known_finite);
+  }
+  void gradient_changed(std::size_t parameter) override { inner_.gradient_changed(parameter); }
+  void gradient_dropped(std::size_t parameter) override { inner_.gradient_dropped(parameter); }
+  [[nodiscard]] bool has_gradient(std::size_t parameter) const override { return inner_.has_gradient(parameter); }
+  [[nodiscard]] bool gradient_is_in_arena(std::size_t parameter) const override {
+    return inner_.gradient_is_in_arena(parameter);
+  }
+  [[nodiscard]] bool gradient_has_factors(std::size_t parameter) const override {
+    return inner_.gradient_has_factors(parameter);
+  }
+  void hold_gradients(bool hold) override { inner_.hold_gradients(hold); }
+  void set_samples(double samples) override;
+  void set_batch(double rows, double total, Sampler* sampler) override;
+  [[nodiscard]] double pass_weight() const override { return inner_.pass_weight(); }
+  void set_loss(double loss) override { inner_.set_loss(loss); }
+  void set_rules(std::vector<Rule> rules) override;
+  void move_buffers(std::span<const std::span<std::byte>> places) override;
+  void request_stop() override { inner_.request_stop(); }
+  [[nodiscard]] bool was_asked_to_stop() const override { return stopped_; }
+
+  void reduce_gradients() override;
+  [[nodiscard]] bool gradients_are_reduced() const override { return inner_.gradients_are_reduced(); }
+  StepResult step() override;
+  StepResult step_split_layers() override { return inner_.step_split_layers(); }
+  std::optional<StepResult> stand_in() override;
+  void retire() override;
+  void wait_for_weights(std::optional<std::size_t> /*parameter*/) override {}
+
+  [[nodiscard]] std::int64_t steps() const override { return inner_.steps(); }
+  OptimizerState& optimizer_state() override { return inner_.optimizer_state(); }
+  void save(const std::filesystem::path& folder, TrainingState state) override;
+  std::string load(const std::filesystem::path& folder, TrainingState state) override;
+
+  /// What save() does on rank 0, on any leader.
+  void write(const std::filesystem::path& folder, TrainingState state);
+  /// For an elastic job: the state of this worker's optimizer and of the servers' own, and what else that depends on.
+  std::string copy_state_out(OptimizerState& own, OptimizerState& outer);
+  /// Collective.
+  void copy_state_in(const OptimizerState& own, const OptimizerState& outer, std::string_view settings,
+                     std::int64_t steps);
+
+ protected:
+  struct Traits {
+    bool pushes_gradients = false;  ///< Otherwise changes of weights, or nothing.
+    bool mirrors_in_arena = false;  ///< The servers' values land in the arena itself.
+    bool saves_own_weights = false;
+  };
+
+  Asynchronous(const Group& group, const ModelDescription& model, const TrainingOptions& options, Traits traits);
+  /// Collective. The servers get rank 0's weights.
+  void connect(server::Spec spec, const ModelDescription& model);
+  void use(std::unique_ptr<server::Remote> remote);
+  /// A strategy whose members the client's callbacks touch must call this in its destructor.
+  void disconnect();
+  void refuse_own_optimizer(const ModelDescription& model) const;
+
+  /// What the group applies itself, and what servers do with a push; by tensor.
+  [[nodiscard]] virtual std::vector<Rule> local_rules() const { return rules_; }
+  [[nodiscard]] virtual std::vector<Rule> server_rules() const = 0;
+  /// Whether the servers' rules have state that `optimizer_state()` does not hold.
+  [[nodiscard]] virtual bool has_outer_state() const { return true; }
+
+  /// What else those rules depend on.
+  virtual std::vector<Tensor> outer_settings() { return {}; }
+
+  /// These run on leaders: around the group's step, when it has no batches left, and when no group has.
+  virtual void before_step() {}
+  virtual void exchange(StepResult& result) = 0;
+  virtual void flush() {}
+  virtual void conclude();
+
+  /// Collective, at rest: the servers and all workers take rank 0's weights.
+  virtual void adopt_weights();
+  /// Before the first step after a rest.
+  virtual void wake();
+  virtual void come_to_rest();
+
+  [[nodiscard]] const server::Chunks& chunks() const { return remote_->chunks(); }
+  [[nodiscard]] std::byte* weights_of(std::size_t chunk) const {
+    return arena_.data(Arena::weights) + chunks()[chunk].offset;
+  }
+  [[nodiscard]] bool is_trained(std::size_t parameter) const { return rules_[parameter].kind != Rule::Kind::none; }
+  /// Copies the mirror's chunk into the arena.
+  void take(std::size_t chunk);
+  /// The factor that `clip_norm` asks for, for a gradient that the group does not apply itself.
+  double clip(StepResult& result) const;
+  /// Servers that apply gradients would undo such a change.
+  void refuse_edits() const;
+  void note_weights();
+
+  WorkerGroups groups_;
+  Group team_;
+  TrainingOptions options_;
+  Traits traits_;
+  Buffers buffers_;
+  FiniteBuffers finite_buffers_{buffers_.tensors()};
+  SyncStep inner_;
+  const Arena& arena_;
+  Fingerprints prints_;
+  std::vector<Rule> rules_;
+  std::shared_ptr<net::Memory> copy_;
+  std::unique_ptr<server::Mirror> mirror_;
+  std::unique_ptr<server::Remote> remote_;
+  std::unique_ptr<ServerState> server_state_;
+  std::vector<std::uint8_t> changed_;  ///< By chunk: what the leader has yet to pass on.
+  double gain_ = 1;                    ///< The leader's is passed on too.
+  std::int64_t round_ = 0;
+  bool resting_ = true;
+  bool retired_ = false;
+  bool stopped_ = false;
+
+ private:
+  enum class Purpose : std::uint8_t { rest, adopt };
+  struct Meeting {
+    bool adopts = false;
+    bool any_trained = false;
+  };
+  class Busy;
+
+  StepResult finish_step(StepResult result);
+  void pass_on(StepResult& result);
+  Meeting meet(Purpose purpose);
+  void merge_buffers();
+
+  int number_;
+  double samples_ = 0;  // Since the last rest.
+  bool busy_ = false;   // These two under the client's lock.
+  bool away_ = false;
+};
+
+std::unique_ptr<Strategy> make_asynchronous(const Group& group, const ModelDescription& model,
+                                            const TrainingOptions& options);
+std::unique_ptr<Strategy> make_parameter_server(const Group& group, const ModelDescription& model,
+                                                const TrainingOptions& options);
+std::unique_ptr<Strategy> make_downpour(const Group& group, const ModelDescription& model,
+                                        const TrainingOptions& options);
+std::unique_ptr<Strategy> make_hogwild(const Group& group, const ModelDescription& model,
+                                       const TrainingOptions& options);
+std::unique_ptr<Strategy> make_distributed_hogwild(const Group& group, const ModelDescription& model,
+                                                   const TrainingOptions& options);
+std::unique_ptr<Strategy> make_local_sgd(const Group& group, const ModelDescription& model,
+                                         const TrainingOptions& options);
+std::unique_ptr<Strategy> make_federated(const Group& group, const ModelDescription& model,
+                                         const TrainingOptions& options);
+
+}  // namespace covey

@@ -1,0 +1,113 @@
+#include "async/asynchronous.h"
+#include "base/bytes.h"
+#include "state/whole_state.h"
+
+namespace covey {
+namespace {
+
+// The state of the servers' own rules, as tensors of a checkpoint.
+class OuterState {
+ public:
+  OuterState(ServerState& state, std::span<const Rule> rules) : state_(state), updates_(state.size()) {
+    for (std::size_t parameter = 0; parameter < state.size() && !rules.empty(); ++parameter) {
+      const auto names = state_names(rules[parameter]);
+      if (names[0].empty()) continue;  // Adagrad and momentum both keep one slot.
+      Tensor tensor = state.describe(parameter);
+      tensor.name = cat("/servers/", tensor.name, "/", names[0]);
+      tensor.data = slots_.emplace_back(parameter, tensor.bytes()).second.data();
+      tensors.push_back(std::move(tensor));
+    }
+    if (tensors.empty()) return;
+    tensors.push_back(
+        {"/servers/updates", DType::int64, {std::ssize(updates_)}, {}, reinterpret_cast<std::byte*>(updates_.data())});
+  }
+
+  void fetch() {
+    for (auto& [parameter, bytes] : slots_) {
+      state_.read(parameter, 0, bytes);
+      updates_[parameter] = state_.updates(parameter);
+    }
+  }
+
+  void store() {
+    for (const auto& [parameter, bytes] : slots_) {
+      state_.write(parameter, 0, bytes);
+      state_.set_updates(parameter, updates_[parameter]);
+    }
+  }
+
+  std::vector<Tensor> tensors;
+
+ private:
+  ServerState& state_;
+  std::deque<std::pair<std::size_t, std::vector<std::byte>>> slots_;
+  std::vector<std::int64_t> updates_;
+};
+
+}  // namespace
+
+void Asynchronous::save(const std::filesystem::path& folder, TrainingState state) {
+  if (groups_.group.rank() == 0) write(folder, std::move(state));
+}
+
+void Asynchronous::write(const std::filesystem::path& folder, TrainingState state) {
+  inner_.prepare(state);
+  state.optimizer = &optimizer_state();
+  state.rules = rules_;
+  state.step = steps();
+  OuterState outer(*server_state_, has_outer_state() ? server_rules() : std::vector<Rule>());
+  outer.fetch();
+  state.of_servers = outer.tensors;
+  std::ranges::copy(outer_settings(), std::back_inserter(state.of_servers));
+  const auto fetched = net::Memory::make_private(chunks().bytes);
+  if (!resting_ && !traits_.saves_own_weights) {
+    server::Mirror mirror(fetched->data(), chunks());
+    remote_->fetch_all(mirror);
+    std::map<std::byte*, std::byte*> places;
+    for (std::size_t index = 0; index < arena_.size(); ++index) {
+      if (!traits_.pushes_gradients || is_trained(index))
+        places[arena_.parameter(index).data] = mirror.data + arena_.offsets()[index];
+    }
+    for (Tensor& tensor : state.model) tensor.data = places.try_emplace(tensor.data, tensor.data).first->second;
+  }
+  save_checkpoint(folder, state);
+}
+
+std::string Asynchronous::load(const std::filesystem::path& folder, TrainingState state) {
+  // Nothing may be on its way. Federated clients that have yet to begin need not be waited for.
+  while ((!resting_ || preset_of(options_) != Preset::federated) && stand_in()) continue;
+  inner_.prepare(state);
+  state.optimizer = &optimizer_state();
+  state.rules = rules_;
+  OuterState outer(*server_state_, has_outer_state() ? server_rules() : std::vector<Rule>());
+  state.of_servers = outer.tensors;
+  std::ranges::copy(outer_settings(), std::back_inserter(state.of_servers));
+  load_checkpoint(folder, groups_.group, state);
+  outer.store();  // Zeros, if another strategy saved it.
+  inner_.resume_from(state);
+  buffers_.remember();
+  finite_buffers_.remember();
+  adopt_weights();
+  return std::move(state.extra);
+}
+
+std::string Asynchronous::copy_state_out(OptimizerState& own, OptimizerState& outer) {
+  copy_state(optimizer_state(), own, rules_);
+  if (has_outer_state()) copy_state(*server_state_, outer, server_rules());
+  std::string settings;
+  for (const Tensor& tensor : outer_settings()) settings += as_text(tensor.span());
+  return settings;
+}
+
+void Asynchronous::copy_state_in(const OptimizerState& own, const OptimizerState& outer, std::string_view settings,
+                                 std::int64_t steps) {
+  inner_.resume_from({.step = steps});
+  Reader reader(settings);
+  for (const Tensor& tensor : settings.empty() ? std::vector<Tensor>() : outer_settings())
+    std::memcpy(tensor.data, reader.get_raw(tensor.bytes()).data(), tensor.bytes());
+  copy_state(own, optimizer_state(), rules_);
+  if (has_outer_state()) copy_state(outer, *server_state_, server_rules());
+  groups_.group.barrier();
+}
+
+}  // namespace covey

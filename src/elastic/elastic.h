@@ -1,0 +1,98 @@
+#pragma once
+
+#include "elastic/deferred_saves.h"
+#include "elastic/elastic_state.h"
+#include "group/membership.h"
+#include "strategy/wrapper.h"
+
+namespace covey {
+
+/// Training that goes on when workers are lost or join. Each generation gets a new strategy over the same arena.
+///
+/// A failure only marks the generation as *broken*: calls then do nothing, until step() or stand_in() settles with the
+/// other survivors whether the step counts.
+class Elastic final : public Wrapper, public Recovery {
+ public:
+  Elastic(const Group& world, const ModelDescription& model, TrainingOptions options);
+  ~Elastic() override;
+
+  [[nodiscard]] const Arena& arena() const override { return kept_.arena; }
+  [[nodiscard]] std::shared_ptr<std::byte> memory(Arena::Half half) const override {
+    return {kept_.arena.memory(half), kept_.arena.data(half)};
+  }
+  void gradient_ready(std::size_t parameter, bool known_finite) override;
+  void hold_gradients(bool hold) override;
+  void set_samples(double samples) override;
+  void set_rules(std::vector<Rule> rules) override;
+  void move_buffers(std::span<const std::span<std::byte>> places) override;
+  void request_stop() override;
+
+  void reduce_gradients() override;
+  StepResult step() override;
+  std::optional<StepResult> stand_in() override;
+  void retire() override;
+  void wait_for_weights(std::optional<std::size_t> /*parameter*/) override {}
+
+  [[nodiscard]] std::int64_t steps() const override { return progress_.steps; }
+  void save(const std::filesystem::path& folder, TrainingState state) override;
+  std::string load(const std::filesystem::path& folder, TrainingState state) override;
+
+  Recovery* recovery() override { return this; }
+  [[nodiscard]] bool must_recover() const override { return turn_.has_value() || is_new_; }
+  std::string recover(const Describe& describe) override;
+  void take_part() override;
+  [[nodiscard]] bool is_current() const override { return is_current_; }
+
+ private:
+  using Turn = Membership::Turn;
+
+  [[nodiscard]] Strategy& inner() const override { return *inner_; }
+  bool attempt(const std::function<void()>& action);
+  void break_off(const std::string& reason);
+  void check_for_changes();
+  StepResult count(StepResult result);
+  std::optional<StepResult> settle_step(bool finishing);
+  std::optional<std::string> regroup(const Describe& describe);
+  std::string enter(const Group& fresh, const Describe& describe);
+  [[nodiscard]] std::unique_ptr<Strategy> build(const Group& group, bool is_later) const;
+  void stand_apart();
+  void leave();
+
+  bool write(const std::filesystem::path& folder, TrainingState state);
+  void write_deferred();
+  void follow_chief();
+  std::string find_missing_save();
+  void secure_last_save();
+
+  Group world_;
+  GroupOptions job_;
+  TrainingOptions options_;
+  bool exact_;
+  std::string summary_;
+  mutable ElasticState kept_;
+  DeferredSaves deferred_{kept_.arena, kept_.replication.state};
+  std::shared_ptr<Membership> membership_;
+  Group group_;                  // Of this generation, for the strategy alone.
+  std::optional<Group> coming_;  // What the caller's group becomes in take_part().
+  std::unique_ptr<Strategy> inner_;
+  std::vector<Rule> rules_;
+  Progress progress_;
+  std::optional<Turn> turn_;  // Agreed, and not yet taken.
+  std::optional<Clock::time_point> broken_since_;
+  int holds_ = 0;
+  bool is_new_;
+  bool is_current_;
+  bool has_state_ = true;
+  bool stop_ = false;
+  bool rests_ = false;
+  bool retired_ = false;
+  std::int64_t chief_since_ = 0;
+  bool has_saved_as_chief_ = false;
+  bool may_lack_save_ = false;  // This worker has become the chief, and has neither stepped nor saved since.
+  std::string failed_save_;     // Why a deferred save failed, since the last step.
+};
+
+/// Whether make_strategy() should make one.
+bool trains_elastically(const Group& group, const ModelDescription& model, const TrainingOptions& options);
+
+}  // namespace covey

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "async/asynchronous.h"
+#include "elastic/replication.h"
+
+namespace covey {
+
+/// What one worker of an elastic job keeps from generation to generation: enough for the job to go on from it alone.
+class ElasticState {
+ public:
+  /// The model's `parameters` and memories become those of this arena.
+  explicit ElasticState(const ModelDescription& given);
+
+  /// Where the framework's buffers are now. With none, its own copies stand in for them from now on.
+  void move_buffers(std::span<const std::span<std::byte>> places);
+  void let_buffers_go();
+  void remember_buffers();
+  /// Before a generation's strategy is made. A worker that was left out may still write to memory that it has attached.
+  void prepare_for_generation();
+
+  /// Copies the state of the servers, and of this worker's own optimizer, if the last copy is old enough.
+  void copy_state_if_due(Asynchronous& strategy);
+  void restore_state(Asynchronous& strategy, std::int64_t steps) const;
+  /// Collective: all get rank 0's weights and state.
+  void hand_over(const Group& group, bool with_weights);
+
+  Arena arena;
+  ModelDescription model;
+  Replication replication;
+
+ private:
+  std::vector<std::vector<std::byte>> buffers_;
+  std::unique_ptr<WholeState> own_state_;
+  std::unique_ptr<WholeState> outer_state_;
+  std::string outer_settings_;
+  Deadline next_copy_{1};
+  double copy_interval_ = 1;
+};
+
+}  // namespace covey

@@ -1,0 +1,210 @@
+#include <cmath>
+
+#include "base/log.h"
+#include "config/settings.h"
+#include "kernels/reduce.h"
+#include "step/fingerprints.h"
+#include "step/owners.h"
+#include "step/server_state.h"
+#include "step/sum_stream.h"
+#include "step/worker_groups.h"
+
+namespace covey {
+namespace {
+
+using server::Duty;
+
+std::unique_ptr<server::Remote> open(const Worker& worker, const ModelDescription& model,
+                                     const TrainingOptions& options, Duty duty) {
+  const WorkerGroups groups(worker.group, 1);
+  const Op op = options.combine == Combine::min ? Op::min : options.combine == Combine::max ? Op::max : Op::sum;
+  auto remote =
+      groups.open({.duty = duty, .op = op, .tensors = extents_of(worker.arena, model)}, groups.find_servers(options));
+  remote->set_members(groups.all_seats());
+  return remote;
+}
+
+// Servers that sum the workers' gradients.
+class Summers : public Owners {
+ public:
+  Summers(Worker& worker, const LocalGradients& gradients, const ModelDescription& model,
+          const TrainingOptions& options, Duty duty)
+      : worker_(worker),
+        arena_(worker.arena),
+        sums_(net::Memory::make_private(arena_.bytes())),
+        remote_(open(worker, model, options, duty)),
+        chunks_(remote_->chunks()),
+        stream_(arena_, gradients, *remote_, duty == Duty::reduce ? sums_->data() : nullptr,
+                options.combine == Combine::mean) {
+    std::ranges::fill(worker.now().exchanges, &stream_);
+  }
+  ~Summers() override { remote_->close(); }
+
+  void describe(Report& own, std::span<const std::uint8_t> forms, std::span<const Rule> /*rules*/) override {
+    remote_->client().check("step()");
+    stream_.describe(own, forms);
+  }
+
+  void publish_gradients(const Contributions& from) override {
+    const double factor = complete(from);
+    fetch_sums(from);
+    for (const server::Chunk& chunk : chunks_.all) {
+      if (!Owner::is_used(from, chunk.tensor)) continue;
+      const std::array term = {kernels::Term{sums_->data() + chunk.offset, factor}};
+      kernels::combine({chunk.dtype, chunk.count(), Op::sum, term},
+                       std::array{arena_.data(Arena::gradients) + chunk.offset});
+    }
+  }
+
+  double gradient_norm(const Contributions& from, std::span<const Rule> rules) override {
+    const double factor = from.reduced ? 1 : complete(from);
+    if (!from.reduced) remote_->wait_for_pushes();
+    double sum = 0;
+    for (std::size_t index = 0; const server::Chunk& chunk : chunks_.all) {
+      if (is_updated(from, rules, chunk.tensor)) {
+        sum += from.reduced
+                   ? kernels::sum_of_squares(chunk.dtype, arena_.data(Arena::gradients) + chunk.offset, chunk.count())
+                   : stream_.squared_norm(index);
+      }
+      ++index;
+    }
+    return factor * std::sqrt(sum);
+  }
+
+  void end_step() override { stream_.end_step(); }
+
+ protected:
+  double complete(const Contributions& from) { return stream_.complete(from, worker_.group.rank()); }
+  virtual void fetch_sums(const Contributions& from) = 0;
+
+  Worker& worker_;
+  const Arena& arena_;
+  std::shared_ptr<net::Memory> sums_;
+  std::unique_ptr<server::Remote> remote_;
+  const server::Chunks& chunks_;
+  SumStream stream_;
+};
+
+// `reduction-server`: the sums come back, and every worker updates the whole model as they do.
+class Reducers final : public Summers {
+ public:
+  Reducers(Worker& worker, const LocalGradients& gradients, const ModelDescription& model,
+           const TrainingOptions& options)
+      : Summers(worker, gradients, model, options, Duty::reduce) {
+    if (worker.group.rank() == 0 && worker.group.size() > 1 && !options.servers &&
+        worker.communicator->engine().settings().servers.empty())
+      log("the job has no servers, so the workers reduce, which is no faster than allreduce; add --servers");
+  }
+
+  void update(const Contributions& from, std::span<const Rule> rules, double scale) override {
+    if (!from.reduced) scale *= complete(from);
+    const std::byte* const gradients = from.reduced ? arena_.data(Arena::gradients) : sums_->data();
+    OwnedState& state = worker_.now().state;
+    std::size_t awaited = chunks_.size();  // Those from here on have come.
+    for (std::size_t parameter = arena_.size(); parameter-- > 0;) {
+      if (!is_updated(from, rules, parameter)) continue;
+      const DType dtype = arena_.parameter(parameter).dtype;
+      const std::int64_t step = state.count_update(parameter);
+      for (const Piece& piece : std::views::reverse(worker_.now().pieces.of_parameter[parameter])) {
+        if (piece.owner != worker_.group.rank()) continue;
+        while (!from.reduced && awaited > 0 && chunks_[awaited - 1].offset + chunks_[awaited - 1].bytes > piece.offset)
+          stream_.wait_for(--awaited);
+        const std::array term = {kernels::Term{gradients + piece.offset, scale}};
+        kernels::update(rules[parameter], {dtype, piece.bytes / size_of(dtype), Op::sum, term},
+                        {.own = arena_.data(Arena::weights) + piece.offset, .state = state.of(piece), .step = step});
+      }
+    }
+    if (!from.reduced) remote_->wait_for_pushes();
+  }
+
+  OptimizerState& state() override { return worker_.now().state; }
+
+ private:
+  void fetch_sums(const Contributions& /*from*/) override { remote_->wait_for_pushes(); }
+};
+
+// `parameter-server` with no staleness: the servers hold each sum until the workers have agreed to apply it.
+class ParameterServers final : public Summers {
+ public:
+  ParameterServers(Worker& worker, const LocalGradients& gradients, const ModelDescription& model,
+                   const TrainingOptions& options)
+      : Summers(worker, gradients, model, options, Duty::hold),
+        mirror_(arena_.data(Arena::weights), chunks_),
+        prints_(arena_),
+        state_(arena_, *remote_) {
+    if (remote_->seat() == 0) remote_->store_all(mirror_.data);
+    prints_.take_all();
+    worker.group.barrier();
+  }
+
+  void describe(Report& own, std::span<const std::uint8_t> forms, std::span<const Rule> rules) override {
+    Summers::describe(own, forms, rules);
+    edited_.clear();
+    for (std::size_t parameter = 0; own.intent == Intent::step && parameter < arena_.size(); ++parameter) {
+      if (rules[parameter].kind != Rule::Kind::none && prints_.has_changed(parameter)) edited_.push_back(parameter);
+    }
+    if (!edited_.empty()) own.news |= kEditedWeights;
+  }
+
+  void update(const Contributions& from, std::span<const Rule> rules, double scale) override {
+    if (from.reduced && std::ranges::count(rules, Rule::Kind::none, &Rule::kind) == std::ssize(rules)) return;
+    state_.begin_use();
+    scale *= complete(from);
+    store_edits(from.reports);
+    remote_->set_rules(rules);
+    for (std::size_t chunk = chunks_.size(); chunk-- > 0;) {
+      stream_.wait_for(chunk);
+      if (is_updated(from, rules, chunks_[chunk].tensor)) remote_->apply(chunk, scale, mirror_);
+    }
+    remote_->wait_for_pulls();
+    for (std::size_t parameter = 0; parameter < arena_.size(); ++parameter) {
+      if (is_updated(from, rules, parameter)) prints_.take(parameter);
+    }
+  }
+
+  OptimizerState& state() override { return state_; }
+
+ private:
+  // As after load_state_dict(), or clamping. All workers make the same edits, so the first one's count.
+  void store_edits(std::span<const Report> reports) {
+    const auto editor =
+        std::ranges::find_if(reports, [](const Report& report) { return (report.news & kEditedWeights) != 0; });
+    if (editor == reports.end()) return;
+    for (const std::size_t parameter : edited_) {
+      prints_.take(parameter);
+      if (editor - reports.begin() != worker_.group.rank()) continue;
+      for (std::size_t chunk = chunks_.first_of[parameter]; chunk < chunks_.first_of[parameter + 1]; ++chunk)
+        remote_->store(chunk, server::kValues, {mirror_.data + chunks_[chunk].offset, chunks_[chunk].bytes});
+    }
+    remote_->wait_for_pulls();
+    worker_.fence();
+  }
+
+  void fetch_sums(const Contributions& from) override {
+    for (std::size_t index = chunks_.size(); index-- > 0;) {
+      stream_.wait_for(index);
+      const server::Chunk& chunk = chunks_[index];
+      if (!Owner::is_used(from, chunk.tensor)) continue;
+      std::byte* const sum = sums_->data() + chunk.offset;
+      std::fill_n(sum, chunk.bytes, std::byte{});
+      remote_->pull(index, server::kSum, [&chunk, sum](const server::Message& answer) { chunk.unpack(answer, sum); });
+    }
+    remote_->wait_for_pulls();
+  }
+
+  server::Mirror mirror_;
+  Fingerprints prints_;
+  ServerState state_;
+  std::vector<std::size_t> edited_;
+};
+
+}  // namespace
+
+std::unique_ptr<Owners> make_server_owners(Worker& worker, const LocalGradients& gradients,
+                                           const ModelDescription& model, const TrainingOptions& options) {
+  if (preset_of(options) == Preset::reduction_server)
+    return std::make_unique<Reducers>(worker, gradients, model, options);
+  return std::make_unique<ParameterServers>(worker, gradients, model, options);
+}
+
+}  // namespace covey

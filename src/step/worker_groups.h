@@ -1,0 +1,32 @@
+#pragma once
+
+#include "server/remote.h"
+#include "worker/worker.h"
+
+namespace covey {
+
+/// Worker groups of `group_size` ranks in a row, and where their servers are. A group's first rank is its *leader*,
+/// which has the group's seat at the servers.
+struct WorkerGroups {
+  WorkerGroups(const Group& workers, int size_of_group) : group(workers), group_size(size_of_group) {}
+
+  [[nodiscard]] int groups() const { return group.size() / group_size; }
+  [[nodiscard]] bool leads() const { return group.rank() % group_size == 0; }
+  [[nodiscard]] int seat() const { return leads() ? group.rank() / group_size : server::kNoSeat; }
+  [[nodiscard]] std::vector<int> all_seats() const;
+  [[nodiscard]] Group own_group() const;
+
+  /// Collective: the job's servers if the options allow and it has any; otherwise one beside each leader.
+  [[nodiscard]] std::vector<server::Endpoint> find_servers(const TrainingOptions& options) const;
+  /// Collective. Gives `spec` its id and its numbers of servers and seats.
+  [[nodiscard]] std::unique_ptr<server::Remote> open(server::Spec spec,
+                                                     std::span<const server::Endpoint> servers) const;
+
+  Group group;
+  int group_size;
+};
+
+/// The arena's parameters, as servers see them.
+std::vector<server::Extent> extents_of(const Arena& arena, const ModelDescription& model);
+
+}  // namespace covey

@@ -1,0 +1,31 @@
+#include "tuning/balancer.h"
+
+#include "base/bytes.h"
+
+namespace covey {
+
+void Balancer::describe(Report& report) const {
+  if (sampler_ == nullptr || report.rows == 0) return;
+  const SamplerOptions& options = sampler_->options();
+  report.sampler = mix(mix(options.seed, options.batch_size), sampler_->samples());
+  for (const double share : sampler_->latest_shares())
+    report.sampler = mix(report.sampler, std::bit_cast<std::uint64_t>(share));
+  report.sampler |= 1U;
+  report.dealt = sampler_->dealt();
+}
+
+double Balancer::after_step(std::span<const Report> reports) {
+  if (reports[0].sampler == 0 || find_dissent(reports, &Report::sampler, [](const Report&) { return true; })) return 0;
+  std::vector<double> seconds_per_row(reports.size());
+  const std::int64_t unit = sampler_->options().multiple_of;  // So many rows count as one.
+  std::ranges::transform(reports, seconds_per_row.begin(),
+                         [&](const Report& report) { return report.busy / report.rows * static_cast<double>(unit); });
+  const std::int64_t batch = sampler_->options().batch_size;
+  if (auto shares = balance_.observe(std::move(seconds_per_row), sampler_->latest_shares(), batch / unit)) {
+    // Loaders fetch ahead, each as far as it likes.
+    sampler_->reshare(std::ranges::max(reports, {}, &Report::dealt).dealt, std::move(*shares));
+  }
+  return static_cast<double>(batch);
+}
+
+}  // namespace covey

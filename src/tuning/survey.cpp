@@ -1,0 +1,154 @@
+#include "tuning/survey.h"
+
+#include <numeric>
+
+#include "base/bytes.h"
+#include "base/digest.h"
+#include "base/log.h"
+#include "base/parallel.h"
+#include "group/communicator.h"
+#include "kernels/product.h"
+#include "net/memory_pools.h"
+#include "plan/plan.h"
+
+namespace covey::survey {
+namespace {
+
+Matrix noise(std::size_t rows, std::size_t columns) {
+  Matrix matrix = Matrix::allocate(rows, columns, DType::float32);
+  for (std::uint64_t place = 0; float& value : matrix.as<float>())
+    value = static_cast<float>(mix(rows, place++) % 2001) / 1000 - 1;
+  return matrix;
+}
+
+// Collective. Workers on one host may each have a container, or share one, so they compare what they draw on.
+double own_memory(const Group& group) {
+  constexpr std::size_t kMaxPools = 16;
+  const std::vector<net::MemoryPool> pools = net::memory_pools();
+  std::array<std::uint64_t, kMaxPools> own{};
+  for (std::size_t index = 0; index < std::min(pools.size(), kMaxPools); ++index) own[index] = pools[index].id;
+  std::vector<std::uint64_t> all(kMaxPools * group.size());
+  group.all_gather(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(all)));
+  return net::share_of_memory(pools, all);
+}
+
+// The two ranks send to each other at once, as they do in a step. Returns the rate and the delay.
+std::pair<double, double> measure_link(const Group& pair) {
+  const auto timed = [&](auto call) {
+    const auto began = Clock::now();
+    call();
+    std::array seconds = {seconds_since(began)};
+    pair.all_reduce(seconds, Op::mean);
+    return seconds[0];
+  };
+  pair.barrier();
+  std::array<double, 5> delays{};
+  for (double& delay : delays) {
+    delay = timed([&] { pair.barrier(), pair.barrier(); }) / 2;
+  }
+  std::ranges::sort(delays);
+  const double delay = delays[delays.size() / 2];
+
+  // Doubling lets TCP open its window, and uses up whatever burst a shaper allows.
+  constexpr std::size_t kMaxBytes = 8 * kMiB;
+  std::vector<std::byte> both(2 * kMaxBytes);
+  const auto swap = [&](std::size_t bytes) {
+    return timed([&] {
+      pair.all_gather(std::span(both).subspan(pair.rank() * bytes, bytes), std::span(both).first(2 * bytes));
+    });
+  };
+  std::size_t bytes = 64 * kKiB;
+  double seconds = swap(bytes);
+  while (bytes < kMaxBytes && seconds < std::max(0.03, 12 * delay)) seconds = swap(bytes *= 2);
+  seconds = std::min(seconds, swap(bytes));
+  return {static_cast<double>(bytes) / std::max(seconds - delay, seconds / 2), delay};
+}
+
+}  // namespace
+
+bool all_round_alike(const Group& group) {
+  const Matrix product = Matrix::allocate(16, 16, DType::float32);
+  kernels::Product({{noise(8, 16), noise(8, 16), 0.3}}, 16, DType::float32, true).compute(0, product);
+  std::array own = {checksum(as_text(product.span()))};
+  std::vector<std::uint32_t> all(group.size());
+  group.all_gather(own, all);
+  const auto other = std::ranges::find_if(all, [&](std::uint32_t hash) { return hash != all[0]; });
+  if (other != all.end() && group.rank() == 0) {
+    log(group.communicator()->name(0), " and ", group.communicator()->name(static_cast<int>(other - all.begin())),
+        " round products differently, so all multiply and add apart, which is slower and keeps their weights alike");
+  }
+  return other == all.end();
+}
+
+double product_rate(std::size_t threads, double seconds, bool best) {
+  constexpr std::size_t kDepth = 128;
+  constexpr std::size_t kColumns = 1024;
+  const std::size_t pieces = 4 * threads;
+  const Matrix out = Matrix::allocate(threads * kernels::kProductRows, kColumns, DType::float32);
+  const kernels::Product product({{noise(kDepth, kernels::kProductRows), noise(kDepth, kColumns)}}, kColumns,
+                                 DType::float32, true);
+  std::vector<double> times;
+  for (const Deadline end(seconds); times.size() < 2 || !end.passed();) {
+    const auto began = Clock::now();
+    in_parallel(threads, pieces, [&](std::size_t thread, std::size_t) {
+      product.compute(0, out.slice(thread * kernels::kProductRows, kernels::kProductRows));
+    });
+    times.push_back(seconds_since(began));
+  }
+  const double time = best ? std::ranges::min(times)
+                           : std::accumulate(times.begin(), times.end(), 0.0) / static_cast<double>(times.size());
+  return static_cast<double>(2 * pieces * kernels::kProductRows * kColumns * kDepth) / time;
+}
+
+plan::Machine measure_machine(const Group& group) {
+  const Communicator& communicator = *group.communicator();
+  const auto& islands = communicator.topology().islands;
+  std::vector<int> leaders;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (std::ranges::find(islands, islands[rank]) - islands.begin() == rank) leaders.push_back(rank);
+  }
+  // Each host's first rank measures its links to the hosts before and after it. A slow link slows both of its host's
+  // pairs, so the better of the two is the host's own.
+  const int hosts = static_cast<int>(leaders.size());
+  std::array<double, 2> own = {0, 1e9};
+  for (const int parity : {0, 1}) {
+    for (int edge = parity; edge < (hosts > 2 ? hosts : hosts - 1); edge += 2) {
+      const std::vector ends = {leaders[edge], leaders[(edge + 1) % hosts]};
+      if (std::ranges::count(ends, group.rank()) == 0) continue;
+      const auto [rate, delay] = measure_link(group.subgroup(ends));
+      own = {std::max(own[0], rate), std::min(own[1], delay)};
+    }
+  }
+  std::vector<double> all(2 * group.size());
+  group.all_gather(own, all);
+  const auto leader = std::ranges::find(islands, islands[group.rank()]) - islands.begin();
+  return {.host = islands[group.rank()],
+          .memory = own_memory(group),
+          .link_rate = all[2 * leader],
+          .delay = hosts > 1 ? all[2 * leader + 1] : 0};
+}
+
+void make_relative(std::span<double> speeds) {
+  constexpr double kNearlyAsFast = 0.8;
+  const double fastest = std::ranges::max(speeds);
+  for (double& speed : speeds) speed = speed <= 0 || speed > kNearlyAsFast * fastest ? 1 : speed / fastest;
+}
+
+std::vector<double> shares_for_split_layers(const Group& group, std::size_t threads, double bytes) {
+  const Communicator& communicator = *group.communicator();
+  // A shard has two slots of optimizer state beside it, and half of the memory is left for all else.
+  constexpr double kTimesItsSize = 6;
+  const bool spans_hosts = communicator.topology().island_count() > 1;
+  std::array speed = {spans_hosts ? product_rate(threads, 0.1, false) : 1};
+  std::array memory = {own_memory(group) / kTimesItsSize};
+  std::vector<double> speeds(group.size());
+  std::vector<double> memories(group.size());
+  group.all_gather(speed, speeds);
+  group.all_gather(memory, memories);
+  make_relative(speeds);
+  std::vector<double> shares = plan::shares_within(speeds, memories, bytes);
+  group.broadcast(shares);
+  return shares;
+}
+
+}  // namespace covey::survey

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "covey/plan.h"
+#include "covey/sampler.h"
+#include "worker/report.h"
+#include "worker/worker.h"
+
+namespace covey {
+
+/// Watches the first steps of a job and then has the planner choose, once.
+class Tuner {
+ public:
+  /// The first step is not typical, and of the others the quickest counts.
+  static constexpr int kWatchedSteps = 3;
+
+  struct Step {
+    std::span<const Report> reports;
+    std::span<const Rule> rules;
+    double update_seconds = 0;
+    bool revealed = false;  ///< The global gradient was asked for.
+    double batch = 0;       ///< The global batch, if it is dealt by speed.
+  };
+
+  Tuner(Worker& worker, const TrainingOptions& options, bool overlap_forward);
+
+  /// Collective. True if it has just chosen a plan, and rearranged the worker.
+  bool after_step(const Step& step);
+  [[nodiscard]] PlanSummary summary(const std::optional<Cluster>& what_if) const;
+
+ private:
+  struct Watched {
+    double busy = 0;
+    double samples = 0;
+    std::vector<plan::Use> uses;
+  };
+
+  void gather_profile();
+  [[nodiscard]] std::string choose_and_log() const;
+
+  Worker& worker_;
+  bool plans_;
+  int steps_ = 0;
+  Watched quickest_;
+  plan::Profile profile_;
+};
+
+}  // namespace covey
