@@ -1,4 +1,4 @@
-"""A standing cluster and elastic training. Where a target is a limit, that limit stands as the peer."""
+"""A standing cluster and elastic training."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from timing import HERE, Lines, Row
+from timing import HERE, Row, column
 
 sys.path.append(str(HERE.parent / "tests" / "support"))
 from clusters import Cluster  # type: ignore[import-not-found]
@@ -43,15 +43,11 @@ def train(*words: str | int) -> dict[str, float]:
     return line
 
 
-def column(lines: Lines, key: str) -> list[float]:
-    return [line[key] for line in lines]
-
-
 def elastic_cost(runs: int) -> Iterator[Row]:
-    for workload, target in {"gpt": 1 / 1.15, "mlp": None}.items():
+    for workload in ("gpt", "mlp"):
         pairs = [(train("--min", 1, "--", workload, 8), train("--", workload, 8)) for _ in range(runs)]
         ours, theirs = (column(list(side), "ms") for side in zip(*pairs, strict=True))
-        yield Row(f"{workload} with --min against without, when nothing fails", "ms", ours, theirs, target)
+        yield Row(f"{workload} with --min against without, when nothing fails", "ms", ours, theirs)
 
 
 def kills(runs: int) -> Iterator[Row]:
@@ -61,11 +57,8 @@ def kills(runs: int) -> Iterator[Row]:
         "ms",
         column(killed, "mean_ms"),
         column(killed, "calm_ms"),
-        0.9,
     )
-    yield Row(
-        "from a kill to the next committed step of gpt, against 2 s", "ms", column(killed, "resumed_ms"), [2000], 1
-    )
+    yield Row("from a kill to the next committed step of gpt", "ms", column(killed, "resumed_ms"))
 
 
 @contextlib.contextmanager
@@ -84,11 +77,11 @@ def standing(store: str) -> Iterator[Cluster]:
 
 
 def processor_seconds(pid: int) -> float:
-    return time.clock_gettime((~pid << 3) | 2)  # The id of that process's clock.
+    return time.clock_gettime((~pid << 3) | 2)  # Linux derives the id of a process's CPU clock in this way.
 
 
 def idle_percent(cluster: Cluster) -> float:
-    """Of the busiest agent."""
+    """Returns the percentage of a core that the busiest agent uses while no job runs."""
     seconds = 20
     before = [processor_seconds(agent.pid) for agent in cluster.agents.values()]
     time.sleep(seconds)
@@ -97,7 +90,7 @@ def idle_percent(cluster: Cluster) -> float:
 
 
 def start_ms(cluster: Cluster, workers: int) -> float:
-    """Of the last worker to start."""
+    """Returns the time from `covey submit` until the last worker has started."""
     time.sleep(1)
     began = time.time()
     output = cluster.covey("submit", "empty", "-n", workers, "--attach", "--", "date", "+%s.%N").stdout
@@ -114,17 +107,13 @@ def agents(runs: int) -> Iterator[Row]:
                 (cluster.folder / "job" / path.name).symlink_to(path)
             for workers in (2, AGENTS):
                 times = [start_ms(cluster, workers) for _ in range(runs)]
-                yield Row(f"from submit to {workers} commands on {store}, against 2 s", "ms", times, [2000], 1)
+                yield Row(f"from submit to {workers} commands on {store}", "ms", times)
             yield Row(
-                f"the busiest of {AGENTS} idle agents on {store}, against 1% of a core",
-                "/ 10000",
-                [100 * idle_percent(cluster)],
-                [100],
-                1,
+                f"the busiest of {AGENTS} idle agents on {store}", "% of a core", [idle_percent(cluster)], decimals=2
             )
             began = time.monotonic()
             output = cluster.covey("submit", "job/job.toml", "--restarts", 0, "--attach").stdout
             assert f"{AGENTS} workers" in output, output
             accuracy = float(re.findall(r"accuracy ([\d.]+)%", output)[0])
             seconds = [time.monotonic() - began]
-            yield Row(f"a job on {AGENTS} agents and {store}, to {accuracy}% accuracy", "s", seconds, seconds)
+            yield Row(f"a job on {AGENTS} agents and {store}, to {accuracy}% accuracy", "s", seconds)

@@ -1,8 +1,8 @@
-"""Trains a workload in the ordinary loop for so many seconds, and prints rank 0's times as one JSON line.
+"""Trains a workload in the ordinary loop for SECONDS, and prints rank 0's times as one JSON line.
 
     elastic_step.py WORKLOAD SECONDS [EVERY]      under covey run
 
-With EVERY, the worker that has been there the shortest is killed that often. The first of these comes halfway there.
+With EVERY, the newest worker is killed every EVERY seconds. The first kill comes after half of that time.
 """
 
 import itertools
@@ -31,7 +31,7 @@ def main(name: str, seconds: str, every: str = "inf") -> None:
     labels = labels.view(len(inputs), -1)
     loader = covey.torch.Loader(range(len(inputs)), WORKERS * workload.rows_per_worker)
     commits: list[float] = []
-    clock = torch.zeros(3, dtype=torch.float64)  # The start, the next kill, and now, by rank 0's clock.
+    clock = torch.zeros(3, dtype=torch.float64)  # It holds rank 0's times: the start, the next kill, the present.
     pauses = []
     for rows in itertools.chain.from_iterable(loader for _ in loader.epochs(1 << 30)):
         torch.nn.functional.cross_entropy(model(inputs[rows]), labels[rows].flatten()).backward()

@@ -5,7 +5,7 @@ import sys
 import time
 
 import covey.torch
-from timing import Row, in_turn
+from timing import Row, in_turn, table_header
 from workloads import WORKLOADS, Gpt
 
 import torch
@@ -41,15 +41,15 @@ def step_ms(name: str, rows: int, *, distributed: bool) -> float:
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU, so nothing was timed.")
-    print(f"| {torch.cuda.get_device_name()} | Covey (range) | peer | peer / Covey | target |\n|---|---|---|---|---|")
+    print(table_header(torch.cuda.get_device_name()))
     lines = in_turn(RUNS, {"pass": ["gpu_kernels", "bench", str(WEIGHTS)]})["pass"]
     adamw, copy = ([1e6 / line[key] for line in lines] for key in ("adamw", "copy"))
-    print(Row(f"AdamW against a copy at {1e6 / statistics.median(copy):.0f} GB/s", "us/GB", adamw, copy, 0.8).show())
+    print(Row(f"AdamW against a copy at {1e6 / statistics.median(copy):.0f} GB/s", "us/GB", adamw, copy).show())
     for name, workload in WORKLOADS.items():
         for rows in (workload.rows_per_worker, 64 * workload.rows_per_worker):
             pairs = [[step_ms(name, rows, distributed=side) for side in (True, False)] for _ in range(RUNS)]
             ours, theirs = (list(side) for side in zip(*pairs, strict=True))
-            print(Row(f"a step of {name} on {rows} rows against PyTorch", "ms", ours, theirs, 1).show(), flush=True)
+            print(Row(f"a step of {name} on {rows} rows against PyTorch", "ms", ours, theirs).show(), flush=True)
 
 
 if __name__ == "__main__":

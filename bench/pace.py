@@ -23,7 +23,7 @@ WARM_UP = 3
 
 
 def stepper(name: str, model: torch.nn.Module, strategy: str = "", *settings: str) -> Iterator[float]:
-    """Takes a step for each loss that it gives."""
+    """Trains without end, and yields the loss of each step."""
     torch.set_num_threads(1)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     if strategy:

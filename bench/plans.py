@@ -2,12 +2,13 @@
 
 import statistics
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
-from timing import HERE, Lines, Row, in_turn, on_hosts
+from timing import HERE, Lines, Row, column, in_turn, on_hosts
 
-Targets = Mapping[tuple[str, str], float | None]  # By Covey's mode and the peer's.
-NO_WORSE: Targets = {("auto", "allreduce"): 1 / 1.05, ("hybrid", "allreduce"): 1 / 1.05}
+Pairs = Sequence[tuple[str, str]]  # Each pair is Covey's mode and the peer's, as step.py names them.
+AGAINST_DDP = [("auto", "ddp"), ("hybrid", "ddp")]
+AGAINST_ALLREDUCE = [("auto", "allreduce"), ("hybrid", "allreduce")]
 
 
 def measure(
@@ -22,62 +23,46 @@ def measure(
     return in_turn(runs, {mode: command(mode) for mode in modes})
 
 
-def column(lines: Lines, name: str, unit: float = 1) -> list[float]:
-    return [line[name] / unit for line in lines]
-
-
-def compare(runs: int, workload: str, targets: Targets, rate: str, hosts: int = 2, setting: str = "") -> Iterator[Row]:
-    lines = measure(
-        runs, workload, list(dict.fromkeys(mode for pair in targets for mode in pair)), rate, hosts, setting
-    )
+def compare(runs: int, workload: str, pairs: Pairs, rate: str, hosts: int = 2, setting: str = "") -> Iterator[Row]:
+    lines = measure(runs, workload, list(dict.fromkeys(mode for pair in pairs for mode in pair)), rate, hosts, setting)
     place = f"{workload}, {'one host' if rate == 'local' else rate} {setting}".strip()
-    for (mode, peer), target in targets.items():
-        yield Row(f"{place}, {mode} against {peer}", "ms", column(lines[mode], "ms"), column(lines[peer], "ms"), target)
+    for mode, peer in pairs:
+        yield Row(f"{place}, {mode} against {peer}", "ms", column(lines[mode], "ms"), column(lines[peer], "ms"))
     for mode in ("auto", "hybrid"):
         if rate != "local" and (own := lines.get(mode)):
-            yield Row(
-                f"{place}, {mode} against its plan", "ms", column(own, "ms"), column(own, "planned_ms"), within=0.25
-            )
-            yield Row(
-                f"{place}, {mode} against its plan",
-                "MB",
-                column(own, "bytes", 1e6),
-                column(own, "planned_bytes", 1e6),
-                within=0.1,
-            )
+            name = f"{place}, {mode} against its plan"
+            yield Row(name, "ms", column(own, "ms"), column(own, "planned_ms"))
+            yield Row(name, "MB", column(own, "bytes", 1e6), column(own, "planned_bytes", 1e6))
 
 
 def one_host(runs: int) -> Iterator[Row]:
-    for workload, (ours, back_end) in {"mlp": (1.5, 1.3), "convnet": (1.25, 1), "gpt": (1.1, 1)}.items():
-        yield from compare(runs, workload, {("auto", "ddp"): ours, ("backend", "ddp"): back_end, **NO_WORSE}, "local")
+    for workload in ("mlp", "convnet", "gpt"):
+        yield from compare(runs, workload, [("auto", "ddp"), ("backend", "ddp"), *AGAINST_ALLREDUCE], "local")
 
 
 def gigabit(runs: int) -> Iterator[Row]:
-    no_slower: Targets = {("overlap", "ddp"): 1, ("backend", "ddp"): 1}
-    mlp = {("auto", "ddp"): 4, ("hybrid", "ddp"): 4.5, ("auto", "alone"): 1.1, ("hybrid", "alone"): 1.3}
-    yield from compare(runs, "mlp", {**mlp, **no_slower}, "1gbit")
-    yield from compare(runs, "convnet", {("auto", "ddp"): 2, ("hybrid", "ddp"): 2.3, **no_slower}, "1gbit")
-    yield from compare(runs, "gpt", {("auto", "ddp"): 1.2, **no_slower, ("overlap", "ddp"): 1.35, **NO_WORSE}, "1gbit")
+    variants = [("overlap", "ddp"), ("backend", "ddp")]
+    yield from compare(runs, "mlp", [*AGAINST_DDP, ("auto", "alone"), ("hybrid", "alone"), *variants], "1gbit")
+    yield from compare(runs, "convnet", [*AGAINST_DDP, *variants], "1gbit")
+    yield from compare(runs, "gpt", [("auto", "ddp"), *variants, *AGAINST_ALLREDUCE], "1gbit")
 
 
 def hundred_megabit(runs: int) -> Iterator[Row]:
-    yield from compare(runs, "mlp", {("auto", "ddp"): 10, ("hybrid", "ddp"): 14}, "100mbit")
-    yield from compare(runs, "gpt", NO_WORSE, "100mbit")
+    yield from compare(runs, "mlp", AGAINST_DDP, "100mbit")
+    yield from compare(runs, "gpt", AGAINST_ALLREDUCE, "100mbit")
 
 
 def unequal_hosts(runs: int) -> Iterator[Row]:
-    yield from compare(
-        runs, "convnet", {("hybrid", "ddp"): 2.5, ("hybrid", "alone"): 1.3}, "1gbit", 3, "SPEEDS=100 50 25"
-    )
+    yield from compare(runs, "convnet", [("hybrid", "ddp"), ("hybrid", "alone")], "1gbit", 3, "SPEEDS=100 50 25")
 
 
 def delays(runs: int) -> Iterator[Row]:
     for delay in ("0.3", "5+2"):
-        yield from compare(runs, "mlp", {("hybrid", "auto"): None}, "1gbit", setting=f"DELAY={delay}")
+        yield from compare(runs, "mlp", [("hybrid", "auto")], "1gbit", setting=f"DELAY={delay}")
 
 
 def plot(runs: int) -> Iterator[Row]:
-    """Also redraws the README's picture."""
+    """Times mlp at four link rates, and redraws docs/speed.png."""
     from matplotlib.figure import Figure
 
     names = {"hybrid": "Covey, hybrid", "auto": "Covey, auto", "ddp": "PyTorch DDP"}

@@ -1,4 +1,4 @@
-"""What recording adds to a step. That is far below the noise of a real model's, so it is timed on a tiny model."""
+"""What recording adds to a step. A real model's noise would hide that cost, so the model has one weight."""
 
 import json
 import statistics
@@ -19,12 +19,12 @@ def overhead(runs: int) -> Iterator[Row]:
         tiny = in_turn(
             runs, {mode: on_hosts(2, "local", "env", *settings[mode], sys.executable, __file__) for mode in MODES}
         )
-    limit = 10 * statistics.median(step_times(runs, {"mlp": python_step("local", "mlp", "auto")})["mlp"])
+    mlp_us = 1e3 * statistics.median(step_times(runs, {"mlp": python_step("local", "mlp", "auto")})["mlp"])
     us = {mode: [line["us"] for line in lines] for mode, lines in tiny.items()}
     for mode in ("recorded", "traced"):
         yield Row(f"a step of one weight, {mode} against not", "us", us[mode], us["plain"])
-        added = max(1.0, statistics.median(us[mode]) - statistics.median(us["plain"]))
-        yield Row("what that adds, against 1% of mlp's step", "us", [added], [limit], 1)
+        added = statistics.median(us[mode]) - statistics.median(us["plain"])
+        yield Row(f"what that adds, which is {added / mlp_us:.2%} of mlp's step", "us", [added])
 
 
 def main() -> None:

@@ -3,23 +3,23 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import plans
 import recording
 import strategies
-from timing import Row, in_turn, on_hosts, output_of, python_step, step_times
+from timing import Row, in_turn, on_hosts, output_of, python_step, step_times, table_header
 
 import cluster
 
 MIB = 1 << 20
 SIZES = {"4 KiB": 4 << 10, "1 MiB": MIB, "64 MiB": 64 * MIB}
-# What Covey asks of the C library when a model is distributed. Peers are timed with it too.
+# Covey gives malloc these settings when it distributes a model, so one comparison gives them to DDP too.
 KEPT_MEMORY = "GLIBC_TUNABLES=glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=1073741824"
 
 
 def cpp_step(runs: int) -> Iterator[Row]:
-    for workload, target in {"mlp": 1.7, "convnet": 1.3}.items():
+    for workload in ("mlp", "convnet"):
         ms = step_times(
             runs,
             {
@@ -29,24 +29,24 @@ def cpp_step(runs: int) -> Iterator[Row]:
                 "kept": python_step("local", workload, "ddp", KEPT_MEMORY),
             },
         )
-        yield Row(f"C++ {workload} against DDP", "ms", ms["covey"], ms["ddp"], target)
+        yield Row(f"C++ {workload} against DDP", "ms", ms["covey"], ms["ddp"])
         yield Row(f"C++ {workload} against DDP with Covey's malloc settings", "ms", ms["covey"], ms["kept"])
-        yield Row(f"C++ {workload} against forward and backward alone", "ms", ms["covey"], ms["compute"], 1 / 1.2)
+        yield Row(f"C++ {workload} against forward and backward alone", "ms", ms["covey"], ms["compute"])
 
 
 def memory(_runs: int) -> Iterator[Row]:
     for workload in ("mlp", "convnet"):
         for workers in (2, 4):
             [line] = output_of(on_hosts(workers, "local", "bench-step", workload, "memory"))
-            allowed = (2 + 2 / workers) * line["model_mib"] + 32
-            yield Row(f"memory, {workload} on {workers}, against the allowance", "MiB", [line["mib"]], [allowed], 1)
+            name = f"memory of each of {workers} workers, {workload} with {line['model_mib']:.1f} MiB of weights"
+            yield Row(name, "MiB", [line["mib"]])
 
 
-def by_size(name: str, runs: int, sides: dict[str, list[str]], targets: Sequence[float | None]) -> Iterator[Row]:
+def by_size(name: str, runs: int, sides: dict[str, list[str]]) -> Iterator[Row]:
     lines = in_turn(runs, sides)
-    for (label, size), target in zip(SIZES.items(), targets, strict=True):
+    for label, size in SIZES.items():
         ours, theirs = ([line["us"] for line in lines[side] if line["bytes"] == size] for side in sides)
-        yield Row(f"all-reduce of {label}, {name}", "us", ours, theirs, target)
+        yield Row(f"all-reduce of {label}, {name}", "us", ours, theirs)
 
 
 def shared_memory(runs: int) -> Iterator[Row]:
@@ -54,7 +54,7 @@ def shared_memory(runs: int) -> Iterator[Row]:
         "covey": ["covey", "bench", "allreduce", "-n", "2", "--json"],
         "mpi": ["mpirun", "--allow-run-as-root", "--bind-to", "core", "--mca", "btl", "^tcp", "-n", "2", "bench-mpi"],
     }
-    yield from by_size("one host, against Open MPI", 3 * runs, sides, (1.2, 1.5, 2))
+    yield from by_size("one host, against Open MPI", 3 * runs, sides)
 
 
 def ethernet(runs: int) -> Iterator[Row]:
@@ -63,7 +63,7 @@ def ethernet(runs: int) -> Iterator[Row]:
             "covey": on_hosts(hosts, "1gbit", "covey", "bench", "allreduce", "--json"),
             "gloo": on_hosts(hosts, "1gbit", sys.executable, "peer_allreduce.py"),
         }
-        yield from by_size(f"{hosts} hosts at 1 Gbit/s, against Gloo", runs, sides, (3, None, 0.99))
+        yield from by_size(f"{hosts} hosts at 1 Gbit/s, against Gloo", runs, sides)
 
 
 SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
@@ -98,13 +98,13 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite named {', '.join(unknown)}")
-    print("| | Covey (range) | peer | peer / Covey | target |\n|---|---|---|---|---|")
+    print(table_header())
     for name in arguments.suites or SUITES:
         if (
             name not in ("cpp-step", "python", "hogwild", "elastic", "kills", "recording", "memory", "shared-memory")
             and os.geteuid() != 0
         ):
-            print(f"| {name}: not run, since test hosts need root | | | | |")
+            print(f"| {name}: not run, since test hosts need root | | | |")
             continue
         for row in SUITES[name](arguments.runs):
             print(row.show(), flush=True)

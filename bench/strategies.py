@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from timing import HERE, Row, in_turn, on_hosts
+from timing import HERE, Row, column, in_turn, on_hosts
 
 ASYNCHRONOUS = {
     "parameter-server, staleness 2": ["parameter-server", "staleness=2"],
@@ -34,7 +34,7 @@ def reducers(runs: int) -> Iterator[Row]:
         "ring": job(4, 0, "100mbit", "pace.py", "mlp", "ring", "3"),
     }
     ms = paces(runs, sides, 0)
-    yield Row("reduction-server against our ring, mlp, 4 + 4 hosts, 100mbit", "ms", ms["reducers"], ms["ring"], 1.4)
+    yield Row("reduction-server against Covey's ring, mlp, 4 + 4 hosts, 100mbit", "ms", ms["reducers"], ms["ring"])
 
 
 def hogwild(runs: int) -> Iterator[Row]:
@@ -42,7 +42,7 @@ def hogwild(runs: int) -> Iterator[Row]:
         runs,
         {mode: job(n, 0, "local", "pace.py", "mlp", mode, "3s") for mode, n in (("hogwild", 2), ("share_memory", 1))},
     )
-    yield Row("hogwild against share_memory, mlp, 2 workers", "ms", ms["hogwild"], ms["share_memory"], 1)
+    yield Row("hogwild against share_memory, mlp, 2 workers", "ms", ms["hogwild"], ms["share_memory"])
 
 
 def downpour(runs: int) -> Iterator[Row]:
@@ -53,7 +53,7 @@ def downpour(runs: int) -> Iterator[Row]:
         "alone": job(1, 1, "10gbit", "pace.py", "convnet", "downpour", "5s"),
     }
     ms = paces(runs, sides, 0)
-    yield Row("downpour, convnet, beside a slow worker against a fast one", "ms", ms["slow"], ms["even"], 0.9)
+    yield Row("downpour, convnet, beside a slow worker against a fast one", "ms", ms["slow"], ms["even"])
     yield Row("downpour, convnet, beside a slow worker against none", "ms", ms["slow"], ms["alone"])
 
 
@@ -61,7 +61,7 @@ def local_sgd(runs: int) -> Iterator[Row]:
     ms = paces(
         runs, {mode: job(2, 0, "100mbit", "pace.py", "gpt", mode, "40") for mode in ("local-sgd", "unconnected")}, 0
     )
-    yield Row("local-sgd against no network, gpt, 2 hosts, 100mbit", "ms", ms["local-sgd"], ms["unconnected"], 0.9)
+    yield Row("local-sgd against no network, gpt, 2 hosts, 100mbit", "ms", ms["local-sgd"], ms["unconnected"])
 
 
 def tuner(runs: int) -> Iterator[Row]:
@@ -70,8 +70,8 @@ def tuner(runs: int) -> Iterator[Row]:
     for phase, rate in enumerate(rates):
         own = [line for line in lines if line["phase"] == phase]
         queue = statistics.median(line["queue_ms"] for line in own)
-        name = f"distributed-hogwild's use of {rate}mbit (queue {queue:.0f} ms), against all of it"
-        yield Row(name, "%", [100], [line["percent"] for line in own], 0.8)
+        name = f"distributed-hogwild's use of {rate}mbit (queue {queue:.0f} ms)"
+        yield Row(name, "%", column(own, "percent"))
 
 
 def learning(model: str, epochs: int, workers: int, rate: str, words: list[str]) -> list[str]:
@@ -84,17 +84,11 @@ def hogwild_loss(runs: int) -> Iterator[Row]:
             runs, {mode: learning("mlp", 1, workers, "1gbit", [mode]) for mode in ("distributed-hogwild", "hogwild")}
         )
         ours, theirs = ([1e3 * line["loss"] for line in side] for side in lines.values())
-        yield Row(
-            f"distributed-hogwild's loss against hogwild's, mlp, {workers} hosts, 1gbit",
-            "/ 1000",
-            ours,
-            theirs,
-            1 / 1.05,
-        )
+        yield Row(f"distributed-hogwild's loss against hogwild's, mlp, {workers} hosts, 1gbit", "/ 1000", ours, theirs)
 
 
 def accuracy(runs: int) -> Iterator[Row]:
-    """Also redraws the picture of docs/strategies.md."""
+    """Trains with every strategy, and redraws docs/strategies.png."""
     from matplotlib.figure import Figure
 
     synchronous = {name: [name] for name in ("allreduce", "auto", "reduction-server", "parameter-server")}
@@ -106,9 +100,7 @@ def accuracy(runs: int) -> Iterator[Row]:
     for name in sides:
         ours, theirs = ([100 - line["accuracy"] for line in lines[side]] for side in (name, "allreduce"))
         seconds = statistics.median(line["seconds"] for line in lines[name])
-        error = statistics.median(theirs)
-        target = None if name == "federated" else error / (error + 1)
-        yield Row(f"{name} ({seconds:.1f} s), test error against allreduce", "%", ours, theirs, target)
+        yield Row(f"{name} ({seconds:.1f} s), test error against allreduce", "%", ours, theirs)
         curve = sorted(lines[name], key=lambda line: line["seconds"])[runs // 2]["curve"]
         axes.plot(*zip(*curve, strict=True), label=name, linestyle="--" if name in synchronous else "-")
     axes.set(xlabel="seconds", ylabel="training loss", ylim=(0.25, 0.8), title="Fashion-MNIST, 4 hosts at 1 Gbit/s")

@@ -1,4 +1,4 @@
-"""Running the sides of a comparison in turn."""
+"""Runs the sides of a comparison in turn, and formats the rows of the report."""
 
 import json
 import os
@@ -17,28 +17,39 @@ Lines = list[dict[str, float]]
 class Row:
     name: str
     unit: str
-    covey: list[float]
-    peer: list[float]
-    target: float | None = None
-    within: float | None = None  # For a peer that is a prediction.
+    covey: Sequence[float]
+    peer: Sequence[float] = ()  # A figure that stands alone has no peer.
+    decimals: int = 1
 
     def show(self) -> str:
-        ours, theirs = statistics.median(self.covey), statistics.median(self.peer)
-        verdict = (
-            "" if self.target is None else f"{self.target:.2f} {'met' if theirs / ours >= self.target else 'MISSED'}"
-        )
-        if self.within:
-            verdict = f"within {self.within:.0%} {'met' if abs(theirs / ours - 1) <= self.within else 'MISSED'}"
-        spread = f"{min(self.covey):.1f} to {max(self.covey):.1f}"
-        return f"| {self.name} | {ours:.1f} {self.unit} ({spread}) | {theirs:.1f} | {theirs / ours:.2f} | {verdict} |"
+        if not self.peer:
+            return f"| {self.name} | {self._summary(self.covey)} | | |"
+        ratio = statistics.median(self.peer) / statistics.median(self.covey)
+        return f"| {self.name} | {self._summary(self.covey)} | {self._summary(self.peer)} | {ratio:.2f} |"
+
+    def _summary(self, values: Sequence[float]) -> str:
+        median, low, high = (f"{pick(values):.{self.decimals}f}" for pick in (statistics.median, min, max))
+        return f"{median} {self.unit}" + (f" ({low} to {high})" if len(values) > 1 else "")
 
 
-def output_of(command: Sequence[str]) -> Lines:
+def table_header(title: str = "") -> str:
+    return f"| {title} | Covey (range) | peer (range) | peer / Covey |\n|---|---|---|---|"
+
+
+def text_of(command: Sequence[str]) -> str:
     variables = {**os.environ, "COVEY_KEY": os.urandom(16).hex()}
     done = subprocess.run(command, cwd=HERE, env=variables, capture_output=True, text=True, timeout=600, check=False)
     if done.returncode != 0:
         sys.exit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
-    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    return done.stdout
+
+
+def output_of(command: Sequence[str]) -> Lines:
+    return [json.loads(line) for line in text_of(command).splitlines() if line.startswith("{")]
+
+
+def column(lines: Lines, name: str, unit: float = 1) -> list[float]:
+    return [line[name] / unit for line in lines]
 
 
 def in_turn(runs: int, sides: dict[str, list[str]]) -> dict[str, Lines]:
@@ -58,4 +69,4 @@ def python_step(rate: str, workload: str, mode: str, *settings: str) -> list[str
 
 
 def step_times(runs: int, sides: dict[str, list[str]]) -> dict[str, list[float]]:
-    return {name: [line["ms"] for line in lines] for name, lines in in_turn(runs, sides).items()}
+    return {name: column(lines, "ms") for name, lines in in_turn(runs, sides).items()}
