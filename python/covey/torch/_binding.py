@@ -75,7 +75,7 @@ class Binding(Gradients):
         self.batch = _batches.current()
         self.has_had_pass = False
         self.cleared = set()
-        self.with_late_hooks: list[Entry] = []
+        self.with_late_hooks = []
         self.share_of_graphs = (0.0, 0)
         self.steps_with_others = steps_with_others
         self.warns_of_assignment = group.rank == 0 and steps_with_others
@@ -88,22 +88,13 @@ class Binding(Gradients):
         self.by_index = list(self.entries)
         for entry in [] if self.is_unhooked else self.entries:
             self.hook(entry)
-        self.observer = Observer(self, model) if steps_with_others else None
+        self.observer = Observer(model, self.entries, group.rank, self.gpu) if steps_with_others else None
         if steps_with_others:
             _parameter.watch_all()
             for entry in self.entries:
                 _parameter.wrap_hooks(entry)
         group._bindings = [*(reference for reference in group._bindings if reference()), weakref.ref(self)]
         self.follow_plan()
-
-    # These two are not kept, since each generation of an elastic job has its own.
-    @property
-    def whole_layers(self) -> _core.WholeLayers:
-        return self.engine.whole_layers()
-
-    @property
-    def split_layers(self) -> _core.SplitLayers:
-        return self.engine.split_layers()
 
     def follow_plan(self) -> None:
         for entry in self.entries:
@@ -277,13 +268,6 @@ def _describe_layers(
         if id(layer.weight) in index:
             padding = getattr(layer, "padding_idx", None)
             bias = index.get(id(getattr(layer, "bias", None)))
-            described.append(
-                _core.layer(
-                    name,
-                    isinstance(layer, nn.Embedding),
-                    index[id(layer.weight)],
-                    bias,
-                    -1 if padding is None else padding,
-                )
-            )
+            weight, is_embedding = index[id(layer.weight)], isinstance(layer, nn.Embedding)
+            described.append(_core.layer(name, is_embedding, weight, bias, -1 if padding is None else padding))
     return described

@@ -3,8 +3,6 @@
 Its hooks would average gradients that Covey has already taken, or has never written.
 """
 
-from __future__ import annotations
-
 import functools
 import gc
 import types

@@ -1,18 +1,14 @@
 """What an elastic job needs of Python: a snapshot of the state that the core does not hold, and a way back to it."""
 
-from __future__ import annotations
-
 import json
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from covey import _core
 from covey.torch import _codec
+from covey.torch._bound_optimizer import BoundOptimizer
 from torch import Tensor, nn
-
-if TYPE_CHECKING:
-    from covey.torch._optimizer import Optimizer
 
 
 class Place(NamedTuple):
@@ -25,7 +21,7 @@ class Place(NamedTuple):
 
 
 class Snapshots:
-    def __init__(self, optimizer: Optimizer, model: nn.Module, recovery: _core.Recovery, *, fused: bool) -> None:
+    def __init__(self, optimizer: BoundOptimizer, model: nn.Module, recovery: _core.Recovery, *, fused: bool) -> None:
         self._optimizer, self._model = weakref.proxy(optimizer), model
         self._recovery, self._fused = recovery, fused
         self._taken: dict[object, bytes] = {}  # By loader, from before this step's first batch.

@@ -2,16 +2,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from covey import _core
+from covey._group import Group
 from covey.torch._guard import Home, unwatched
 from covey.torch._watched import Asked, watch
 from torch import Tensor, nn
-
-if TYPE_CHECKING:
-    from covey.torch._binding import Binding
 
 _entries: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary()
 _gradient_of: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignore[union-attr]
@@ -31,10 +29,39 @@ def weakly(method: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
     return call
 
 
+class BindingBase:
+    """What an entry, and the layers and hooks that find one, may use of its `Binding`."""
+
+    group: Group
+    engine: _core.Engine
+    device: torch.device
+    gpu: int
+    buffers: list[Tensor]
+    steps_with_others: bool
+    with_late_hooks: list[Entry]
+    in_pass = False
+    has_new_gradients = False  # Whether some gradients are this worker's own, and not yet reduced.
+    begin_pass: Callable[[], None]
+    wrote: Callable[[Entry], None]
+    release: Callable[[Entry], None]
+    reveal: Callable[[int], None]
+    clear: Callable[[int], bool]
+    is_of_last_step: Callable[[int], bool]
+
+    # These two are not kept, since each generation of an elastic job has its own.
+    @property
+    def whole_layers(self) -> _core.WholeLayers:
+        return self.engine.whole_layers()
+
+    @property
+    def split_layers(self) -> _core.SplitLayers:
+        return self.engine.split_layers()
+
+
 class Entry:
     """One parameter, and its two places in the arena."""
 
-    def __init__(self, binding: Binding, index: int, name: str, parameter: Tensor) -> None:
+    def __init__(self, binding: BindingBase, index: int, name: str, parameter: Tensor) -> None:
         self.binding, self.index, self.name, self.parameter = binding, index, name, parameter
         self.layout = (parameter.dtype, parameter.shape, parameter.stride())
         self._home: Home | None = None  # On a GPU it takes memory, so a frozen parameter has none.

@@ -1,33 +1,25 @@
 """What the caller sees of `.grad` outside a backward pass, and what it does to it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 import torch
 from covey import _core
-from covey._group import Group
 from covey.torch import _batches
-from covey.torch._entry import Entry, entry_of, take_gradients
+from covey.torch._entry import BindingBase, Entry, entry_of, take_gradients
 from covey.torch._guard import is_called_by
 from covey.torch._habits import Observer
 from torch import Tensor
 
 
-class Gradients:
+class Gradients(BindingBase):
     """The part of a `Binding` that makes each `.grad` the global gradient, and tells the engine of changes to it."""
 
-    group: Group
-    engine: _core.Engine
-    gpu: int
     entries: list[Entry]
     by_index: list[Entry]  # With those that another optimizer has since taken.
     observer: Observer | None
     is_unhooked: bool
     warns_of_assignment: bool
     cleared: set[Entry]  # Set to None since the last pass, while others were not.
-    in_pass = False
-    has_new_gradients = False  # Some are this worker's own.
 
     def current_stream(self) -> int:
         return 0 if self.gpu < 0 else torch._C._cuda_getCurrentRawStream(self.gpu)

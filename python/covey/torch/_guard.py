@@ -19,15 +19,8 @@ _PROPERTIES += " is_sparse is_cuda is_cpu is_meta is_nested is_leaf"
 ABOUT_A_TENSOR = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
     *(_TENSOR.grad.__set__, _TENSOR.requires_grad.__set__, Tensor.requires_grad_),
-    *(
-        Tensor.size,
-        Tensor.dim,
-        Tensor.numel,
-        Tensor.element_size,
-        Tensor.is_floating_point,
-        Tensor.__len__,
-        Tensor.__hash__,
-    ),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.element_size, Tensor.is_floating_point),
+    *(Tensor.__len__, Tensor.__hash__),
 }
 _ABOUT_ITS_GRAPH = {_TENSOR.requires_grad.__get__, _TENSOR.grad_fn.__get__}
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__"}
@@ -132,9 +125,8 @@ class Home:
     def __init__(self, slot: Tensor, reveal: Question, clear: Question, is_of_last_step: Question) -> None:
         self.slot, self.reveal, self.clear, self.is_of_last_step = slot, reveal, clear, is_of_last_step
         self.graph: Tensor | None = None  # This worker's gradient as `create_graph=True` left it.
-        self._copy: torch.UntypedStorage | None = (
-            None  # Takes the slot's place while NumPy or a graph may point into it.
-        )
+        # This copy takes the slot's place while NumPy or a graph may point into it.
+        self._copy: torch.UntypedStorage | None = None
         self._has_global_graph = False  # Then `graph` lies in the copy.
         self._members: list[weakref.ref[Gradient]] = []
         self.guard = self.stand_for(slot)

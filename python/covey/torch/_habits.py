@@ -1,11 +1,9 @@
 """What the core cannot see of the caller's loop. It compares these notes among the workers at each step."""
 
-from __future__ import annotations
-
 import gc
 import os
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
@@ -15,12 +13,10 @@ import torch
 from covey import _core, _streams
 from covey.torch import _batches
 from covey.torch._collated import arrays_in
+from covey.torch._entry import Entry
 from covey.torch._guard import unwatched
 from covey.torch._tensors import plain_name
 from torch import Tensor, nn
-
-if TYPE_CHECKING:
-    from covey.torch._binding import Binding
 
 BufferPlace = tuple[str, nn.Module, str]  # Its full name, its module, and its name there.
 _has_looked_for_loaders = False
@@ -36,12 +32,12 @@ def buffer_places(model: nn.Module) -> list[BufferPlace]:
 
 
 class Observer:
-    def __init__(self, binding: Binding, model: nn.Module) -> None:
-        self._binding, self._model = weakref.proxy(binding), weakref.ref(model)
+    def __init__(self, model: nn.Module, entries: list[Entry], rank: int, gpu: int) -> None:
+        self._model, self._entries, self._rank, self._gpu = weakref.ref(model), entries, rank, gpu
         self._steps = 0
         self._random_state: Tensor | None = None
         self._has_dropout = any(map(_drops_out, model.modules()))
-        self._known_buffers = {(id(module), name) for _, module, name in binding.buffer_places}
+        self._known_buffers = {(id(module), name) for _, module, name in buffer_places(model)}
         self._renormalised = [
             plain_name(f"{name}.weight".lstrip("."))
             for name, layer in model.named_modules()
@@ -68,7 +64,7 @@ class Observer:
         may_draw = self._has_dropout or _batches.current()[1] > 0
         earlier, self._random_state = self._random_state, torch.get_rng_state()
         has_drawn = earlier is not None and not torch.equal(earlier, self._random_state)
-        if may_draw and (has_drawn or (self._binding.gpu >= 0 and self._has_dropout)):
+        if may_draw and (has_drawn or (self._gpu >= 0 and self._has_dropout)):
             habits.seed = 1 + torch.initial_seed() % (1 << 63)
         self._look_for_new_buffers()
 
@@ -82,11 +78,11 @@ class Observer:
 
     def _count_versions(self) -> int:
         with unwatched():
-            return sum(entry.parameter._version + entry.count_edits() for entry in self._binding.entries)
+            return sum(entry.parameter._version + entry.count_edits() for entry in self._entries)
 
     def _look_for_new_buffers(self) -> None:
         model = self._model()
-        places = buffer_places(model) if model is not None and self._binding.group.rank == 0 else []
+        places = buffer_places(model) if model is not None and self._rank == 0 else []
         if new := [place for place in places if (id(place[1]), place[2]) not in self._known_buffers]:
             self._known_buffers |= {(id(module), name) for _, module, name in new}
             _core.log(

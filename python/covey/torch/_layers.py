@@ -4,8 +4,6 @@ They are bound methods named `forward` that look their layer's state up elsewher
 plain one, which needs no Covey.
 """
 
-from __future__ import annotations
-
 import types
 import weakref
 from collections.abc import Iterable, Mapping
@@ -85,11 +83,8 @@ def find_layers(model: nn.Module) -> dict[str, nn.Linear | nn.Embedding]:
             type(layer) is not nn.Embedding or layer.max_norm is not None or layer.scale_grad_by_freq
         ):
             continue
-        untouched = getattr(layer.forward, "__func__", None) in (
-            type(layer).forward,
-            _Linear.forward,
-            _Embedding.forward,
-        )
+        known = type(layer).forward, _Linear.forward, _Embedding.forward
+        untouched = getattr(layer.forward, "__func__", None) in known
         if untouched and isinstance(layer._parameters.get("weight"), nn.Parameter):
             layers[plain_name(name)] = layer
     return layers

@@ -14,6 +14,7 @@ from covey._group import Group
 from covey._metrics import Mean
 from covey.torch import _ddp, _layers, _meta, _reminder
 from covey.torch._binding import Binding
+from covey.torch._bound_optimizer import BoundOptimizer
 from covey.torch._elastic import Snapshots
 from covey.torch._entry import entry_of
 from covey.torch._sliced_state import FUSED, SlicedState, rule_of
@@ -24,7 +25,7 @@ Model = TypeVar("Model", bound=nn.Module)
 Tracked = TypeVar("Tracked")
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(BoundOptimizer):
     """What `distribute` makes of an optimizer. It is still an instance of its own class too."""
 
     committed = True
@@ -36,10 +37,8 @@ class Optimizer(torch.optim.Optimizer):
     gradient_norm = math.nan
     """Of the last step's global gradient before clipping, if `clip_norm` is set."""
 
-    _binding: Binding
     _original: type[torch.optim.Optimizer]
     _clip_norm: float
-    _tracked: list[Any]
     _snapshots: Snapshots | None = None
     _stop_requested = False
     _applied = True
@@ -154,34 +153,6 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         raise _core.Error("a distributed optimizer cannot be pickled or copied; use its state_dict()")
-
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
-
-    def _changing_state(self) -> dict[str, Any]:
-        """What the caller's own code changes between steps."""
-        return {
-            "groups": [{key: value for key, value in group.items() if key != "params"} for group in self.param_groups],
-            "tracked": [tracked.state_dict() for tracked in self._tracked],
-        }
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        for group, saved in zip(self.param_groups, state["groups"], strict=True):
-            group.update(saved)
-        for tracked, saved in zip(self._tracked, state["tracked"], strict=False):
-            tracked.load_state_dict(saved)
-
-    def _prepare(self) -> None:
-        binding = self._binding
-        for parameter in self._parameters():
-            if (entry := entry_of(parameter)) is None or entry.binding is not binding:
-                raise _core.Error(
-                    f"{entry.name} has since been distributed with another optimizer"
-                    if entry
-                    else "the optimizer has a parameter that the model did not have at distribute()"
-                )
-        binding.notice_changes()
-        _job.stand_in_at_exit(binding.engine)
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         """Any optimizer: every worker gets the whole gradient and runs the whole update."""

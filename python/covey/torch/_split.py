@@ -195,10 +195,8 @@ class Hidden(Tensor):
             and (torch.is_grad_enabled() or not first.shard.requires_grad)
             and not any(isinstance(leaf, Tensor) for leaf in tree_leaves((args[1:], kwargs)))
         ):
-            if name.startswith("dropout"):
-                torch.rand(
-                    first.call.layer_pass.member
-                )  # Else workers with one seed would drop the same units of a sample.
+            if name.startswith("dropout"):  # Workers with the same seed would otherwise drop the same units.
+                torch.rand(first.call.layer_pass.member)
             return Hidden.over(function(first.shard, *args[1:], **kwargs), first.call, first.shape)
         args, kwargs = tree_map_only(Hidden, Hidden.reveal, (args, kwargs))
         return function(*args, **kwargs)
