@@ -7,6 +7,7 @@ import covey.torch
 import pytest
 from jobs import ROOT, run
 from marks import slow_but
+from rank_tests import GoogleTests, per_test
 
 import torch
 from torch import nn
@@ -21,13 +22,16 @@ def test_core(preset):
     assert "[  PASSED  ]" in done.stdout
 
 
-@pytest.mark.parametrize(
-    ("workers", "transport"),
-    slow_but((1, "auto"), (2, "auto"), (3, "tcp"), every=product(range(1, 6), ["auto", "tcp"])),
-)
-def test_training_matches_one_libtorch_process(workers, transport):
-    done = run("covey", "run", "-n", workers, "--", "torch_tests", env={"COVEY_TRANSPORT": transport})
-    assert done.stdout.count("[  PASSED  ]") == workers
+FAST = [(1, "auto"), (2, "auto"), (3, "tcp")]
+SLOW = [case for case in product(range(1, 6), ["auto", "tcp"]) if case not in FAST]
+
+
+@pytest.mark.parametrize(("rank_test", "workers", "transport"), per_test(GoogleTests("torch_tests"), FAST, SLOW))
+def test_training_matches_one_libtorch_process(workers, transport, check_on_ranks, start):
+    def launch(command, variables):
+        return [start("covey", "run", "-n", workers, "--", *command, env=variables | {"COVEY_TRANSPORT": transport})]
+
+    check_on_ranks(workers, launch)
 
 
 def test_an_outside_project_builds_against_the_installed_package(tmp_path):

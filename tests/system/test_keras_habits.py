@@ -1,13 +1,16 @@
 """Starts tests/ranks/test_keras_habits.py on every rank of a job."""
 
 import pytest
-from jobs import PYTEST, ROOT, run
-from marks import slow_but
+from rank_tests import PytestFiles, per_test
 
 
-@pytest.mark.parametrize(("back_end", "workers"), slow_but(("torch", 2), every=[("torch", 2), ("tensorflow", 3)]))
-def test_keras_s_habits(back_end, workers):
-    tests = [*PYTEST, ROOT / "tests" / "ranks" / "test_keras_habits.py"]
-    variables = {"KERAS_BACKEND": back_end, "OMP_NUM_THREADS": 1}
-    done = run("covey", "run", "-n", workers, "--", "python", *tests, env=variables)
-    assert done.stdout.count(" passed") == workers
+@pytest.mark.parametrize(
+    ("rank_test", "back_end", "workers"),
+    per_test(PytestFiles("keras_habits"), fast=[("torch", 2)], slow=[("tensorflow", 3)]),
+)
+def test_keras_s_habits(back_end, workers, check_on_ranks, start):
+    def launch(command, variables):
+        variables |= {"KERAS_BACKEND": back_end, "OMP_NUM_THREADS": 1}
+        return [start("covey", "run", "-n", workers, "--", *command, env=variables)]
+
+    check_on_ranks(workers, launch)

@@ -6,57 +6,53 @@ import textwrap
 
 import covey.torch
 import pytest
-from jobs import PYTEST, ROOT, free_port, rank_variables, run
-from marks import slow_but
+from jobs import ROOT, free_port, rank_variables, run
+from rank_tests import PytestFiles, per_test
 from safetensors.torch import load_file
 
 import torch
 
-SLOW = pytest.mark.slow
 
+@pytest.mark.parametrize(
+    ("rank_test", "workers", "transport"),
+    [
+        *per_test(PytestFiles("training", "habits", "data"), fast=[(2, "auto")], slow=[(3, "tcp")]),
+        *per_test(PytestFiles("layouts", "tuning"), fast=[(2, "auto")], slow=[(3, "tcp")]),
+        *per_test(PytestFiles("layouts"), slow=[(4, "tcp"), (4, "auto")]),
+        *per_test(PytestFiles("collectives"), fast=[(3, "auto")]),
+        *per_test(PytestFiles("models"), slow=[(2, "tcp"), (3, "auto")]),
+        *per_test(PytestFiles("data"), slow=[(8, "auto")]),
+    ],
+)
+def test_on_every_rank(workers, transport, check_on_ranks, start):
+    def launch(command, variables):
+        return [start("covey", "run", "-n", workers, "--", *command, env=variables | {"COVEY_TRANSPORT": transport})]
 
-def rank_tests(*names):
-    files = [ROOT / "tests" / "ranks" / f"test_{name}.py" for name in names]
-    return [*PYTEST, *files]
+    check_on_ranks(workers, launch)
 
 
 @pytest.mark.parametrize(
-    ("names", "workers", "transport"),
-    [
-        ("training habits data", 2, "auto"),
-        pytest.param("training habits data", 3, "tcp", marks=SLOW),
-        ("layouts tuning", 2, "auto"),
-        pytest.param("layouts", 4, "tcp", marks=SLOW),
-        pytest.param("layouts tuning", 3, "tcp", marks=SLOW),
-        pytest.param("layouts", 4, "auto", marks=SLOW),
-        ("collectives", 3, "auto"),
-        pytest.param("models", 2, "tcp", marks=SLOW),
-        pytest.param("models", 3, "auto", marks=SLOW),
-        pytest.param("data", 8, "auto", marks=SLOW),
-    ],
+    ("rank_test", "back_end", "workers"),
+    per_test(PytestFiles("keras"), fast=[("torch", 2)], slow=[("torch", 3), ("tensorflow", 2), ("tensorflow", 3)]),
 )
-def test_on_every_rank(names, workers, transport, tmp_path):
-    variables = {"COVEY_TRANSPORT": transport, "TEST_FOLDER": tmp_path}
-    done = run("covey", "run", "-n", workers, "--", "python", *rank_tests(*names.split()), env=variables)
-    assert done.stdout.count(" passed") == workers
+def test_keras_under_tf_config(back_end, workers, check_on_ranks, start):
+    def launch(command, variables):
+        cluster = {"worker": [f"localhost:{free_port()}" for _ in range(workers)]}
+        configs = [{"cluster": cluster, "task": {"type": "worker", "index": index}} for index in range(workers)]
+        variables |= {"KERAS_BACKEND": back_end, "OMP_NUM_THREADS": 1}
+        return [start(*command, env=variables | {"TF_CONFIG": json.dumps(config)}) for config in configs]
 
-
-@pytest.mark.parametrize("workers", [2, pytest.param(3, marks=SLOW)])
-@pytest.mark.parametrize("back_end", slow_but("torch", every=["tensorflow", "torch"]))
-def test_keras_under_tf_config(back_end, workers, start):
-    cluster = {"worker": [f"localhost:{free_port()}" for _ in range(workers)]}
-    configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in range(workers)]
-    variables = {"KERAS_BACKEND": back_end, "OMP_NUM_THREADS": 1}
-    for process in [start("python", *rank_tests("keras"), env=variables | {"TF_CONFIG": config}) for config in configs]:
-        assert " passed" in process.finish()
+    check_on_ranks(workers, launch)
 
 
 def torchrun(workers):
     return ["torchrun", "--nproc-per-node", workers, "--master-addr", "127.0.0.1", "--master-port", free_port()]
 
 
-def test_the_back_end_under_torchrun():
-    assert run(*torchrun(3), *rank_tests("backend")).stdout.count(" passed") == 3
+@pytest.mark.parametrize(("rank_test", "workers"), per_test(PytestFiles("backend"), fast=[(3,)]))
+def test_the_back_end_under_torchrun(workers, check_on_ranks, start):
+    # torchrun starts Python itself, so it gets only the arguments.
+    check_on_ranks(workers, lambda command, variables: [start(*torchrun(workers), *command[1:], env=variables)])
 
 
 def test_the_back_end_across_hosts_gets_its_key_from_the_store(make_hosts, start):
