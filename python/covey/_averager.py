@@ -1,3 +1,4 @@
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +11,26 @@ from covey._group import Group
 Gradients = list[NDArray[Any] | None]
 
 
+def tensorflow_threads() -> int:
+    """How many threads TensorFlow computes with. Unless the user has chosen, it is the worker's share of the cores."""
+    import tensorflow as tf
+
+    variables = [os.environ.get(name, "") for name in ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS")]
+    counts = [tf.config.threading.get_intra_op_parallelism_threads(), *map(int, filter(str.isdecimal, variables))]
+    return next(filter(None, counts), len(os.sched_getaffinity(0)))
+
+
 class Averager:
     """The workers' gradients, weighted by their samples, for a framework that runs its own optimizer."""
 
     def __init__(
-        self, group: Group, variables: Sequence[Any], strategy: str = "allreduce", steps: int = 0, combine: str = "mean"
+        self,
+        group: Group,
+        variables: Sequence[Any],
+        threads: int,
+        strategy: str = "allreduce",
+        steps: int = 0,
+        combine: str = "mean",
     ) -> None:
         """Collective. Of the variables, only the shapes and types matter. `steps` were taken before."""
         wide = [getattr(variable.dtype, "name", variable.dtype) == "float64" for variable in variables]
@@ -27,7 +43,9 @@ class Averager:
         ]
         strategy = "allreduce" if strategy.lower() in ("auto", "hybrid") else strategy  # It has no layers to plan.
         options = _core.training_options(strategy, combine, 0, False, [], "", [], "none")
-        self.engine = _core.engine(group._core, tensors, [], options, False, False, [], 1, 0, True, False, steps, -1, 0)
+        self.engine = _core.engine(
+            group._core, tensors, [], options, False, False, [], threads, 0, True, False, steps, -1, 0
+        )
         self._slots = [
             self.engine.arena_bytes(index, True).view(blank.dtype).reshape(blank.shape)
             for index, blank in enumerate(blanks)

@@ -7,6 +7,7 @@ import keras
 from covey import _core, _job
 from covey._averager import Averager
 from covey._group import Group
+from covey.keras._bridge import back_end_threads
 from covey.keras._steps import Choices
 from covey.keras._trainer import Trainer
 
@@ -44,6 +45,6 @@ def distribute(
         raise _core.Error(f"Keras's workers all step together, so {strategy} is for PyTorch, LibTorch and job files")
     group = group or _job.init()
     if group.role == "server" and strategy != "allreduce":
-        Averager(group, [], strategy)  # It serves until the workers have finished, and exits.
+        Averager(group, [], back_end_threads(), strategy)  # It serves until the workers have finished, and exits.
     Trainer(model, group, strategy, Choices(sync_batch_norm, same_stream, exact)).take_over()
     return model

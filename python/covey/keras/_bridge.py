@@ -8,7 +8,17 @@ from typing import Any
 import keras
 import numpy as np
 
+from covey._averager import tensorflow_threads
+
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+
+
+def back_end_threads() -> int:
+    if ON_TENSORFLOW:
+        return tensorflow_threads()
+    import torch
+
+    return torch.get_num_threads()
 
 
 def to_numpy(tensor: Any) -> Any:

@@ -12,7 +12,7 @@ from covey import _core, _streams
 from covey._averager import Averager
 from covey._group import Group
 from covey.keras import _batch_norm, _replicas
-from covey.keras._bridge import to_numpy, wrap
+from covey.keras._bridge import back_end_threads, to_numpy, wrap
 from covey.keras._steps import Choices, Pass, Steps
 
 # All workers would write the same files.
@@ -129,7 +129,7 @@ class Trainer:
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_weights)
         steps = int(to_numpy(model.optimizer.iterations))
-        gradients.averager = Averager(self.group, model.trainable_weights, self.strategy, steps)
+        gradients.averager = Averager(self.group, model.trainable_weights, back_end_threads(), self.strategy, steps)
         self.take_from(0)
         model._initial_epoch = self.group.broadcast(model._initial_epoch or 0)  # From BackupAndRestore.
 

@@ -32,17 +32,15 @@ class Binding(Gradients):
         overlap_forward: bool,
         fused: bool,
     ) -> None:
-        self.group, self.overlap_forward, self.options = group, overlap_forward, options
+        self.group, self.options = group, options
         # A parameter that another optimizer trains stays with it.
         named = [
             (plain_name(name), parameter)
             for name, parameter in model.named_parameters()
             if parameter in trained or (parameter.is_floating_point() and not entry_of(parameter))
         ]
-        for name, parameter in named:
+        for _, parameter in named:
             _watched.make_plain(parameter)
-            if overlap_forward and type(parameter) is not nn.Parameter:
-                raise _core.Error(f"overlap_forward needs plain parameters, and {name} is a {type(parameter).__name__}")
         self.buffer_places = buffer_places(model)
         self.buffers = [getattr(module, name) for _, module, name in self.buffer_places]
         buffers = describe_all((full, getattr(module, name)) for full, module, name in self.buffer_places)
@@ -67,6 +65,10 @@ class Binding(Gradients):
             self.current_stream(),
             is_frozen=[not parameter.requires_grad for _, parameter in named],
         )
+        self.overlap_forward = self.engine.overlaps_forward()
+        for name, parameter in named if self.overlap_forward else []:
+            if type(parameter) is not nn.Parameter:
+                raise _core.Error(f"overlap_forward needs plain parameters, and {name} is a {type(parameter).__name__}")
         self.recovery = self.engine.recovery()
         # A lone GPU has nothing to send during a backward pass, and hooks would only slow that.
         self.is_unhooked = self.engine.run_ahead()
@@ -141,6 +143,8 @@ class Binding(Gradients):
         self.begin_pass()
         if gradients[0] is not None:
             self.whole_layers.note_other_use(index)
+            if _linear.has_run_compiled(self.by_index[index]):
+                self.engine.note_compiled()
 
     def wrote(self, entry: Entry) -> None:
         """A layer has written to the entry's slot."""
@@ -239,7 +243,7 @@ class Binding(Gradients):
         for entry in self.entries:
             if entry.is_asked:
                 entry.ask(None)
-            entry.is_uncombined = entry.index in uncombined
+            entry.is_uncombined, entry.has_run_eagerly = entry.index in uncombined, False
             if not self.engine.has_gradient(entry.index):
                 if entry.is_uncombined:
                     entry.show_slot(is_placeholder=True)

@@ -70,6 +70,8 @@ class Entry:
         self.is_placeholder = False  # Its `.grad` is the guard, but the slot holds no gradient.
         self.is_uncombined = False  # The last step has left each worker with its own part of the gradient.
         self.is_asked = self.awaits_late_hooks = False
+        self.has_covey_forward = False  # Whether it is the weight of a layer whose `forward` Covey has replaced.
+        self.has_run_eagerly = False  # Whether that `forward` has run outside compiled code since the last step.
         self.accumulator: Any = None
         self.hooks: list[Any] = []
         if parameter.is_meta:

@@ -102,3 +102,4 @@ def install(layers: Iterable[nn.Linear | nn.Embedding], batch_norms: Mapping[str
         if is_laid_out or layer.weight.nbytes >= _MIN_BYTES:
             forward = _Linear.forward if isinstance(layer, nn.Linear) else _Embedding.forward
             layer.forward = types.MethodType(forward, layer)  # type: ignore[method-assign]
+            entry.has_covey_forward = True

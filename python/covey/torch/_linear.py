@@ -13,19 +13,38 @@ from covey.torch._tensors import as_array, describe, keeps_graph
 from torch import Tensor, nn
 
 _WIDE = (torch.float32, torch.float64)
+_has_been_traced = False
 
 
 def is_plain_pass(input: Tensor, weight: Tensor) -> bool:
+    """Whether Covey runs this pass of a layer. If not, PyTorch does, and there are no sufficient factors."""
+    if torch.compiler.is_compiling():
+        _note_tracing()
+        return False
+    if not (torch.is_grad_enabled() and weight.requires_grad and (entry := entry_of(weight))):
+        return False
+    entry.has_run_eagerly = True
+    if torch.is_autocast_enabled("cpu"):
+        entry.binding.engine.note_autocast()
+        return False
     return (
-        not torch.compiler.is_compiling()
-        and type(input) is Tensor
-        and torch.is_grad_enabled()
-        and weight.requires_grad
+        type(input) is Tensor
         and input.layout == torch.strided
-        and not (input.is_nested or torch.is_autocast_enabled("cpu") or torch.jit.is_tracing())
-        and not torch._C._are_functorch_transforms_active()
-        and entry_of(weight) is not None
+        and not (input.is_nested or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
     )
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _note_tracing() -> bool:
+    """torch.compile calls this while it traces, and puts nothing of it in the graph or among the guards."""
+    global _has_been_traced
+    _has_been_traced = True
+    return True
+
+
+def has_run_compiled(entry: Entry) -> bool:
+    """For a weight that gets a gradient. Compiled code cannot report itself, but it skips the layer's Python code."""
+    return _has_been_traced and entry.has_covey_forward and not entry.has_run_eagerly
 
 
 def apply(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

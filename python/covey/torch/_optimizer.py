@@ -322,13 +322,16 @@ def distribute(
         shares: Each worker's part of every batch and of the update, in any unit. By default they follow its speed.
         mesh: Named axes over the workers, such as "data:2,model:2".
         layout: Choices by layers' names, in place of the planner's, such as {"fc1": "columns", "fc2": "rows"}.
-        compression: "bfloat16" or "int8". It is lossy.
+        compression: Lossy compression of what the workers send, with error feedback. "bfloat16" and "int8" round the
+            values. "powersgd" sends a low-rank approximation of each large gradient of two or more dimensions, under
+            "auto", "hybrid" and "allreduce". Every worker then keeps those parameters' whole optimizer state.
         buffers: By buffers' names, how the workers' changes become one, such as {"*.count": "sum"}: "mean", "sum",
             "min", "max" or "first".
         group: By default `covey.init()`.
         out: The folder in which rank 0 records the run, for `covey report` and TensorBoard. By default COVEY_OUT.
         trace: Adds a timeline of all workers, for Perfetto.
-        settings: A strategy's own, such as `staleness` or `local_steps`.
+        settings: The strategy's own settings, such as `staleness` or `local_steps`. `compression_rank` is the rank of
+            PowerSGD's approximation, from 1 to 256 (default 8): a higher one sends more and is more exact.
     """
     _refuse_the_unsupported(model, optimizer)
     _reminder.note_distribute()
@@ -370,7 +373,7 @@ def distribute(
         steps_with_others=(group.size if options.is_synchronous else float(settings.get("group_size") or 1)) > 1,
         fused=fused,
         has_local_batch_norm=has_local_batch_norm,
-        overlap_forward=overlap_forward and fused and options.is_synchronous,
+        overlap_forward=overlap_forward,
     )
     _layers.install(layers.values(), batch_norms, binding)
     group._shares = list(shares or ())
