@@ -4,7 +4,7 @@ import statistics
 import sys
 from collections.abc import Iterator, Sequence
 
-from timing import HERE, Lines, Row, column, in_turn, on_hosts
+from timing import HERE, Lines, Row, column, in_turn, on_hosts, step_times
 
 Pairs = Sequence[tuple[str, str]]  # Each pair is Covey's mode and the peer's, as step.py names them.
 AGAINST_DDP = [("auto", "ddp"), ("hybrid", "ddp")]
@@ -38,6 +38,12 @@ def compare(runs: int, workload: str, pairs: Pairs, rate: str, hosts: int = 2, s
 def one_host(runs: int) -> Iterator[Row]:
     for workload in ("mlp", "convnet", "gpt"):
         yield from compare(runs, workload, [("auto", "ddp"), ("backend", "ddp"), *AGAINST_ALLREDUCE], "local")
+
+
+def threads(runs: int) -> Iterator[Row]:
+    step = ["env", "OMP_NUM_THREADS=2", *on_hosts(1, "local", sys.executable, "step.py", "mlp")]
+    ms = step_times(runs, {mode: [*step, mode] for mode in ("auto", "alone")})
+    yield Row("mlp, one worker with 2 threads, auto against plain PyTorch", "ms", ms["auto"], ms["alone"])
 
 
 def gigabit(runs: int) -> Iterator[Row]:

@@ -3,9 +3,11 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
+import demo
 import plans
+import real
 import recording
 import strategies
 from timing import Row, in_turn, on_hosts, output_of, python_step, step_times, table_header
@@ -69,6 +71,7 @@ def ethernet(runs: int) -> Iterator[Row]:
 SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "cpp-step": cpp_step,
     "python": plans.one_host,
+    "threads": plans.threads,
     "python-ethernet": plans.gigabit,
     "slow-ethernet": plans.hundred_megabit,
     "unequal": plans.unequal_hosts,
@@ -81,6 +84,7 @@ SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "tuner": strategies.tuner,
     "hogwild-loss": strategies.hogwild_loss,
     "accuracy": strategies.accuracy,
+    "powersgd-accuracy": demo.powersgd_accuracy,
     "elastic": cluster.elastic_cost,
     "kills": cluster.kills,
     "agents": cluster.agents,
@@ -89,24 +93,51 @@ SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "shared-memory": shared_memory,
     "ethernet": ethernet,
 }
+# These suites also take the workloads that the user chose, if any.
+REAL_SUITES: dict[str, Callable[[int, Sequence[str]], Iterator[Row]]] = {
+    "real": real.gigabit,
+    "real-slow-link": real.slow_link,
+    "powersgd": real.powersgd,
+}
+WITHOUT_TEST_HOSTS = {
+    "cpp-step",
+    "python",
+    "threads",
+    "hogwild",
+    "powersgd-accuracy",
+    "elastic",
+    "kills",
+    "recording",
+    "memory",
+    "shared-memory",
+}
 
 
 def main() -> None:
+    names = [*SUITES, *REAL_SUITES]
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"from {', '.join(SUITES)}; all by default")
-    parser.add_argument("--runs", type=int, default=5, help="of each side (default: 5)")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"from {', '.join(names)}; all by default")
+    parser.add_argument("--runs", type=int, default=5, help="how many times each side runs (default: 5)")
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        choices=real.WORKLOADS,
+        default=(),
+        metavar="NAME",
+        help=f"from {', '.join(real.WORKLOADS)}; the suites {', '.join(REAL_SUITES)} run these in place of their own",
+    )
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - set(SUITES):
+    if unknown := set(arguments.suites) - set(names):
         parser.error(f"no suite named {', '.join(unknown)}")
+    if arguments.runs < 1:
+        parser.error(f"--runs is {arguments.runs}; it must be at least 1")
     print(table_header())
-    for name in arguments.suites or SUITES:
-        if (
-            name not in ("cpp-step", "python", "hogwild", "elastic", "kills", "recording", "memory", "shared-memory")
-            and os.geteuid() != 0
-        ):
+    for name in arguments.suites or names:
+        if name not in WITHOUT_TEST_HOSTS and os.geteuid() != 0:
             print(f"| {name}: not run, since test hosts need root | | | |")
             continue
-        for row in SUITES[name](arguments.runs):
+        runs = arguments.runs
+        for row in REAL_SUITES[name](runs, arguments.workloads) if name in REAL_SUITES else SUITES[name](runs):
             print(row.show(), flush=True)
 
 
