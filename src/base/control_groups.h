@@ -9,13 +9,13 @@ namespace covey::control_groups {
 
 struct MemoryLimit {
   double bytes = 0;
-  std::filesystem::path folder;  ///< Of the group, all of whose processes share those bytes.
+  std::filesystem::path folder;  ///< The group's folder. All processes in the group share the limit.
 };
 
-/// The outermost first.
+/// Returns the limits, with that of the outermost group first.
 std::vector<MemoryLimit> memory_limits(const std::filesystem::path& root = "/");
 
-/// How many of `cores` the CPU quota can keep busy: at least one. More threads than that are stopped in every period.
+/// Returns how many of `cores` the CPU quota can keep busy, at least one. The kernel throttles any more threads.
 int cores_within_quota(int cores, const std::filesystem::path& root = "/");
 
 }  // namespace covey::control_groups

@@ -12,7 +12,7 @@ namespace covey {
 
 std::string random_bytes(std::size_t count);
 std::string to_hex(std::string_view bytes);
-/// Nothing unless `text` is pairs of hexadecimal digits.
+/// Returns nothing unless `text` is pairs of hexadecimal digits.
 std::optional<std::string> from_hex(std::string_view text);
 std::string hmac_sha256(std::string_view key, std::string_view message);
 bool equal_secrets(std::string_view left, std::string_view right);

@@ -6,10 +6,10 @@
 
 namespace covey {
 
-/// Looks a variable up. A value, not the process's own table, so that discovery is a pure function.
+/// Looks up an environment variable. Callers take it as an argument, so that tests can supply their own environment.
 using Environment = std::function<std::optional<std::string>(const std::string& name)>;
 
-/// The process's variable; an empty one counts as unset.
+/// Returns this process's environment variable. An empty one counts as unset.
 std::optional<std::string> get_variable(const std::string& name);
 
 }  // namespace covey

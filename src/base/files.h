@@ -8,7 +8,7 @@
 
 namespace covey {
 
-/// The whole file. Refuses one that is longer than `limit` bytes.
+/// Returns the whole file, and throws if it is longer than `limit` bytes.
 std::string read_file(const std::filesystem::path& path, std::size_t limit);
 
 /// A new file whose every failure, a full disk included, is an error that names it.
@@ -25,7 +25,7 @@ class OutputFile {
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;
 };
 
-/// A new folder that only this user can enter, and that goes with this object.
+/// A new folder that only this user can enter. The destructor removes it.
 class TemporaryFolder {
  public:
   TemporaryFolder();

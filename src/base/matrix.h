@@ -17,15 +17,15 @@ struct Block {
   bool operator==(const Block&) const = default;
 };
 
-/// Row-major, with no gaps.
+/// A dense, row-major matrix.
 struct Matrix {
   std::byte* data = nullptr;
   std::size_t rows = 0;
   std::size_t columns = 0;
   DType dtype = DType::float32;
-  std::shared_ptr<void> keeper;  ///< Holds the memory, unless it is borrowed.
+  std::shared_ptr<void> keeper;  ///< Keeps `data` alive. It is null if the memory is borrowed.
 
-  /// Aligned to a cache line, and not cleared.
+  /// The memory is aligned to a cache line, and is not cleared.
   static Matrix allocate(std::size_t rows, std::size_t columns, DType dtype);
 
   [[nodiscard]] std::size_t count() const { return rows * columns; }
@@ -40,7 +40,7 @@ struct Matrix {
     return {reinterpret_cast<T*>(data), count()};
   }
 
-  /// Between a block of this matrix and memory that holds that block alone.
+  /// These copy between a block of this matrix and a dense buffer of the block's size.
   void copy_out(const Block& block, std::byte* to) const;
   void copy_in(const Block& block, const std::byte* from) const;
 };

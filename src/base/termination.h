@@ -9,15 +9,15 @@ constexpr int kTerminatedStatus = 143;
 void watch_for_sigterm();
 bool sigterm_received();
 
-/// What end_process() throws in a process that an interpreter owns. It is no std::exception, so that no handler of
-/// errors stops it.
+/// end_process() throws this when an interpreter owns the process. It does not derive from std::exception, so that
+/// error handlers let it pass.
 struct ExitRequest {
   int status = 0;
 };
 
 /// From now on, end_process() leaves it to the caller of the library to exit.
 void end_process_by_throwing();
-/// For a process that has no more part in its job. It exits, or throws ExitRequest.
+/// Ends a process that has no more part in its job: it exits, or throws ExitRequest.
 [[noreturn]] void end_process(int status);
 
 /// Turns an exit with status 0 into one with status 1. It is for a failure that comes to light in a destructor, or

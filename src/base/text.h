@@ -39,7 +39,7 @@ std::string join(const Range& items, std::string_view separator = ", ") {
   return out.str();
 }
 
-/// With so many digits after the point.
+/// Formats `value` with `digits` digits after the decimal point.
 std::string fixed(double value, int digits);
 /// "12%"
 std::string percent(double share);
@@ -48,14 +48,14 @@ std::string duration(double seconds);
 
 /// "1 column", or "2 columns"
 std::string counted(std::int64_t count, std::string_view noun);
-/// For a word that is none of `names`: "did you mean ...?" if one is a slip away, and otherwise "choose from ...".
+/// Returns a hint for a word that is not in `names`: "did you mean ...?" for a likely typo, or else "choose from ...".
 std::string suggest(std::string_view word, const std::vector<std::string>& names);
 
 std::string_view trim(std::string_view text);
 std::string lower(std::string_view text);
 std::vector<std::string> split(std::string_view text, char separator);
 
-/// The number that is the whole of `text`, blanks aside.
+/// Parses all of `text` as a number, ignoring blanks around it. Returns nothing if that fails.
 template <class T>
 std::optional<T> parse_number(std::string_view text) {
   text = trim(text);

@@ -11,7 +11,7 @@ using Seconds = std::chrono::duration<double>;
 
 inline double seconds_since(Clock::time_point start) { return Seconds(Clock::now() - start).count(); }
 
-/// The processor time of the calling thread, from some moment in the past.
+/// Returns the CPU time of the calling thread. Only differences between two calls mean anything.
 inline double thread_seconds() {
   timespec now{};
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);

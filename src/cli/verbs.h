@@ -20,13 +20,13 @@ Action define_server(CLI::App& verb);
 Action define_report(CLI::App& verb);
 Action define_doctor(CLI::App& verb);
 
-/// --env.
+/// Adds --env.
 void add_variables_option(CLI::App& verb, std::map<std::string, std::string>& variables);
 
-/// --trace, and with `for_own_loop` --out.
+/// Adds --trace, and also --out if `for_own_loop` is set.
 void add_record_options(CLI::App& verb, std::map<std::string, std::string>& variables, bool for_own_loop);
 
-/// -n, --hosts and the like, for every verb that starts workers.
+/// Adds -n, --hosts and the other options of every verb that starts workers.
 void add_launch_options(CLI::App& verb, cluster::Launch& job);
 
 /// Runs `job` under the launcher; or in this process if it names no workers, as one rank of any outer launcher's job.

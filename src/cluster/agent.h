@@ -6,7 +6,7 @@
 namespace covey::cluster {
 
 struct AgentOptions {
-  std::string cluster;  ///< With none, here or in COVEY_CLUSTER, this host's first agent serves the store.
+  std::string cluster;  ///< If this and COVEY_CLUSTER are empty, this host's first agent serves the store.
   int port = store::kEmbeddedPort;
   std::string name;
   std::string address;

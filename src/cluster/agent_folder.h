@@ -8,16 +8,16 @@
 
 namespace covey::cluster {
 
-/// An agent's folder, which one agent at a time has. Several on one host each take the first that is free.
+/// The folder in which an agent keeps its state. It is locked, so several agents on one host each take their own.
 class AgentFolder {
  public:
   AgentFolder();
 
-  /// Lasts as long as the folder does.
+  /// The id is stored in the folder, so it survives a restart of the agent.
   [[nodiscard]] const std::string& id() const { return id_; }
   [[nodiscard]] std::filesystem::path folder_of(const std::string& job) const;
 
-  /// Whoever can write to Ignite could put an old record back, but no agent that has seen a job end runs it again.
+  /// The agent never runs these jobs again, even if someone with write access to Ignite replays an old record.
   [[nodiscard]] const std::set<std::string>& ended_jobs() const { return ended_; }
   void remember_as_ended(const std::string& job);
 
@@ -31,7 +31,7 @@ class AgentFolder {
 /// The GPUs that this process may use, as CUDA_VISIBLE_DEVICES would name them.
 std::vector<std::string> visible_gpus(const Environment& environment = get_variable);
 
-/// All that this host has.
+/// Returns this host's cores, memory and GPUs.
 Resources resources_here();
 
 }  // namespace covey::cluster

@@ -8,6 +8,7 @@
 #include "cluster/output.h"
 #include "cluster/process.h"
 #include "group/discovery.h"
+#include "store/connect.h"
 #include "store/record.h"
 #include "store/url.h"
 

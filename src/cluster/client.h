@@ -11,30 +11,31 @@ std::filesystem::path home();
 
 /// COVEY_KEY, COVEY_KEY_FILE, or the file `key` in home(); empty if there is none.
 std::string find_cluster_key();
-/// That key, which there must be. With `create`, the file is made if need be.
+/// Returns the cluster's key, and throws if there is none. With `create`, it makes the key file instead.
 net::Secret cluster_secret(bool create);
 
-/// A way into a standing cluster, for its agents and its users alike.
+/// A connection to a standing cluster. Both agents and the command line use it.
 class ClusterClient {
  public:
   /// An empty `url` stands for COVEY_CLUSTER, or else for the embedded store on this host.
   ClusterClient(const std::string& url, net::Secret secret);
 
-  /// Refuses a key that is not the cluster's. With `found`, a store that has no cluster yet gets this one.
+  /// Throws if the key is not the cluster's. With `found`, it founds a cluster with this key in a store that has none.
   void check_key(bool found) const;
 
   [[nodiscard]] std::vector<Node> nodes() const;
-  /// The oldest first.
+  /// Returns the jobs, oldest first.
   [[nodiscard]] std::vector<Job> jobs(store::Table table) const;
   [[nodiscard]] std::optional<Job> job(const std::string& id) const;
-  /// By its id, a unique beginning of that, or the name of the latest such job.
+  /// Finds a job by its id, by a unique prefix of its id, or by its name. Of several with that name, it takes the
+  /// latest.
   [[nodiscard]] Job find(const std::string& word) const;
 
   /// Packs the folder, and returns the job's id.
   [[nodiscard]] std::string submit(const std::filesystem::path& folder, Request request) const;
   /// Does nothing to a job that has ended. `edit` may run several times.
   void change(const std::string& id, const std::function<void(Job&)>& edit) const;
-  /// Agents poll one small record, and look at the jobs when it changes.
+  /// ring() changes one small record, the bell. Agents poll that, and read the jobs only when it has changed.
   void ring() const;
   [[nodiscard]] store::Value bell() const;
   /// Removes a job that has ended, with its output and its results.

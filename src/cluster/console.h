@@ -6,8 +6,8 @@
 
 namespace covey::cluster {
 
-/// Shows the ranks' lines, each behind its rank. A line that ends in "\r" is a progress line: on a terminal the next
-/// line replaces it, and elsewhere it is left out unless it is the first for a while.
+/// Shows the ranks' output, with each line prefixed by its rank. A line that ends in "\r" is a progress line. On a
+/// terminal the next line replaces it, and elsewhere one is shown only every so often.
 class Console {
  public:
   explicit Console(bool prefixed) : prefixed_(prefixed) {}

@@ -7,8 +7,8 @@
 
 namespace covey::cluster {
 
-/// Any one agent directs the cluster, under a lease: it gathers the facts, and writes what the scheduler decides. Every
-/// write is a compare-and-swap, so two that overlap for a moment do no harm.
+/// The cluster's leader. Whichever agent holds the lease gathers the facts, and writes what the scheduler decides.
+/// Every write is a compare-and-swap, so two leaders that overlap for a moment do no harm.
 class Director {
  public:
   /// `renewal` is how often agents renew their leases, in seconds.
@@ -20,7 +20,7 @@ class Director {
   void give_up_lease();
   /// `ended` are jobs that this agent has seen end, whose records nobody may bring back.
   void direct(const std::set<std::string>& ended);
-  /// After the store was down or slow, leases may have run out through no fault of their holders.
+  /// Gives agents time to renew their leases, which may have expired only because the store was down or slow.
   void distrust_absence() { trusts_after_ = Deadline(renewal_ + 2); }
 
  private:

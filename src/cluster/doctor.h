@@ -25,7 +25,7 @@ struct Finding {
 void examine(const std::vector<std::string>& hosts, const std::string& version,
              const std::function<void(const Finding&)>& report);
 
-/// Of a standing cluster's store.
+/// Checks the store of a standing cluster.
 Finding examine_cluster(const std::string& url);
 
 }  // namespace covey::cluster

@@ -2,8 +2,8 @@
 
 #include <string_view>
 
-/// The doctor's helper on one host. It answers each line of JSON on its standard input with one behind kMark: first
-/// with the host's facts and the port that it listens on, and then with what it found on calling another helper.
+/// Runs the probe that `covey doctor` starts on each host. It answers each line of JSON on its standard input with one
+/// that begins with kMark: first the host's facts and its own port, and then the results of calling another probe.
 namespace covey::cluster {
 
 int run_doctor_probe(std::string_view version);

@@ -13,7 +13,7 @@ struct Item {
   enum class Kind : std::uint8_t { file, link, empty_folder, checkpoint };
 
   Kind kind = Kind::file;
-  std::string path;           ///< From the root. A checkpoint goes by its manifest's.
+  std::string path;           ///< It is relative to the root. A checkpoint has its manifest's path.
   std::string stamp;          ///< Changes when the item does. A link's is its target.
   std::int64_t modified = 0;  ///< In nanoseconds since 1970.
   std::int64_t step = -1;     ///< Of a checkpoint.
@@ -21,19 +21,19 @@ struct Item {
   std::uint32_t mode = 0;
 };
 
-/// By path. Links are not followed, and .git, __pycache__ and locks are left out.
+/// Returns the items by path. It does not follow links, and it leaves out .git, __pycache__ and lock files.
 std::map<std::string, Item> scan_folder(const std::filesystem::path& root);
 std::optional<Item> describe_item(const std::filesystem::path& root, const std::string& path);
-/// The files that make it up, from the folder that it is in.
+/// Returns the files that make up `item`, relative to the folder that holds it.
 std::vector<std::string> files_of(const std::filesystem::path& root, const Item& item);
 /// Whether the file at `path` belongs to a checkpoint that is there.
 bool is_in_checkpoint(const std::filesystem::path& root, const std::string& path);
 
 /// Refuses a path that leaves `root`, or leads through a link.
 std::filesystem::path place_within(const std::filesystem::path& root, const std::string& path);
-/// Of a path that is lexically normal.
+/// Whether a lexically normal `path` points outside its base folder.
 bool leads_outside(const std::filesystem::path& path);
-/// Whether one of its names begins with a dot, as those of a user's keys and settings do.
+/// Whether a component of `path` begins with a dot, as in the paths of a user's keys and settings.
 bool is_hidden(const std::filesystem::path& path);
 std::int64_t nanoseconds_since_1970();
 void set_modified(const std::filesystem::path& path, std::int64_t nanoseconds);

@@ -7,7 +7,7 @@
 
 namespace covey::cluster {
 
-/// The doctor's end of its talk with the examinee on one host.
+/// The doctor's connection to its probe on one host.
 class HostCheck {
  public:
   /// An empty `host` is this one.
@@ -17,7 +17,7 @@ class HostCheck {
   ~HostCheck();
 
   void ask(const nlohmann::json& request) const;
-  /// Nothing if the helper has ended or is silent, after which the next two say why.
+  /// Returns nothing if the probe has ended or is silent. status() and last_complaint() then say why.
   std::optional<nlohmann::json> answer(Deadline deadline);
   [[nodiscard]] std::optional<int> status() const { return status_; }
   [[nodiscard]] const std::string& last_complaint() const { return complaint_; }

@@ -12,18 +12,18 @@ struct Placement {
   int local_size = 1;
 };
 
-/// By rank. A host is "[user@]name", or "[user@]name:count" to fix its number of workers; the others divide the rest.
-/// With `workers` 0, each of those gets one.
+/// Returns each rank's placement. A host is "[user@]name", or "[user@]name:count" to fix its number of workers. Hosts
+/// with no count divide the remaining workers, or get one each if `workers` is 0.
 std::vector<Placement> place_workers(const std::vector<std::string>& hosts, int workers);
 
-/// On `hosts` as for workers; with none, in turn on the workers' hosts.
+/// Places servers on `hosts` in the same way. With no `hosts`, it goes round the workers' hosts.
 std::vector<Placement> place_servers(const std::vector<std::string>& hosts, int servers,
                                      const std::vector<Placement>& workers);
 
-/// The words that run a shell `script` on `host`. COVEY_SSH replaces the program and its options.
+/// Returns the command that runs a shell `script` on `host`. COVEY_SSH replaces ssh and its options.
 std::vector<std::string> over_ssh(const std::string& host, const std::string& script, double timeout);
 
-/// The words that run a verb of Covey's on `host`, which has it at the same path as this one or on its PATH.
+/// Returns the command that runs `covey VERB` on `host`. Covey must be at the same path there, or on the PATH.
 std::vector<std::string> covey_on(const std::string& host, const std::string& verb, double timeout);
 
 /// Whether a line of ssh's says that the server dropped it before the login, as sshd does beyond its MaxStartups.

@@ -12,13 +12,13 @@ class JobFolder {
   explicit JobFolder(std::filesystem::path path) : path_(std::move(path)) {}
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
-  /// Unless that has been done.
+  /// Unpacks the job's bundle, unless that has been done already.
   void unpack(store::Store& store, const store::Bundle& bundle);
   struct Results {
     store::Bundle bundle;
-    std::vector<std::string> links;  ///< Which no bundle can hold. Each is "NAME -> TARGET".
+    std::vector<std::string> links;  ///< A bundle cannot hold links. Each is listed as "NAME -> TARGET".
   };
-  /// The files that have been written since.
+  /// Packs the files that have been written since unpack().
   [[nodiscard]] Results pack_results(store::Store& store) const;
   void remove() const;
 

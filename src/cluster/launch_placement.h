@@ -1,12 +1,12 @@
 #pragma once
 
 #include "cluster/hosts.h"
-#include "cluster/launcher.h"
+#include "cluster/launch.h"
 #include "cluster/shepherd.h"
 
 namespace covey::cluster {
 
-/// Where the members of a launch run, and what each is told. They are numbered: the ranks, and then the servers.
+/// Says where each member of a launch runs, and what it is told. The ranks are numbered first, and then the servers.
 class LaunchPlacement {
  public:
   /// `job` must outlive it.
@@ -14,20 +14,20 @@ class LaunchPlacement {
 
   [[nodiscard]] int ranks() const { return ranks_; }
   [[nodiscard]] int members() const { return static_cast<int>(placements_.size()); }
-  /// Empty for this one.
+  /// Returns an empty string for the launcher's own host.
   [[nodiscard]] const std::string& host_of(int member) const { return placements_[member].host; }
   [[nodiscard]] bool is_all_here() const;
-  /// Those that run ranks, each once.
+  /// Returns the remote hosts that run ranks, each once.
   [[nodiscard]] std::vector<std::string> remote_hosts() const;
   [[nodiscard]] std::string address_of(int member) const;
-  /// "0" or "server 1"; and the same for a sentence, with the host.
+  /// A label is "0" or "server 1". A name is for use in a sentence, and includes the host.
   [[nodiscard]] std::string label_of(int member) const;
   [[nodiscard]] std::string name_of(int member) const;
 
   /// A member that replaces another in a running job `joins`.
   [[nodiscard]] Assignment assignment_for(int member, bool joins) const;
 
-  /// Learned as the job starts.
+  /// The launcher fills these in as the job starts.
   std::string rendezvous_port;
   std::vector<std::string> servers;
   int store_port = 0;

@@ -1,30 +1,11 @@
 #pragma once
 
-#include <map>
-#include <string>
-#include <vector>
+#include "cluster/launch.h"
 
 namespace covey::cluster {
 
-struct Launch {
-  std::vector<std::string> command;
-  int workers = 0;  ///< 0: one for each host.
-  std::vector<std::string> hosts;
-  int servers = 0;
-  std::vector<std::string> server_hosts;  ///< By default the servers take turns on the workers' hosts.
-  int min_workers = 0;                    ///< 0: all.
-  int restarts = 3;                       ///< With a minimum: of each worker and server, or else of the whole job.
-  std::string sync;                       ///< A folder to copy to every host and to run in.
-  std::string out;                        ///< The run's folder, if the command names it and COVEY_OUT does not.
-  std::map<std::string, std::string> variables;
-  int port = 0;  ///< Of the rendezvous; 0 for any free one.
-  bool pin = true;
-  bool prefixed = true;
-  double grace = 30;  ///< Seconds between SIGTERM and SIGKILL.
-};
-
-/// Runs the job to its end. Returns the status of the first rank that failed by itself; otherwise 0 if its work is
-/// here.
+/// Runs the job to its end, and returns the status of the first rank that failed by its own fault. If none did, it
+/// returns 0 once the job's results are on this host.
 int launch(const Launch& job);
 
 }  // namespace covey::cluster

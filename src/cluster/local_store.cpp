@@ -1,6 +1,7 @@
 #include "cluster/local_store.h"
 
 #include "base/text.h"
+#include "store/sealed.h"
 
 namespace covey::cluster {
 

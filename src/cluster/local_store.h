@@ -12,12 +12,12 @@ class LocalStore {
   LocalStore(const GroupOptions& settings, const std::string& key, bool on_loopback);
 
   [[nodiscard]] int port() const { return server_->port(); }
-  /// Nothing until the job trains elastically.
+  /// Returns nothing until the job trains elastically.
   [[nodiscard]] std::optional<Roster> roster() const;
   [[nodiscard]] bool is_federated() const;
-  /// The workers whose leases hold, those that were added by hand too.
+  /// Returns the workers whose leases hold, including those that a user started by hand.
   [[nodiscard]] std::vector<Candidate> living_workers() const;
-  /// Before the job starts again as a whole. Its checkpoints stay.
+  /// Clears the membership before the whole job restarts. The job's checkpoints stay.
   void forget_workers() const;
   void offer_servers(const std::vector<std::string>& servers) const;
 

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "cluster/launcher.h"
+#include "cluster/launch.h"
 
 namespace covey::cluster {
 
 /// Replaces this process with Open MPI's mpirun, running the job.
 [[noreturn]] void become_mpirun(const Launch& job);
 
-/// What mpirun starts for each rank: takes the rank's share of its host, as a shepherd would, and becomes `command`.
+/// mpirun starts this for each rank. It takes the rank's share of the host, and then executes `command`.
 [[noreturn]] void become_mpi_rank(std::vector<std::string> command, bool pin);
 
 }  // namespace covey::cluster

@@ -8,7 +8,7 @@
 /// What tasks print. Each start of a task has a run of numbered blobs, and one more that says which of them exist.
 namespace covey::cluster {
 
-/// Of one start of a task, the store keeps the last so many bytes, or blobs.
+/// For each start of a task, the store keeps only the latest output that fits within both of these limits.
 constexpr std::size_t kMaxOutputBytes = 32 * kMiB;
 constexpr std::size_t kMaxOutputBlobs = 4096;
 
@@ -23,9 +23,9 @@ class OutputWriter {
  public:
   OutputWriter(const std::string& job, const Task& task);
 
-  /// Never waits for the store. While that is down, the oldest lines give way.
+  /// It never waits for the store. While the store is down, the oldest lines are dropped to make room.
   void add(int stream, std::string_view text);
-  /// From one thread, which may be another.
+  /// Only one thread may call this. It need not be the thread that calls add().
   void flush(store::Store& store);
 
  private:
@@ -45,7 +45,7 @@ class OutputWriter {
 
 class OutputReader {
  public:
-  /// What has come since the last call, in the order of its times.
+  /// Returns the lines that have arrived since the last call, ordered by time.
   std::vector<Line> read(store::Store& store, const Job& job);
 
  private:

@@ -7,7 +7,7 @@
 
 namespace covey::cluster {
 
-/// The nodes, and what is left of them.
+/// The cluster's nodes, and the resources that are still free on each.
 class Floor {
  public:
   Floor(std::vector<Node> nodes, std::span<const Job> jobs);
@@ -16,12 +16,13 @@ class Floor {
   [[nodiscard]] Resources free_on(const Node& node) const;
   [[nodiscard]] bool has_room(const Node& node, const Request& request) const;
   [[nodiscard]] std::string address_of(const Node& node) const;
-  /// Null if the node is gone, or its agent has been started again.
+  /// Returns null if the task's node is gone, or its agent has restarted.
   [[nodiscard]] const Node* node_of(const Task& task) const;
-  /// The one on the same host as that node of Ignite; null if there is none.
+  /// Returns the node on the same host as the Ignite node `holder`, or null if there is none.
   [[nodiscard]] const Node* beside(const store::ignite::Holder& holder, const Request& request) const;
 
-  /// On `node`; or else where the job has the fewest tasks, and then where most is free. False if it does not fit.
+  /// Places the task on `node` if that is given. Otherwise it prefers the node with the fewest of the job's tasks, and
+  /// then the one with the most room. Returns false if the task does not fit.
   bool place(Job& job, Task& task, double now, const Node* node = nullptr);
 
  private:

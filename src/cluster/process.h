@@ -30,10 +30,10 @@ struct Command {
 
 /// Throws if the program cannot be started.
 pid_t spawn(const Command& command);
-/// Replaces this process.
+/// Replaces this process with the command, like exec().
 [[noreturn]] void become(const std::vector<std::string>& arguments);
 
-/// As a shell gives it: the exit code, or 128 plus the signal.
+/// Converts a wait status as a shell does: to the exit code, or to 128 plus the signal.
 int shell_status(int wait_status);
 int wait_for_exit(pid_t pid);
 
@@ -67,7 +67,7 @@ class LineReader {
   LineReader() = default;
   explicit LineReader(net::Fd fd);
 
-  /// Takes what is there. Each line keeps its end, "\n" or "\r"; only an overlong or a last one has none.
+  /// Returns the lines that have arrived. Each keeps its "\n" or "\r", which only an overlong or final line lacks.
   std::vector<std::string> read();
   /// Waits for the end of the pipe.
   std::vector<std::string> read_to_end();
@@ -79,7 +79,7 @@ class LineReader {
   std::string pending_;
 };
 
-/// False if the reader has gone.
+/// Returns false if the reader has closed its end.
 bool write_all(int fd, std::string_view bytes);
 
 }  // namespace covey::cluster

@@ -6,7 +6,7 @@
 #include "cluster/supervisor.h"
 #include "store/bundle.h"
 
-/// What a standing cluster keeps in its store. Times are seconds since 1970, and only ever delay or label things.
+/// The records of a standing cluster. Times are seconds since 1970, and serve only for delays and labels.
 namespace covey::cluster {
 
 constexpr const char* kNodePrefix = "node/";
@@ -18,10 +18,10 @@ struct Resources {
   int gpus = 0;
 };
 
-/// An agent's offer, under a lease.
+/// The resources that one agent offers. The record is held under a lease.
 struct Node {
-  std::string id;    ///< Of its folder, so it outlasts a restart.
-  std::string life;  ///< New with each start, since tasks die with their agent.
+  std::string id;    ///< The id of the agent's folder, which survives a restart.
+  std::string life;  ///< An id that is new with each start of the agent, since tasks die with it.
   std::string name;
   std::string address;  ///< Empty if it does not know which of `addresses` others reach.
   std::vector<std::string> addresses;
@@ -35,12 +35,14 @@ struct Request {
   std::map<std::string, std::string> variables;
   store::Bundle bundle;
   std::vector<std::string> excluded;
-  int workers = 0;      ///< The chief among them; 0 for one on each node.
+  int workers = 0;      ///< It includes the chief. 0 means one on each node.
   int min_workers = 0;  ///< 0: all.
   int servers = 0;
   bool own_servers = false;  ///< They run `command`, in place of `covey server`.
   bool evaluator = false;
-  Resources each;  ///< For a worker. With no cores it holds one, and shares its node's with the job's other workers.
+  /// What each worker gets. If it asks for no cores, it reserves one, and shares the node's with the job's other
+  /// workers.
+  Resources each;
   int restarts = 3;
   double grace = 30;
   std::string cache;
@@ -51,7 +53,7 @@ struct Task {
   /// The director takes a task as far as `placed`, and its agent the rest of the way.
   enum class Phase : std::uint8_t { waiting, placed, ready, running, ended };
 
-  int number = -1;  ///< Of this start, among all of the job's.
+  int number = -1;  ///< Numbers this start among all starts of the job's tasks.
   Role role = Role::worker;
   int index = 0;
   Phase phase = Phase::waiting;
@@ -63,13 +65,13 @@ struct Task {
   int port = 0;
   std::vector<int> gpus;
   std::map<std::string, std::string> variables;
-  double halt = -1;  ///< Unless negative, it gets SIGTERM, and SIGKILL so many seconds later.
+  double halt = -1;  ///< Unless this is negative, the task gets SIGTERM, and SIGKILL this many seconds later.
   int status = 0;
   bool victim = false;   ///< It failed through another's fault.
-  bool lost = false;     ///< With its node.
+  bool lost = false;     ///< It was lost together with its node.
   bool settled = false;  ///< Its end has been dealt with.
   int failures = 0;
-  double since = 0;  ///< When it was placed; or, while it waits, when it may be.
+  double since = 0;  ///< When it was placed or, while it waits, the earliest time to place it.
 
   [[nodiscard]] bool is_worker() const { return role == Role::worker; }
   [[nodiscard]] bool is_active() const { return phase != Phase::waiting && phase != Phase::ended; }
@@ -104,10 +106,10 @@ struct Job {
   Outcome outcome = Outcome::none;  ///< With none, a job that is ending will start again.
   int status = 0;
   std::string reason;
-  double since = 0;  ///< Of its state; or, while it waits, when it may start.
+  double since = 0;  ///< When it entered its state or, while it waits, the earliest time to start it.
   int restarts = 0;
-  int starts = 0;          ///< Of tasks.
-  std::string partitions;  ///< Where the cache's were when its workers were placed.
+  int starts = 0;          ///< How many times a task has been started.
+  std::string partitions;  ///< Where the cache's partitions were when the workers were placed.
   std::vector<Task> tasks;
   std::vector<std::string> nodes;         ///< All that have had its folder, the chief's last.
   std::map<std::string, Result> results;  ///< By node.

@@ -27,7 +27,7 @@ class Runner {
   Runner& operator=(const Runner&) = delete;
   ~Runner();
 
-  /// Once it is ready. An empty command is Covey's server.
+  /// Starts the task, which must be in the phase `ready`. An empty command runs `covey server`.
   void start(std::vector<std::string> command, std::map<std::string, std::string> variables);
   /// SIGTERM now, and SIGKILL after `grace` seconds at the latest. With no grace, SIGKILL alone.
   void halt(double grace);

@@ -24,7 +24,7 @@ enum class News : char {
   port = 'p',
   output = 'o',
   errors = 'e',
-  wrote = 'w',   ///< With a folder of the rank's work: from its own folder if it lies in that, or else absolute.
+  wrote = 'w',   ///< Names a folder that the rank wrote. The path is relative if it lies in the rank's own folder.
   exited = 'x',  ///< With the status.
   victim = 'v'   ///< The same, when the rank failed through another rank's fault.
 };
@@ -40,7 +40,7 @@ struct Assignment {
   bool choose_port = false;  ///< Find a free port for the rendezvous, hold it and report it.
   bool remote = false;
   double timeout = 30;
-  int store_port = 0;  ///< Of the launcher's store, on the host that the shepherd was called from.
+  int store_port = 0;  ///< The port of the launcher's store, on the host from which the shepherd was started.
 
   [[nodiscard]] std::string to_line() const;
   static Assignment from_line(const std::string& line);

@@ -8,7 +8,7 @@
 
 namespace covey::cluster {
 
-/// The launcher's end of its talk with the shepherd of one start of one worker, here or over ssh.
+/// The launcher's connection to one shepherd, locally or over ssh. Each start of a worker has its own.
 class ShepherdLink {
  public:
   struct End {
@@ -23,9 +23,9 @@ class ShepherdLink {
   ShepherdLink(const std::string& host, const Assignment& assignment);
 
   void order(Order order) const;
-  /// Passes on what has come. Once it has returned an end, the shepherd is gone.
+  /// Passes the news that has arrived to `listener`. Once it has returned an End, the shepherd is gone.
   std::optional<End> listen(const Listener& listener);
-  /// Ends the talk with a shepherd that does not answer.
+  /// Closes the connection to a shepherd that does not answer.
   End abandon(const Listener& listener);
 
   [[nodiscard]] std::array<pollfd, 2> entries() const;

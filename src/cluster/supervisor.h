@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
-/// Restarts and blame, for `covey run` and for a cluster alike.
+/// Decides which task is to blame for a failure and what to restart, both for `covey run` and for a cluster.
 namespace covey::cluster {
 
 constexpr int kLostStatus = 255;  ///< As ssh reports a lost connection.
-/// The failures of something that had run for this long are counted anew.
+/// A task or job that has run for this long starts again with a failure count of zero.
 constexpr double kSteadySeconds = 600;
 
 enum class Role : std::uint8_t { worker, server, evaluator };
@@ -35,8 +35,8 @@ struct Supervised {
 };
 
 struct Situation {
-  /// What the workers have said that they can do without: nobody, any but the first, or anyone. An elastic job whose
-  /// training has ended is `over`.
+  /// Which losses the job survives: none (`rigid`), any worker but the first (`federated`), or any (`elastic`). An
+  /// elastic job whose training has ended is `over`.
   enum class Training : std::uint8_t { rigid, federated, elastic, over };
 
   std::vector<Supervised> tasks;
@@ -48,7 +48,7 @@ struct Situation {
   bool is_stopping = false;      ///< All tasks are being ended, after `stop_all`.
   bool chief_is_gone = false;    ///< The first of the roster has failed.
   bool others_may_join = false;  ///< Workers that are none of `tasks` may make up the minimum.
-  bool may_wait = true;          ///< For lost hosts, and for those workers.
+  bool may_wait = true;          ///< The job may wait for lost hosts, and for those workers.
 };
 
 struct Verdict {
@@ -70,7 +70,7 @@ struct Verdict {
   std::string reason;  ///< Empty if there is nothing to tell the user.
 };
 
-/// The next thing to do. The caller does it and asks again, until that is `none` or the job has ended.
+/// Returns the next thing to do. The caller does it and asks again, until the action is `none` or the job has ended.
 Verdict supervise(const Situation& job);
 
 }  // namespace covey::cluster

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "cluster/launcher.h"
+#include "cluster/launch.h"
 #include "cluster/process.h"
 #include "cluster/sync_session.h"
 
@@ -16,31 +16,31 @@ struct SyncInterrupted : SyncBroken {
   int signal;
 };
 
-/// Takes a job's folder to its hosts, and its work back.
+/// Copies a job's folder to its hosts, and copies the results back.
 class Sync {
  public:
   /// `job` and `signals` must outlive it. A signal other than SIGPIPE cuts a transfer short.
   Sync(const Launch& job, std::vector<std::string> hosts, double timeout, const Signals& signals);
 
-  /// With --sync. It first fetches whatever an earlier launcher could not, and throws if that fails.
+  /// Sends the folder, for --sync. It first fetches what an earlier launcher could not, and throws if that fails.
   void send();
 
   /// An empty `host` is this one.
   void note_chief(const std::string& host) { chiefs_.insert(last_chief_ = host); }
-  /// A worker that the launcher did not start.
+  /// Notes that the chief ran on `host` as a worker that the launcher did not start.
   void note_outside_chief(const std::string& host) { outside_chiefs_.insert(host); }
-  /// As News::wrote gives it.
+  /// Notes a folder that the job wrote on `host`, in the form of News::wrote.
   void note_output(const std::string& host, std::string_view folder);
 
-  /// Once the job has ended. Returns false, having said where its work is, unless all of that is here now.
+  /// Fetches the results once the job has ended. If any stay on a host, it logs where and returns false.
   bool fetch();
 
  private:
   [[nodiscard]] std::unique_ptr<SyncSession> connect(const std::string& host) const;
-  /// Those in which the job has written there.
+  /// The folders in which the job has written on one host.
   struct Written {
     std::vector<SyncSession::Folders> fetched;
-    std::vector<SyncSession::Folders> outside;  // Of all that the user has named.
+    std::vector<SyncSession::Folders> outside;  // These lie outside all folders that the user named.
   };
 
   [[nodiscard]] Written folders_on(const std::string& host) const;

@@ -27,7 +27,7 @@ enum class SyncRequest : std::uint8_t {
   remarks  ///< Answered by lines for the user, such as on what was set aside.
 };
 
-/// How an item of a synced copy stands to the launcher's folder.
+/// The state of an item in a synced copy, relative to the launcher's folder.
 enum class Standing : std::uint8_t {
   changed,   ///< A job has written it since the last sync.
   agreed,    ///< The launcher has had it, or something later. A sync may replace or remove it.
@@ -35,7 +35,7 @@ enum class Standing : std::uint8_t {
   inherited  ///< It was there before the copy had a ledger.
 };
 
-/// The connection is of no more use.
+/// The connection has failed, and cannot be used again.
 struct SyncBroken : Error {
   using Error::Error;
 };

@@ -22,13 +22,13 @@ class SyncSession {
   SyncSession& operator=(const SyncSession&) = delete;
   ~SyncSession();
 
-  /// Brings here what has been written there. Where both sides have written a file, a host that has had the `chief` may
-  /// replace ours with a newer one. Returns false, having said why, if work of the job that began at `job_start` stays
-  /// there.
+  /// Fetches what was written on the host. Where both sides wrote a file, the host's replaces ours only if it is newer
+  /// and the host has had the `chief`. If results of the job that began at `job_start` stay behind, it logs why and
+  /// returns false.
   bool fetch(const Folders& folders, Chief chief, std::int64_t job_start);
-  /// Makes the copy equal to `items`, the scan of its home, but for what has not been fetched from it.
+  /// Makes the remote copy match `items`, a scan of the local folder. Results that were never fetched are kept.
   void send(const Folders& folders, const std::map<std::string, Item>& items);
-  /// Whether the two folders are one.
+  /// Whether both paths lead to the same folder, as on a shared file system.
   bool shares_disk(const Folders& folders);
   /// Returns once the host has done all that it was asked to.
   void wait();
@@ -54,7 +54,7 @@ class SyncSession {
   pid_t pid_ = 0;
   std::unique_ptr<SyncChannel> channel_;
   bool is_greeted_ = false;
-  std::int64_t clock_offset_ = 0;  // This host's time less that one's.
+  std::int64_t clock_offset_ = 0;  // This host's time minus the remote host's.
   std::vector<std::string> kept_;
   int taken_ = 0;
 };

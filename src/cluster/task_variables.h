@@ -4,7 +4,7 @@
 
 namespace covey::cluster {
 
-/// TF_CONFIG, the RANK family and Covey's own, once the tasks that start together all have their ports.
+/// Returns a task's TF_CONFIG, RANK and related variables. All tasks that start together must have their ports.
 std::map<std::string, std::string> variables_of(const Job& job, const Task& task, const ClusterClient& client,
                                                 const Node& node);
 

@@ -9,7 +9,7 @@
 
 namespace covey {
 
-/// What stands behind a Group: it checks a call's arguments, chooses its algorithm and numbers it.
+/// The implementation of a Group: it checks a call's arguments, chooses its algorithm and numbers it.
 class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
   using Prepared = std::shared_ptr<net::Operation>;
@@ -30,11 +30,11 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// made to this rank before its own call.
   Prepared fence(int optimizer, const Buffer& input = {}, const Buffer& output = {});
 
-  /// The all-gather that opens each exchange of a split layer, in which ranks that are elsewhere are found out.
+  /// The all-gather that opens each exchange of a split layer. It detects ranks that are at another layer or pass.
   Prepared roll_call(std::size_t parameter, bool backward, const Buffer& input, const Buffer& output);
 
   void run(const Prepared& operation) const { engine_->run(operation); }
-  /// For a caller's own barrier, or all-reduce of `values`, which in an elastic job outlast the loss of a worker.
+  /// Runs a user's own barrier, or all-reduce of `values`. In an elastic job, it survives the loss of a worker.
   void run_forgiving(const Prepared& operation, const Buffer& values = {}) const;
   Work start(Prepared operation) {
     engine_->start(operation);
@@ -45,7 +45,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// Numbers the optimizers of this group, alike on all members.
   int next_optimizer();
 
-  /// For the group that init() made. `leave` is called when it is closed.
+  /// Marks the group that init() made as elastic. `leave` is called when the group is closed.
   void become_elastic(std::function<void()> leave) { leave_ = std::move(leave); }
   [[nodiscard]] bool is_elastic() const { return static_cast<bool>(leave_); }
   /// Takes the place of `other`, which must not be used again.
@@ -66,7 +66,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     return topology_.islands[rank] == topology_.islands[topology_.rank];
   }
 
-  std::optional<GroupOptions> job;  ///< Only of the group that init() made.
+  std::optional<GroupOptions> job;  ///< Only the group that init() made has this.
 
  private:
   enum class Method : std::uint8_t {
@@ -104,7 +104,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::uint64_t sequence_ = 0;
   int optimizers_ = 0;
   std::map<std::pair<Method, int>, std::shared_ptr<const schedules::Schedule>> schedules_;
-  std::map<std::uint64_t, std::uint64_t> uses_;  // Of each stream of messages and each list of ranks.
+  std::map<std::uint64_t, std::uint64_t> uses_;  // Counts the uses of each message stream and list of ranks.
 };
 
 }  // namespace covey

@@ -11,13 +11,14 @@ constexpr int kMaxRanks = 4096;
 /// Names a file that a rank writes to when it fails through another rank's fault.
 constexpr const char* kVictimFileVariable = "COVEY_VICTIM_FILE";
 
+/// Works out this process's rank, its peers and its settings from the variables that its launcher set.
 GroupOptions discover(const Environment& environment);
-/// Covey's own settings alone, for a caller that knows its place in the job by other means.
+/// Reads only Covey's own settings, for a caller that knows its rank and peers by other means.
 GroupOptions discover_settings(const Environment& environment);
 
-/// COVEY_KEY, or the content of COVEY_KEY_FILE; empty if neither is set.
+/// Returns COVEY_KEY or the content of COVEY_KEY_FILE, or an empty string if neither is set.
 std::string key_from(const Environment& environment);
-/// False if the variable is not set.
+/// Reads a boolean variable. One that is not set is false.
 bool is_on(const Environment& environment, const std::string& name);
 net::PortRange ports_from(const Environment& environment);
 

@@ -8,7 +8,7 @@ namespace covey {
 Group connect_generation(const GroupOptions& options, std::uint32_t generation,
                          const std::function<void()>& while_connecting);
 
-/// A group of one, with no servers.
+/// Makes a group of one process, with no servers.
 Group connect_alone(GroupOptions options);
 
 }  // namespace covey

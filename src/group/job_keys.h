@@ -1,7 +1,7 @@
 #pragma once
 
 #include "covey/group.h"
-#include "store/store.h"
+#include "store/connect.h"
 
 namespace covey {
 
@@ -11,11 +11,11 @@ struct JobKeys {
 
   std::string all;
   std::string roster = all + "roster";            ///< It exists once the job trains elastically.
-  std::string federated = all + "federated";      ///< It exists if the job does without any worker but its chief.
-  std::string candidates = all + "candidate/";    ///< Each followed by an id.
-  std::string servers = all + "servers";          ///< From the launcher: each HOST:PORT.
-  std::string checkpoints = all + "checkpoints";  ///< Copies in the store.
-  std::string ended = all + "ended";              ///< From the launcher, once all workers have.
+  std::string federated = all + "federated";      ///< It exists if only the job's chief is indispensable.
+  std::string candidates = all + "candidate/";    ///< A prefix, which each candidate's id follows.
+  std::string servers = all + "servers";          ///< The launcher lists each server's HOST:PORT here.
+  std::string checkpoints = all + "checkpoints";  ///< It lists the checkpoints that the store holds.
+  std::string ended = all + "ended";              ///< The launcher writes it once all workers have ended.
 };
 
 inline std::shared_ptr<store::Store> connect_to_store(const GroupOptions& options) {

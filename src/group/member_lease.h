@@ -25,12 +25,12 @@ class MemberLease {
   ~MemberLease() { withdraw(); }
 
   [[nodiscard]] Candidate own();
-  /// If the store is down, the thread brings the change there later.
+  /// Edits this process's record. If the store is down, the thread writes the change later.
   void change(const std::function<void(Candidate&)>& edit);
   void withdraw();
   View look();
 
-  /// Has the thread look out on behalf of that generation; negative for none.
+  /// Makes the thread watch for reasons to end `generation`. A negative number stops the watch.
   void watch(std::int64_t generation);
   [[nodiscard]] bool change_is_due() const { return due_for_ >= 0 && due_for_ == watched_; }
   [[nodiscard]] bool lease_holds() const;

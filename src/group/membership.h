@@ -4,7 +4,7 @@
 
 namespace covey {
 
-/// One process's way from each generation of an elastic job to the next. Its waits outlast a store that is down.
+/// Takes one process from each generation of an elastic job to the next. It keeps waiting while the store is down.
 class Membership {
  public:
   struct Stance {
@@ -14,28 +14,29 @@ class Membership {
   };
 
   enum class Turn : std::uint8_t {
-    catch_up,  ///< To the roster's progress: the call that this worker was in counts. Its next one must agree again.
+    catch_up,  ///< Advance to the roster's progress, since the interrupted call counts. The next call must agree again.
     connect,
     left_out  ///< The job is over; or it has gone on, and this worker has no batches to add.
   };
 
   explicit Membership(GroupOptions options);
 
-  /// Collective, for those who start the job together: they become its first generation.
+  /// Collective: makes the workers that start the job together its first generation.
   void found(const Group& group, bool exact);
+  /// Waits until the next roster is decided, and returns what this worker must do about it.
   Turn agree(const Stance& stance);
   /// Collective among the roster's members. Throws PeerError if one does not come.
   Group connect();
-  /// This worker has the state of the roster's generation.
+  /// Records that this worker has the state of the roster's generation.
   void settle();
-  /// This worker's state is about to be overwritten.
+  /// Records that this worker's state is about to be overwritten, so that nobody relies on it.
   void give_up_state();
-  /// After a generation that never got to work: finds out whom this worker cannot reach.
+  /// Finds out which members this worker cannot reach. Call it after a generation that never began to train.
   void test_links();
 
   /// Someone waits to join, a server has changed, or the job has gone on without this generation. Only rank 0 is told.
   [[nodiscard]] bool change_is_due() const { return lease_.change_is_due(); }
-  /// Where the store outlives any one machine, a worker that cannot reach it is cut off, and must not commit.
+  /// Waits until this worker's lease holds. A worker that is cut off from a replicated store must not commit a step.
   void wait_for_lease();
   /// Tells those who wait to join that there is nothing left to do.
   void end_job();
@@ -50,9 +51,9 @@ class Membership {
 
   std::optional<Turn> follow(const Roster& roster, const Stance& stance);
   std::string propose(MemberLease::View view);
-  /// Takes those who have died out of `view`, of the members for whom `is_awaited` holds.
+  /// Removes dead members from `view`, checking only those for whom `is_awaited` holds.
   void drop_the_dead(MemberLease::View& view, const std::function<bool(const Candidate&)>& is_awaited);
-  /// Takes those out of `view` whose port a later process has taken, and returns their ids.
+  /// Removes members whose port a later process has taken from `view`, and returns their ids.
   std::set<std::string> drop_the_outlived(MemberLease::View& view);
   std::set<std::string> find_gone(const MemberLease::View& view);
 

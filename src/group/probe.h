@@ -11,13 +11,13 @@ enum class Reach : std::uint8_t {
   silent
 };
 
-/// At HOST:PORT, and by itself: a frozen one does not.
+/// Whether the server at HOST:PORT itself answers. A frozen one does not, although its kernel takes the connection.
 bool server_answers(const std::string& endpoint, const net::Secret& secret);
 
 /// Whether this process listens on the port of another one, who must then be dead although a probe gets an answer.
 bool has_taken_port_of(const Member& other, const Member& own);
 
-/// As seen from a process on `own_host`.
+/// Tests whether a process on `own_host` can reach `member`.
 Reach probe(const Member& member, const std::string& own_host);
 
 }  // namespace covey

@@ -18,7 +18,7 @@ struct Member {
   std::string host;
   std::string task;  ///< Its launcher's name for it.
   std::vector<std::string> addresses;
-  int port = 0;  ///< On which its kernel answers for as long as it lives.
+  int port = 0;  ///< It listens here for as long as it lives, so that others can probe it.
 
   bool operator==(const Member&) const = default;
 };
@@ -26,12 +26,12 @@ struct Member {
 /// How far training has come.
 struct Progress {
   std::int64_t steps = 0;  ///< Negative while a worker has no whole state at all.
-  std::int64_t rests = 0;  ///< How often all have run out of batches together.
+  std::int64_t rests = 0;  ///< How many times all workers have run out of batches together.
 
   bool operator==(const Progress&) const = default;
 };
 
-/// What a process says of itself, under a lease.
+/// The record that a process keeps about itself in the store, under a lease.
 struct Candidate {
   Member member;
   std::int64_t leaves = -1;  ///< It waits for a generation after this one; negative while it does not wait.
@@ -40,7 +40,7 @@ struct Candidate {
   bool prepared = false;   ///< It has voted for its next step, and can apply that alone.
   bool finishing = false;  ///< It has no batches left.
   std::vector<std::string> unreachable;
-  std::int64_t card_for = -1;  ///< The generation in which `card` leads to it.
+  std::int64_t card_for = -1;  ///< The generation for which `card`, its address, is valid.
   std::string card;
   std::set<std::string> outlived;  ///< Members who must be dead, since this process listens on their port.
 };
@@ -48,17 +48,18 @@ struct Candidate {
 struct Roster {
   std::int64_t generation = -1;
   std::vector<Member> members;  ///< By rank.
-  int holders = 0;              ///< So many members, from the first on, bring the job's state.
+  int holders = 0;              ///< This many members, from rank 0 on, already have the job's state.
   Progress progress;
-  bool connects = true;  ///< If not, it only settles that some members' last step counts, and another one follows.
+  /// If false, this roster only records that some members' last step counts, and another roster follows.
+  bool connects = true;
   bool over = false;
-  int least = 1;
+  int least = 1;                     ///< The fewest workers with which the job may train.
   bool exact = true;                 ///< All members take the same steps.
-  std::vector<std::string> servers;  ///< Those of the launcher's that answered.
+  std::vector<std::string> servers;  ///< Those of the launcher's servers that answered.
   Member founder;                    ///< The job's first chief.
-  std::int64_t chief_since = 0;      ///< The generation in which the present rank 0 became that.
+  std::int64_t chief_since = 0;      ///< The generation in which the present chief became rank 0.
 
-  /// Negative for one who is no member.
+  /// Returns a negative number if `id` is not a member.
   [[nodiscard]] int rank_of(const std::string& id) const;
 };
 

@@ -41,7 +41,7 @@ Schedule two_level_all_reduce(const Topology& topology, bool doubling);
 /// Part r is rank r's block.
 Schedule reduce_scatter(const Topology& topology);
 Schedule ring_all_gather(const Topology& topology);
-/// Sends to every rank itself, so it arrives after all that this rank sent before.
+/// Sends directly to every rank, so that the data arrives after everything that this rank sent before.
 Schedule direct_all_gather(const Topology& topology);
 Schedule all_to_all(const Topology& topology);
 

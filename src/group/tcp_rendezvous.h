@@ -4,7 +4,7 @@
 
 namespace covey {
 
-/// Rank 0 listens on `options.port`, collects every rank's card and hands them all back.
+/// Rank 0 listens on `options.port`, collects every rank's card (how to reach it) and sends all cards to every rank.
 std::shared_ptr<Rendezvous> make_tcp_rendezvous(const GroupOptions& options);
 
 }  // namespace covey

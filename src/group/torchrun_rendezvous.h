@@ -4,8 +4,8 @@
 
 namespace covey {
 
-/// Through the store of torchrun's agent, which holds `options.port`. Rank 0 hands a key out, unless the options have
-/// one.
+/// Meets through the store of torchrun's agent, which listens on `options.port`. Rank 0 generates and distributes the
+/// job's key, unless the options have one.
 std::shared_ptr<Rendezvous> make_torchrun_rendezvous(const GroupOptions& options);
 
 }  // namespace covey

@@ -10,7 +10,7 @@
 namespace covey::net {
 
 struct Message {
-  /// Kind 0 is a heartbeat. What the rest means is the caller's affair.
+  /// Kind 0 is a heartbeat. The caller defines the other kinds, and what the fields mean.
   struct Head {
     std::uint8_t kind = 0;
     std::uint8_t form = 0;
@@ -25,7 +25,7 @@ struct Message {
   Head head;
   Matrix body;
 
-  /// Gives it a new body, aligned to a cache line and not cleared.
+  /// Allocates a new body, which is aligned to a cache line and is not cleared.
   std::byte* make_room(std::size_t bytes);
   Message& with_text(std::string_view text);
   [[nodiscard]] std::string_view text() const;
@@ -46,7 +46,7 @@ class Channel {
   [[nodiscard]] bool ended() const { return ended_; }
   [[nodiscard]] bool is_silent(double timeout) const { return seconds_since(heard_) > timeout; }
 
-  /// Sends what is queued, and heartbeats. Then sleeps until there is more to do, for a tick at most.
+  /// Sends queued messages and heartbeats, and then sleeps until there is more to do, for one tick at most.
   static void attend(std::span<Channel* const> channels, const Waker& waker, double timeout);
 
  private:

@@ -36,7 +36,7 @@ class Control {
     std::function<void(int peer)> on_silent;
   };
 
-  /// `sockets` is by rank; this rank's own is empty.
+  /// `sockets` is indexed by rank, and this rank's own entry is empty.
   Control(std::vector<Socket> sockets, double timeout);
   Control(const Control&) = delete;
   Control& operator=(const Control&) = delete;
@@ -49,7 +49,7 @@ class Control {
   void send(int peer, Notice notice, std::string_view payload = {}, int descriptor = -1);
   void send_to_all(Notice notice, std::string_view payload = {});
 
-  /// What heartbeats say about this rank, and what the last one said about a peer.
+  /// Heartbeats say whether their sender is inside a call. These set this rank's flag, and read it or a peer's.
   void set_inside_call(bool inside) { inside_call_.store(inside, std::memory_order_relaxed); }
   [[nodiscard]] bool inside_call() const { return inside_call_.load(std::memory_order_relaxed); }
   [[nodiscard]] bool inside_call(int peer) const { return peers_[peer].inside_call; }
@@ -86,7 +86,7 @@ class Control {
   std::thread thread_;
 };
 
-/// Starts a thread that takes no signals, which belong to the program's own threads.
+/// Starts a thread with all signals blocked, so that they reach the program's own threads.
 std::thread start_background_thread(std::function<void()> body);
 
 }  // namespace covey::net

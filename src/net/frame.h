@@ -7,7 +7,8 @@
 
 namespace covey::net {
 
-/// What a rank was asked to do. Every frame carries it, so ranks that disagree find out at no cost.
+/// Describes a collective call. Every frame carries it, so ranks that made different calls notice without extra
+/// messages.
 struct Call {
   enum class Kind : std::uint8_t {
     barrier,

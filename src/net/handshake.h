@@ -17,7 +17,7 @@ enum class Purpose : std::uint32_t { rendezvous, control, data, server, store };
 constexpr std::string_view kKeyAdvice =
     "set COVEY_KEY to the same secret on every host (make one: openssl rand -hex 16)";
 
-/// What both ends must have alike.
+/// The settings that both ends of a connection must share.
 struct Secret {
   std::string key;
   bool tls = false;  ///< Encrypts what follows the handshake, with keys that come from `key`.
@@ -32,15 +32,9 @@ struct Hello {
   std::uint64_t job = 0;  ///< Tells apart jobs that share a key; 0 until the rendezvous has ended.
 };
 
-/// The listener has another key, job or wire version; trying again will not help.
-class RefusedError : public Error {
- public:
-  using Error::Error;
-};
-
 Socket dial(const Address& address, const Secret& secret, const Hello& hello, Deadline deadline);
 
-/// Runs the handshake with many callers at once, so that one who stays silent holds up nobody.
+/// Runs the handshake with many callers at once, so that a silent caller does not block the others.
 class Acceptor {
  public:
   struct Caller {
@@ -51,9 +45,9 @@ class Acceptor {
   /// Admits callers whose Hello has the `to`, `generation` and `job` of `self`.
   Acceptor(std::vector<Socket> listeners, Secret secret, const Hello& self);
 
-  /// Nothing if the deadline came first.
+  /// Returns the next authenticated caller, or nothing if the deadline passes first.
   std::optional<Caller> next(Deadline deadline, const Interrupt& interrupt);
-  /// From any thread: makes next() return nothing, now and from now on.
+  /// Makes the current and all later calls of next() return nothing. Any thread may call it.
   void hang_up();
   [[nodiscard]] int refused() const { return refused_; }
 

@@ -13,24 +13,24 @@ class Link {
  public:
   virtual ~Link() = default;
 
-  /// True once the whole frame is on its way. After false, the next call must offer the same frame.
+  /// Returns true once the whole frame has been handed over. After false, the next call must pass the same frame.
   virtual bool write(const FrameHeader& header, const std::byte* payload) = 0;
 
-  /// The next frame's header, whose length is within the limit; null if it has not come yet.
+  /// Returns the next frame's header, with its length checked, or null if it has not arrived yet.
   virtual const FrameHeader* peek() = 0;
-  /// The payload of that frame once all of it is here. It is at `into`; or, if that is null, wherever it is cheapest,
-  /// until pop(). After nothing, the next call must pass the same `into`.
+  /// Returns that frame's payload once all of it has arrived. The payload is copied to `into`; if `into` is null, it
+  /// stays in the link's own buffer until pop(). After an empty result, the next call must pass the same `into`.
   virtual std::optional<const std::byte*> payload(std::byte* into) = 0;
   virtual void pop() = 0;
 
-  /// Before a sleep: what to poll for. Nothing if that has happened meanwhile.
+  /// Call this before sleeping. It returns what to poll for, or nothing if the link is ready already.
   virtual std::optional<pollfd> arm(bool to_read, bool to_write) = 0;
-  /// After the sleep, with what the poll returned.
+  /// Call this after sleeping, with the events that poll() returned.
   virtual void disarm(short events) = 0;
 
   /// Lets the peer read to the end of the stream.
   virtual void finish_writing() = 0;
-  /// Whether a read or a write that made no progress never will.
+  /// Whether the connection has ended, so that a read or write that made no progress never will.
   [[nodiscard]] virtual bool ended() const = 0;
   [[nodiscard]] virtual bool shares_memory() const = 0;
   /// Whether closing now could lose frames that were written.

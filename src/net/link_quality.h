@@ -2,7 +2,7 @@
 
 #include "net/socket.h"
 
-/// Measures one connection, one way.
+/// Measures the bandwidth and latency of one connection, in one direction.
 namespace covey::net {
 
 struct LinkQuality {
@@ -10,9 +10,9 @@ struct LinkQuality {
   double delay = 0;  ///< Seconds: half of a round trip.
 };
 
-/// It takes about half a second. Nothing is read afterwards, so the caller closes the socket.
+/// Takes about half a second. Nothing is read afterwards, so the caller must close the socket.
 LinkQuality measure_link(const Socket& socket, Deadline deadline);
-/// The other end of that. It throws ConnectionError when that end has had enough.
+/// Serves the peer's measure_link(). It ends by throwing ConnectionError when the peer closes the connection.
 [[noreturn]] void be_measured(const Socket& socket, Deadline deadline);
 
 }  // namespace covey::net

@@ -25,10 +25,10 @@ class Memory {
   /// Maps a range of shared memory twice in a row, so that whatever wraps around its end reads as contiguous.
   [[nodiscard]] std::shared_ptr<Memory> mirror(std::size_t offset, std::size_t bytes) const;
 
-  /// From now on this is `other`'s shared memory, at the address that it has. Those who attached it keep the old.
+  /// Maps `other`'s shared memory at this object's address. Processes that had attached this memory keep the old pages.
   void become(const Memory& other);
 
-  /// Most hosts never give shared memory huge pages unasked, and a matrix product over small ones is slower.
+  /// Asks for huge pages, which speed up matrix products. Most hosts do not give them to shared memory by default.
   void gather_into_huge_pages(std::size_t offset, std::size_t bytes) const;
   /// Gives the whole pages within a range of shared memory back. They read as zeros afterwards.
   void release(std::size_t offset, std::size_t bytes) const;
@@ -45,8 +45,8 @@ class Memory {
   std::byte* data_;
 };
 
-/// How many bytes this process can have, as one of `sharers` on its host: the least of its share of the host's, of
-/// what its control groups allow, and of COVEY_MEMORY.
+/// Returns how many bytes this process may use when `sharers` processes run on its host. That is the smallest of its
+/// share of the host's memory, what its control groups allow, and COVEY_MEMORY.
 double available_memory(int sharers);
 
 /// Tells the C library to keep what the process frees. By default it hands a step's activations back to the kernel,

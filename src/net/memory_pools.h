@@ -12,7 +12,7 @@ struct MemoryPool {
   double bytes = 0;
 };
 
-/// All that this process draws on.
+/// Returns every pool that this process takes memory from.
 std::vector<MemoryPool> memory_pools();
 
 /// How many bytes this process can have: the least of its shares of its pools, and of COVEY_MEMORY. A pool's id is in

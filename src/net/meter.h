@@ -15,11 +15,11 @@ namespace covey::net {
 /// Bytes, by the names of their sender and their receiver.
 using Traffic = std::map<std::pair<std::string, std::string>, double>;
 
-/// Where one rank's waits and bytes go, for the record of a run. It counts only while it is on. Any thread may call it.
+/// Measures one rank's waiting time and traffic for the run's record, unless its mode is off. It is thread-safe.
 class Meter {
  public:
   enum class Mode : std::uint8_t { off, totals, trace };
-  /// A `call` is one between ranks, and a `gate` is where servers hold a worker back for the others.
+  /// What a wait was for: a `call` between ranks, a `server`, or the `gate` at which servers hold back a fast worker.
   enum Cause : std::uint8_t { call, server, gate };
 
   struct Wait {
@@ -33,11 +33,11 @@ class Meter {
     std::vector<Wait> waits;          ///< Only in a trace.
   };
 
-  /// Returns the mode before.
+  /// Returns the previous mode.
   Mode set_mode(Mode mode) { return mode_.exchange(mode); }
   [[nodiscard]] Mode mode() const { return mode_; }
 
-  /// The wait has just ended. `name` is called only in a trace.
+  /// Records a wait that has just ended. `name` is called only when tracing.
   template <class Name>
   void add_wait(Cause cause, Clock::time_point began, const Name& name) {
     constexpr std::size_t kMaxWaitsInAStep = 4096;

@@ -11,7 +11,7 @@ namespace covey::net {
 class MpiCalls {
  public:
   static constexpr int kVersion = 1;
-  /// Null, or what went wrong.
+  /// A call returns null on success, or else the error's text.
   using Fault = const char*;
 
   struct Request {
@@ -25,14 +25,14 @@ class MpiCalls {
     bool is_ours = false;  ///< The program had not started MPI, and will not finalise it.
   };
 
-  /// `before_end(with)` is called first of all when MPI is finalised, whoever does that.
+  /// When MPI is finalised, by Covey or by the program, it first calls `before_end(with)`.
   virtual Fault start(void (*before_end)(void*), void* with, Start* start) = 0;
   virtual void finalise() = 0;
   virtual void make_progress() = 0;
 
   virtual Fault send(const void* data, int bytes, int peer, int tag, Request* request) = 0;
   virtual Fault receive(void* data, int bytes, int peer, int tag, Request* request) = 0;
-  /// `bytes` gets what a receive has brought.
+  /// For a receive, `bytes` is set to the number of bytes received.
   virtual bool is_done(Request* request, int* bytes) = 0;
   virtual void cancel(Request* request) = 0;
 
@@ -43,7 +43,7 @@ class MpiCalls {
   ~MpiCalls() = default;
 };
 
-/// Null for another version.
+/// Returns null if the library was built for another version of this interface.
 extern "C" MpiCalls* covey_open_mpi(int version);
 
 }  // namespace covey::net

@@ -31,7 +31,7 @@ struct LinkSettings {
   Interrupt interrupt;
   std::shared_ptr<Rendezvous> rendezvous;
   bool tls = false;
-  std::function<std::unique_ptr<Link>(int peer)> make_link;  ///< In place of TCP and shared memory.
+  std::function<std::unique_ptr<Link>(int peer)> make_link;  ///< If set, it replaces TCP and shared memory.
 };
 
 PeerLinks connect_peers(const LinkSettings& settings);

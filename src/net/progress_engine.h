@@ -13,7 +13,7 @@
 
 namespace covey::net {
 
-/// Drives one rank's traffic, and ends every wait in progress or in an error. Any thread may call any method.
+/// Moves one rank's messages. Every wait either makes progress or throws. Any thread may call any method.
 ///
 /// A thread that waits moves the frames itself: it spins briefly and then sleeps in poll(). While nobody waits, the
 /// progress thread moves them. After the first failure nothing moves again, and every call throws.
@@ -24,7 +24,7 @@ class ProgressEngine {
     Interrupt interrupt;
     /// Called once, when the engine fails through another rank's fault.
     std::function<void()> on_peer_failure;
-    /// The rest are for connections to servers.
+    /// The remaining settings are for connections to servers.
     std::string key;
     PortRange ports;
     double start_timeout = 300;
@@ -33,7 +33,7 @@ class ProgressEngine {
     bool tls = false;
   };
 
-  /// Something of a higher layer that ends with this rank's part in the job.
+  /// An object of a higher layer that must be closed when this rank leaves the job.
   class Extension {
    public:
     enum class Ending : std::uint8_t { orderly, peer_fault, own_fault };
@@ -58,7 +58,7 @@ class ProgressEngine {
 
   void start(const std::shared_ptr<Operation>& operation);
   void wait(const Operation& operation);
-  /// start() and wait() without waking the progress thread in between.
+  /// Does start() and wait() without waking the progress thread in between.
   void run(const std::shared_ptr<Operation>& operation);
   /// Throws if the operation can no longer finish.
   bool is_done(const Operation& operation);
@@ -67,9 +67,10 @@ class ProgressEngine {
 
   /// Fails every call, here and on all other ranks.
   void abort(const std::string& reason);
-  /// Says goodbye, and stays until peers have this rank's last frames and can need its regions no more.
+  /// Tells the peers that this rank is leaving. Waits until they have its last frames and need its regions no more.
   void close();
-  /// For waits outside the engine: these throw its failure, report one, and run the settings' interrupt.
+  /// These serve waits outside the engine. In order, they throw the engine's failure, report a peer's failure, and run
+  /// the settings' interrupt.
   void check(std::string_view during);
   void fail_through_peer(const std::string& reason);
   void heed_interrupt();
@@ -77,17 +78,17 @@ class ProgressEngine {
   /// It never waits, and a note that cannot be delivered is dropped.
   void send_note(std::string_view note);
   void read_notes(std::shared_ptr<NoteReader> reader);
-  /// The meter's, with this rank's own frames.
+  /// Returns the meter's traffic together with this rank's own frames, and resets both.
   Traffic take_traffic();
 
   [[nodiscard]] bool usable();
-  /// Empty while it is usable.
+  /// Returns why the engine failed, or an empty string while it is usable.
   [[nodiscard]] std::string failure();
   [[nodiscard]] bool is_inside_call() const { return control_.inside_call(); }
   [[nodiscard]] const Settings& settings() const { return settings_; }
   /// A numeric address that leads to that rank's host.
   [[nodiscard]] const std::string& address_of(int rank) const { return addresses_[rank]; }
-  /// For other ranks, since the start.
+  /// Returns the total time that this rank has spent waiting for other ranks.
   [[nodiscard]] double seconds_waited();
 
   Regions& regions() { return regions_; }

@@ -10,13 +10,13 @@
 
 namespace covey::net {
 
-/// Memory that peers use without its holder's help: read through the control thread, or attached on the same host.
+/// One-sided access to memory: peers read it through the control thread, or map it if they are on the same host.
 class Regions {
  public:
   /// Brings a range up to date before it is read, where the memory is only a copy. Any thread may call it.
   using Refresh = std::function<void(std::size_t offset, std::span<std::byte> range)>;
 
-  /// `check(peer)` is called during every wait, and throws once waiting for that peer is in vain.
+  /// Every wait calls `check(peer)`, which throws if that peer can no longer answer.
   Regions(Control& control, int rank, std::function<void(int)> check);
 
   /// Lets `readers`, this rank among them, read `memory` until each has released `id`.

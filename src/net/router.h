@@ -57,21 +57,21 @@ class Router {
   /// Also withdraws this rank's own puts to windows of that id, whose bytes may then be freed.
   void close_window(std::uint64_t id);
 
-  /// One pass over the links. True if anything moved.
+  /// Makes one pass over the links, and returns whether anything moved.
   bool pump(bool drain);
-  /// Tells each operation's next member which call this rank is in, in case that member is in another one.
+  /// Tells each operation's next member which call this rank is in, so that a mismatch is an error and not a hang.
   void probe();
   /// Forgets all work; no buffer is touched afterwards.
   void clear();
   void finish_writing();
 
-  /// What to poll for, by rank; false if there is no need to sleep.
+  /// Fills `entries` with what to poll for, by rank. Returns false if there is work to do without sleeping.
   bool arm(bool drain, std::vector<pollfd>& entries);
   void disarm(std::span<const pollfd> entries);
 
   [[nodiscard]] bool has_work() const;
-  /// Whether the last frame to come, or one that is waiting to go, is a large one between hosts. The next event is
-  /// then far off.
+  /// Whether the last frame received, or one waiting to be sent, is a large one between hosts. The next event is then
+  /// too far off to spin for.
   [[nodiscard]] bool moves_bulk() const;
   /// Unlike the result of pump(), this does not count probes as progress.
   [[nodiscard]] std::uint64_t transfers_finished() const { return transfers_finished_; }

@@ -10,8 +10,8 @@
 #include <string_view>
 
 #include "base/time.h"
-#include "covey/error.h"
 #include "net/address.h"
+#include "net/errors.h"
 #include "net/fd.h"
 #include "net/tls.h"
 
@@ -19,12 +19,6 @@ namespace covey::net {
 
 /// Called about ten times a second during a wait. It ends the wait by throwing.
 using Interrupt = std::function<void()>;
-
-/// The connection could not be made or ended early; a later try may work.
-class ConnectionError : public Error {
- public:
-  using Error::Error;
-};
 
 struct PortRange {
   int first = 0;  ///< 0: any free port.
@@ -38,15 +32,15 @@ class Socket {
   Socket() = default;
   explicit Socket(Fd fd) : fd_(std::move(fd)) {}
 
-  /// Bound to the first free port of the range and not yet listening; empty if all are taken.
+  /// Returns a socket that is bound to the range's first free port but not listening, or an empty one if none is free.
   static Socket reserve(const Address& address, PortRange ports);
   /// Like reserve(), and listening.
   static Socket listen(const Address& address, PortRange ports = {});
   static Socket connect(const Address& address, Deadline deadline);
-  /// Empty if nobody is calling.
+  /// Returns an empty socket if no connection is waiting.
   [[nodiscard]] Socket accept() const;
 
-  /// All further bytes go through `tls`, once its handshake is complete. The second waits for that.
+  /// These send all further bytes through `tls` once its handshake is complete. secure() also waits for the handshake.
   void begin_tls(std::unique_ptr<Tls> tls) { tls_ = std::move(tls); }
   void secure(std::unique_ptr<Tls> tls, Deadline deadline);
   [[nodiscard]] Tls* tls() const { return tls_.get(); }
@@ -60,18 +54,18 @@ class Socket {
   [[nodiscard]] std::optional<std::size_t> receive_some(void* into, std::size_t size,
                                                         std::deque<Fd>* descriptors = nullptr) const;
 
-  /// These wait, for use while a job starts.
+  /// These block, so they are for use while a job starts.
   void send_all(std::string_view bytes, Deadline deadline, int descriptor = -1) const;
   std::string receive_all(std::size_t size, Deadline deadline, std::deque<Fd>* descriptors = nullptr) const;
   void send_message(std::string_view bytes, Deadline deadline) const;
   [[nodiscard]] std::string receive_message(std::size_t limit, Deadline deadline) const;
-  /// False if the deadline came first.
+  /// Returns false if the deadline passes first.
   [[nodiscard]] bool wait_readable(Deadline deadline, const Interrupt& interrupt = {}) const;
 
   void finish_writing() const { shutdown(fd(), SHUT_WR); }
   /// Whether the peer's host has yet to acknowledge bytes that were sent.
   [[nodiscard]] bool has_unacknowledged() const;
-  /// For how long bytes have been sent again with no answer at all.
+  /// Returns for how long TCP has been retransmitting without any acknowledgement.
   [[nodiscard]] double seconds_unanswered() const;
 
   [[nodiscard]] Address local_address() const;

@@ -3,11 +3,14 @@
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 #include <openssl/x509v3.h>
+#include <sys/socket.h>
 
 #include <array>
+#include <cerrno>
+#include <cstdio>
 
 #include "base/text.h"
-#include "net/handshake.h"
+#include "net/errors.h"
 
 namespace covey::net {
 namespace {

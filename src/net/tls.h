@@ -11,7 +11,7 @@ namespace covey::net {
 
 /// PEM files, for a server that proves itself with a certificate.
 struct Certificates {
-  std::string authority;  ///< By default the system's.
+  std::string authority;  ///< The CA certificates. If it is empty, the system's are used.
   std::string own;        ///< With `own_key`, for a server that asks for the client's.
   std::string own_key;
 };
@@ -24,9 +24,9 @@ class Tls {
   /// For a client, which checks that the server's certificate names `host`.
   static std::unique_ptr<Tls> with_certificates(int fd, const std::string& host, const Certificates& files);
 
-  /// Takes the handshake as far as it can go. True when it is complete; throws if it fails.
+  /// Advances the handshake without blocking. Returns true when it is complete, and throws if it fails.
   bool shake_hands();
-  /// As Socket's. After a short send, the next one must begin with the same bytes.
+  /// These work like Socket's. After a short send, the next one must begin with the same bytes.
   std::optional<std::size_t> send_some(std::string_view first, std::string_view second);
   std::optional<std::size_t> receive_some(void* into, std::size_t size);
   /// Whether bytes are waiting here, which poll() cannot see.

@@ -8,7 +8,7 @@
 
 namespace covey::record {
 
-/// A file that others may read while it grows. After every flush() it is whole, and ends in its `tail`.
+/// A file that others may read while it grows. After every flush() it is valid, and ends with `tail`.
 class GrowingFile {
  public:
   GrowingFile(std::filesystem::path path, std::ios::openmode mode, std::string tail = "")

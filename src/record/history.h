@@ -23,9 +23,9 @@ struct History {
   static History read(const std::filesystem::path& folder);
 
   std::string strategy;
-  std::vector<std::string> workers;  ///< The latest.
+  std::vector<std::string> workers;  ///< The workers of the latest generation.
   std::int64_t steps = 0;
-  double seconds = 0;  ///< While it ran.
+  double seconds = 0;  ///< The time spent running, without the gaps between restarts.
   double seconds_lost = 0;
   std::map<std::string, std::vector<Point>> curves;
   Efforts efforts;
@@ -33,17 +33,17 @@ struct History {
   std::string plan;
   std::vector<LayerPlan> layers;
   std::vector<Happening> happenings;
-  std::string failure;  ///< That it ended with.
+  std::string failure;  ///< The error that ended the run, if any did.
   std::int64_t damaged_lines = 0;
 };
 
-/// Fails, naming it, if a folder within this one holds `mark`.
+/// Throws if a subfolder holds the file `mark`. The error names that subfolder, which the user probably meant.
 void refuse_folder_of_runs(const std::filesystem::path& folder, std::string_view mark);
 
-/// One sentence on what limits the run, and what to try.
+/// Returns one sentence on what limits the run's speed, and what to try.
 std::string verdict_on(const History& run);
 
-/// One HTML page that needs nothing else.
+/// Returns the report as one self-contained HTML page.
 std::string page_of(const History& run, const std::string& title);
 
 }  // namespace covey::record

@@ -5,7 +5,7 @@
 /// The parts of the report's page.
 namespace covey::record {
 
-/// Text that stays text, in an element or between an attribute's double quotes.
+/// Escapes text for use in an element, or in an attribute between double quotes.
 std::string escaped(std::string_view text);
 
 /// A figure with a line for each of the run's curves that `names` has.

@@ -23,17 +23,17 @@ class Journal final : public net::ProgressEngine::NoteReader {
   Journal& operator=(const Journal&) = delete;
   ~Journal() override;
 
-  /// `step` is how many were taken before.
+  /// `step` is the number of steps that were taken before this start.
   void start(std::int64_t step, const std::string& strategy, const std::vector<std::string>& workers);
   void add_scalar(std::int64_t step, std::string_view name, double value);
   void add_plan(const PlanSummary& plan);
-  /// `lost` is the seconds of training that it cost.
+  /// Records a change of workers. `lost` is the seconds of training that the change cost.
   void add_change(std::int64_t step, const std::vector<std::string>& workers, const std::string& reason, double lost);
 
   void hear(std::string_view note) override;
   void settle(const std::string& failure, bool is_of_a_peer) override;
 
-  /// Over the last few seconds.
+  /// Returns the pace over the last few seconds.
   [[nodiscard]] Pace pace() const;
 
  private:

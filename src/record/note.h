@@ -32,7 +32,7 @@ using Efforts = std::map<std::string, Effort, ByRank>;
 Effort total_of(const Efforts& efforts);
 Pace pace_of(const Efforts& efforts);
 
-/// A stretch of a trace, in seconds of its worker's own clock.
+/// One interval of a trace, in seconds on its worker's own clock.
 struct Span {
   std::string name;
   double began = 0;

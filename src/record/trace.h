@@ -28,7 +28,7 @@ class Trace {
   std::string own_host_;
   std::optional<double> origin_;
   std::map<std::string, Track> tracks_;
-  std::map<std::string, double> offsets_;  // Of each host's clock.
+  std::map<std::string, double> offsets_;  // The offset of each host's clock from this one's.
 };
 
 }  // namespace covey::record

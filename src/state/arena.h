@@ -14,18 +14,18 @@ class Arena {
  public:
   enum Half : std::uint8_t { weights, gradients };
 
-  /// Copies the parameters in, but for those with no `data`. The framework then points its tensors at the arena.
-  /// `shared_weights` is another arena's, whose values then count.
+  /// Copies in the parameters that have `data`. The framework then points its tensors at the arena. If `shared_weights`
+  /// is given, the arena uses that other arena's memory and keeps its values.
   explicit Arena(std::vector<Tensor> parameters, const std::shared_ptr<net::Memory>& shared_weights = {},
                  const std::shared_ptr<net::Memory>& shared_gradients = {});
 
   static std::size_t bytes_for(std::span<const Tensor> parameters);
   [[nodiscard]] std::size_t size() const { return parameters_.size(); }
   [[nodiscard]] std::size_t bytes() const { return offsets_.back(); }
-  /// Its `data` is the weights in the arena.
+  /// The result's `data` points at the weights in the arena.
   [[nodiscard]] const Tensor& parameter(std::size_t index) const { return parameters_.at(index); }
   [[nodiscard]] std::byte* gradient(std::size_t index) const { return data(gradients) + offsets_.at(index); }
-  /// Where each parameter begins, and last the end of the arena.
+  /// Returns the offset of each parameter, followed by the arena's size.
   [[nodiscard]] const std::vector<std::size_t>& offsets() const { return offsets_; }
   [[nodiscard]] const std::shared_ptr<net::Memory>& memory(Half half) const {
     return half == weights ? weights_ : gradients_;

@@ -12,14 +12,15 @@ namespace covey {
 /// Everything that a checkpoint holds, as it lies in one worker's memory. It does not depend on the number of workers.
 struct TrainingState {
   std::vector<Tensor> model;            ///< Parameters and buffers, under all their names.
-  OptimizerState* optimizer = nullptr;  ///< Null: load the weights alone.
+  OptimizerState* optimizer = nullptr;  ///< If it is null, only the weights are loaded.
   std::vector<Tensor> others;           ///< State that the caller keeps itself. It goes with the optimizer's.
   std::span<const Rule> rules;          ///< By parameter.
-  Shards* shards = nullptr;             ///< Stands in for those of the model's tensors that are split.
+  Shards* shards = nullptr;             ///< Holds the values of the model's split tensors.
   Sampler* sampler = nullptr;
   std::int64_t step = 0;
-  std::string extra = "{}";        ///< JSON of the caller's own.
-  std::vector<Tensor> of_servers;  ///< Their own rule's state. A load empties this unless the checkpoint has all of it.
+  std::string extra = "{}";  ///< JSON of the caller's own.
+  /// The state of the servers' update rule. A load empties this unless the checkpoint has all of it.
+  std::vector<Tensor> of_servers;
 };
 
 /// Writes the whole state from this rank alone, between two steps.

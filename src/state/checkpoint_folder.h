@@ -31,10 +31,10 @@ class CheckpointFolder {
   explicit CheckpointFolder(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
   [[nodiscard]] bool holds_checkpoint() const;
-  /// The same, but a checkpoint that has lost its manifest is an error.
+  /// Like holds_checkpoint(), but throws if a checkpoint has lost its manifest.
   [[nodiscard]] bool can_resume() const;
   [[nodiscard]] Manifest read_manifest() const;
-  /// Negative if it holds none that can be read.
+  /// Returns the checkpoint's step, or a negative number if there is no readable checkpoint.
   [[nodiscard]] std::int64_t step() const;
   /// Replaces the checkpoint in `other`, and returns the manifest. Refuses what is damaged, or changes meanwhile.
   Manifest copy_to(const std::filesystem::path& other) const;

@@ -14,23 +14,23 @@ constexpr std::size_t kMaxFolders = 4;
 
 /// Copies the checkpoint that has just been saved, in the background. The process waits for that before it exits.
 void keep(const std::filesystem::path& folder, const Manifest& manifest);
-/// Waits for those copies, unless the store is down.
+/// Waits until the background copies are complete, unless the store is down.
 void flush();
 
 struct Newest {
   std::int64_t step = 0;
   std::int64_t term = 0;
 };
-/// The highest step and the highest ChiefTerm among the copies. Nothing if there are none, or the store is down.
+/// Returns the highest step and ChiefTerm among the copies, or nothing if there are none or the store is down.
 std::optional<Newest> newest();
 
-/// `folder`; or a private copy of what the store has for it, if that is further on. Such a copy lasts until the next
-/// call for that folder.
+/// Returns `folder`, or a private download of the store's copy if that is newer. The download lasts until the next call
+/// for that folder.
 std::filesystem::path locate(const std::filesystem::path& folder);
 
 /// Whether the launcher says that all workers have ended.
 bool training_has_ended();
-/// So it is in every task of a cluster; under `covey run`, once the job trains elastically.
+/// Checkpoints are mirrored in every task of a cluster, and under `covey run` once the job trains elastically.
 bool is_in_use();
 void start_using();
 

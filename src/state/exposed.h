@@ -5,7 +5,7 @@
 
 namespace covey {
 
-/// Memory of which every rank of a group has its own, and which any can read without its holder's help.
+/// A buffer on each rank of a group, which any other rank can read without its holder's help (one-sided access).
 class Exposed {
  public:
   Exposed(std::shared_ptr<Communicator> communicator, std::uint64_t id, std::size_t bytes,

@@ -7,7 +7,7 @@
 
 namespace covey {
 
-/// Whom a process saves for. Each new chief of a job has a higher term than all before it.
+/// Identifies a job's chief. Each new chief has a higher term than all before it, so the term acts as a fencing token.
 struct ChiefTerm {
   std::string job;
   std::int64_t term = 0;

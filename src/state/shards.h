@@ -7,15 +7,15 @@ namespace covey {
 
 /// This rank's blocks of the split parameters: its *shards*.
 ///
-/// A split parameter keeps its place in the arena, which costs no memory until gather() fills it. From then until its
-/// next update that whole copy counts, so whoever gathered it may also change it, alike on every rank.
+/// A split parameter keeps its place in the arena, which costs no memory until gather() fills it. From then until the
+/// next update, that whole copy is authoritative, so callers may edit it if every rank makes the same edit.
 class Shards {
  public:
   Shards(std::shared_ptr<Communicator> communicator, std::uint64_t id, const Arena& arena, const Pieces& pieces);
 
   [[nodiscard]] Matrix of(std::size_t parameter) const;
   [[nodiscard]] std::byte* of(const Piece& piece) const { return memory_.data() + piece.owned_offset; }
-  /// The split parameter whose place in the arena begins there.
+  /// Returns the split parameter whose place in the arena begins at `place`, if there is one.
   [[nodiscard]] std::optional<std::size_t> parameter_at(const std::byte* place) const;
 
   /// These two need no help from the other ranks.
@@ -24,7 +24,7 @@ class Shards {
 
   /// Replaces the shard with its block of `whole`.
   void keep(std::size_t parameter, const std::byte* whole);
-  /// Takes changes to a gathered copy over. All ranks must be past making theirs.
+  /// Copies edits of the gathered copy into the shard. All ranks must have finished their edits.
   void settle(std::size_t parameter);
   [[nodiscard]] bool is_gathered(std::size_t parameter) const { return gathered_[parameter]; }
   /// A hash of the changes to gathered copies since they were gathered or this was last called; 0 if there are none.

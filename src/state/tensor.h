@@ -24,7 +24,7 @@ struct Tensor {
   [[nodiscard]] std::string type() const;
 };
 
-/// For a model's buffers, which the framework may have put elsewhere.
+/// Points `tensors` at new `places`, because a framework may move a model's buffers.
 void move_tensors(std::span<Tensor> tensors, std::span<const std::span<std::byte>> places);
 
 /// Files hold elements in row-major order, whatever their order in memory.

@@ -2,7 +2,7 @@
 
 #include "store/ignite_client.h"
 
-/// A cache of Ignite as a data set.
+/// Reads and writes an Apache Ignite cache as a data set.
 namespace covey::store::ignite {
 
 /// Set in every task of `covey submit --cache`.
@@ -10,7 +10,7 @@ constexpr const char* kCacheVariable = "IGNITE_DATASET_CACHE_NAME";
 
 /// A node, and the partitions of which it has the primary copy.
 struct Holder {
-  std::vector<std::string> addresses;  ///< And names.
+  std::vector<std::string> addresses;  ///< These are host names as well as numeric addresses.
   int port = 0;
   std::vector<int> partitions;
 };
@@ -21,7 +21,7 @@ struct Part {
   bool is_spread = false;  ///< The job's workers each read a part, even if this task does not.
 };
 
-/// Whether it begins with ignite:// or ignites://.
+/// Whether `source` begins with ignite:// or ignites://.
 bool names_cache(std::string_view source);
 
 class Cache {
@@ -32,9 +32,9 @@ class Cache {
 
   [[nodiscard]] const std::string& name() const { return name_; }
   std::vector<Holder> holders();
-  /// All of it; or, in a worker that `covey submit --cache` put beside a node, that node's partitions.
+  /// Reads the whole cache. In a worker that `covey submit --cache` put beside a node, it reads that node's partitions.
   Part read();
-  /// Row `index` gets that key. A cache that holds anything is refused, unless `replace`.
+  /// Stores `count` rows, each with its index as the key. It refuses a cache that is not empty, unless `replace`.
   void fill(std::int64_t count, const std::function<Fields(std::int64_t index)>& make_row, bool replace);
 
  private:
@@ -45,7 +45,7 @@ class Cache {
   IgniteClient client_{url_};
 };
 
-/// What tells a worker its part.
+/// Returns the environment variables that tell a worker which partitions to read.
 std::map<std::string, std::string> variables_for(const Holder& holder, const std::string& address);
 
 }  // namespace covey::store::ignite

@@ -8,7 +8,7 @@
 
 namespace covey::store {
 
-/// An SQLite file, or ":memory:". When it is opened again, every lease starts afresh.
+/// Opens a store in an SQLite file, or in ":memory:". Reopening a file restarts the time of every lease.
 std::shared_ptr<Store> open_sqlite(const std::string& path);
 
 /// Carries out one request of the wire format, and returns the answer.

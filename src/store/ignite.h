@@ -5,7 +5,7 @@
 
 namespace covey::store {
 
-/// In three replicated caches, whose names begin with the address's NAME, or with "covey".
+/// Connects to a store that lives in three replicated caches. Their names begin with the URL's NAME, or with "covey".
 std::shared_ptr<Store> connect_ignite(const Url& url);
 
 }  // namespace covey::store

@@ -40,14 +40,14 @@ class IgniteClient {
  public:
   explicit IgniteClient(Url url) : url_(std::move(url)) {}
 
-  /// It is sent again after a failure, so it must do no harm twice.
+  /// Sends a request and returns the answer. The request must be idempotent, because it is retried after a failure.
   std::string ask(Operation operation, const Writer& request);
-  /// The start of a request about a cache. What it writes goes after `lease` seconds, if that is above 0.
+  /// Begins a request about a cache. If `lease` is above 0, what the request writes expires after that many seconds.
   static Writer about(const std::string& cache, double lease = 0);
 
-  /// Unless it exists. Every node has all of a `replicated` cache; otherwise each entry has one backup.
+  /// Creates the cache unless it exists. Every node has all of a `replicated` one; otherwise each entry has one backup.
   void create_cache(const std::string& name, bool replicated);
-  /// Of one partition, or of all.
+  /// Returns the rows of one partition, or of all if `partition` is negative.
   std::vector<Row> scan(const std::string& cache, int partition = -1);
 
   [[nodiscard]] const std::string& own_address() const { return own_address_; }

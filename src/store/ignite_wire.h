@@ -31,15 +31,15 @@ using FindType = std::function<const BinaryType&(std::int32_t type, std::int32_t
 
 /// Appends the parts of the next value. Null has none.
 void read_value(Reader& reader, const std::string& name, Fields& into, const FindType& find_type);
-/// The bytes of a value that has one part; nothing for null.
+/// Reads a value that has one part and returns its bytes, or nothing for null.
 std::optional<std::string> read_plain(Reader& reader);
-/// A count, which cannot be more than the bytes that are left.
+/// Reads a count, and refuses one that is larger than the number of bytes left.
 std::size_t read_count(Reader& reader);
 
 void write_null(Writer& writer);
 void write_text(Writer& writer, std::string_view text);
 void write_field(Writer& writer, const Field& field);
-/// As a LinkedHashMap from the names.
+/// Writes the fields as a Java LinkedHashMap, keyed by their names.
 void write_map(Writer& writer, const Fields& fields);
 
 /// Java's String.hashCode(), which identifies a cache.

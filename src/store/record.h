@@ -35,7 +35,7 @@ T from_record(std::string_view text) {
   }
 }
 
-/// The default, if there is no such record.
+/// Returns a default-constructed T if there is no such record.
 template <class T>
 T read_record(Store& store, Table table, const std::string& key) {
   const Value text = store.get(table, key);

@@ -9,7 +9,7 @@
 #include "covey/error.h"
 #include "net/handshake.h"
 
-/// Where jobs, nodes and memberships are agreed: records that can be compared and swapped, and held under a lease.
+/// The key-value store in which processes agree on jobs, nodes and membership. It has compare-and-swap, and leases.
 namespace covey::store {
 
 enum class Table : std::uint8_t {
@@ -30,8 +30,8 @@ class Unavailable : public Error {
   using Error::Error;
 };
 
-/// Any thread may call any method. A record with a `lease` goes unless it is written again within so many seconds, by
-/// the store's own clock.
+/// Any thread may call any method. A record with a `lease` expires unless it is written again within that many seconds,
+/// by the store's own clock.
 class Store {
  public:
   virtual ~Store() = default;
@@ -44,19 +44,11 @@ class Store {
                     double lease = 0) = 0;
   virtual Listing list(Table table, const std::string& prefix) = 0;
 
-  /// This host's address on its way to the store, if that is on another host and has been reached.
+  /// Returns the local address of the connection to the store. It is empty until a store on another host is reached.
   virtual std::string own_address() { return ""; }
 };
 
-/// Sealed with the secret's key. It connects on first use, and again after a failure.
-std::shared_ptr<Store> connect(const std::string& url, const net::Secret& secret);
-
-std::shared_ptr<Store> connect_unsealed(const std::string& url, const net::Secret& secret);
-
-/// Encrypts and authenticates every value. One that was not written with `key` under its own name counts as absent.
-std::shared_ptr<Store> sealed(std::shared_ptr<Store> store, std::string key);
-
-/// Changes a record in one piece. `change` may run several times, and may find its own change already made.
+/// Changes a record atomically. `change` may run several times, and may find its own change already made.
 Value update(Store& store, Table table, const std::string& key, const std::function<Value(const Value&)>& change);
 
 }  // namespace covey::store

@@ -17,9 +17,9 @@ struct Url {
   std::optional<net::Certificates> tls;
 
   static Url parse(std::string_view text);
-  /// Without the login.
+  /// Returns the URL without the user and password.
   [[nodiscard]] std::string text() const;
-  /// With all that a process in another folder needs.
+  /// Returns the complete URL, in a form that also works from another working folder.
   [[nodiscard]] std::string whole_text() const;
 };
 

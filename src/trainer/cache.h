@@ -2,8 +2,8 @@
 
 #include "trainer/samples.h"
 
-/// Samples in a cache of Ignite. A row is a map or an object. Its numbers, arrays included, are the inputs in their
-/// order, but for the targets and for "shape", which is the inputs'.
+/// Reads samples from an Ignite cache. A row is a map or an object, whose numbers and arrays are the inputs, in order.
+/// The exceptions are the targets, and the field "shape", which gives the inputs' shape.
 namespace covey::trainer {
 
 /// Fills `columns` in if it is empty, and otherwise follows it.

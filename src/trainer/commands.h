@@ -18,7 +18,7 @@ int train(const std::filesystem::path& job_file, const std::filesystem::path& ou
 void print_plan(const std::filesystem::path& job_file, std::span<const std::string> settings, const Cluster& cluster,
                 bool as_json);
 
-/// As a job's evaluator: judges each of the chief's checkpoints, and exports the best.
+/// Runs the job's evaluator, which evaluates each of the chief's checkpoints and exports the best.
 void follow_run(JobFile job, const std::filesystem::path& out, const GroupOptions& options);
 
 /// Puts a table, or arrays with their `labels`, into a cache of Ignite. `as_values` is for regression.

@@ -27,7 +27,7 @@ class Rows {
   int next_line_ = 1;
 };
 
-/// A table as people save it: it finds the separator and the header, and skips any title above.
+/// Reads a table as spreadsheets save it: it detects the separator and the header, and skips any title above them.
 class Csv {
  public:
   /// `expected` are names that tell a header from data where its cells alone do not.
@@ -36,10 +36,10 @@ class Csv {
   /// With no header they are "1", "2" and so on.
   [[nodiscard]] const std::vector<std::string>& columns() const { return columns_; }
   [[nodiscard]] bool has_header() const { return has_header_; }
-  /// By name in any letter case, or else by number from 1.
+  /// Finds a column by its name in any letter case, or else by its number from 1.
   [[nodiscard]] std::optional<std::size_t> find(const std::string& name) const;
 
-  /// After the last row, it refuses a table whose numbers could all have either a decimal mark or thousands.
+  /// Moves to the next row. At the end, it throws if no number has shown whether a mark is decimal or for thousands.
   bool next();
   [[nodiscard]] int line() const { return rows_.line; }
   /// These refuse an empty cell.
@@ -61,11 +61,11 @@ class Csv {
   std::string doubt_;  ///< The error for the first number whose mark may separate thousands.
 };
 
-/// With a point or a comma.
+/// Parses a number whose decimal mark is a point or a comma.
 std::optional<double> parse_decimal(std::string text);
-/// Such as 12,500 or 1.250, whose mark may be a decimal one or separate thousands.
+/// Whether a number's mark could be either decimal or for thousands, as in 12,500 or 1.250.
 bool may_have_thousands(std::string_view number);
-/// Text that reads as a number and would lose by it, such as 007, +44, 12E3 or an id of 16 digits.
+/// Whether reading `text` as a number would lose information, as with 007, +44, 12E3 or an id of 16 digits.
 bool is_code(std::string_view text);
 
 }  // namespace covey::trainer

@@ -24,7 +24,7 @@ struct Encoding {
   Scaling targets;
   std::vector<std::string> classes;
 
-  /// With the classes under names that do not depend on how their labels were written, for comparing two runs.
+  /// Returns a copy whose class names do not depend on how the labels were spelt, so that two runs can be compared.
   [[nodiscard]] Encoding without_spellings() const;
   /// Refuses samples that the layers cannot take.
   void check(const Samples& samples, const ModelPlan& model) const;

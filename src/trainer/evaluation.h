@@ -18,9 +18,9 @@ Evaluation evaluate(const Group& group, Learner& learner, const Dataset& data, c
 /// The logarithm of the sum of the exponentials, which turns scores into log probabilities.
 double log_sum_exp(std::span<const float> scores);
 
-/// Higher is better.
+/// Returns one number by which to compare evaluations. Higher is better.
 double score_of(const Evaluation& test, Task task);
-/// Adds it to a `line` of metrics, and returns it in words.
+/// Adds the evaluation to a `line` of metrics, and returns it in words.
 std::string describe(const Evaluation& test, Task task, nlohmann::ordered_json& line);
 
 }  // namespace covey::trainer

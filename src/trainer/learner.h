@@ -22,7 +22,7 @@ class Learner {
   double backward(const Split& split, std::span<const std::int64_t> positions, double weight,
                   std::uint64_t dropout_seed);
   StepResult step(double loss);
-  /// As the optimizer's, for an elastic job.
+  /// These three forward to the optimizer's methods of the same names, for an elastic job.
   void track(std::function<std::string()> save, std::function<void(const std::string&)> restore);
   bool catch_up();
   void step_split_layers();

@@ -8,7 +8,7 @@
 
 namespace covey::trainer {
 
-/// Rank 0's words to the user: lasting lines on standard output, and one live line on standard error.
+/// Prints rank 0's progress: permanent lines on standard output, and one live line on standard error.
 class Progress {
  public:
   explicit Progress(bool speaks) : speaks_(speaks) {}

@@ -28,11 +28,11 @@ struct Samples {
   [[nodiscard]] std::string place(std::int64_t sample) const;
 };
 
-/// The label of a number from an array.
+/// Returns the class label for a number that was read from an array.
 std::string label_for(double number);
-/// Of a label that is a whole number and nothing more: 7, but not 007 or +7.
+/// Returns the number in a label that is a plain integer: 7, but not 007 or +7.
 std::optional<std::int64_t> number_in_label(const std::string& label);
-/// How pandas and NumPy write whole numbers that they hold as floats: 2.0 and 2.000000000000000000e+00.
+/// Whether the label is an integer that pandas or NumPy wrote as a float, such as 2.0 or 2.000000000000000000e+00.
 bool is_whole_float(const std::string& label);
 
 /// Fills `columns` in if it is empty, and otherwise follows it.

@@ -6,6 +6,7 @@
 #include "base/files.h"
 #include "ranks.h"
 #include "store/bundle.h"
+#include "store/connect.h"
 #include "store/embedded.h"
 #include "store/url.h"
 
