@@ -1,4 +1,4 @@
-"""Any framework's arrays, without importing the framework."""
+"""Views of any framework's arrays. The framework is never imported here."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -14,12 +14,12 @@ def _instance_of(value: object, module: str, *names: str) -> bool:
 
 
 def _is_on_gpu(value: Any) -> bool:
-    """Such a tensor goes through a copy on the host."""
+    """A collective works on a CPU copy of such a tensor."""
     return _instance_of(value, "torch", "Tensor") and value.is_cuda
 
 
 def maker_if_immutable(value: object) -> Callable[[Any], Any] | None:
-    """What turns a NumPy array into the kind of `value`, if that kind cannot be changed in place."""
+    """Returns a function that converts a NumPy array to the type of `value`, or None if that type is mutable."""
     if isinstance(value, np.ndarray):
         return None
     if isinstance(value, np.generic):
@@ -36,7 +36,7 @@ def maker_if_immutable(value: object) -> Callable[[Any], Any] | None:
 def view(array: Any, *, writable: bool) -> _core.View:
     if maker_if_immutable(array):
         if writable:
-            raise _core.Error(f"a {type(array).__name__} cannot be written to; leave `out` out and use the result")
+            raise _core.Error(f"a {type(array).__name__} cannot be written to; omit `out` and use the returned array")
         array = np.array(array, order="C")
     if _instance_of(array, "torch", "Tensor"):
         if array.is_sparse:
@@ -49,7 +49,7 @@ def view(array: Any, *, writable: bool) -> _core.View:
 
 
 def in_place(array: Any) -> tuple[_core.View, Callable[[], Any]]:
-    """Where a call should work, and how to get its result afterwards."""
+    """Returns the view that a collective writes to, and a function that gives the result afterwards."""
     if _is_on_gpu(array):
         on_host = array.detach().cpu()
 
@@ -66,7 +66,7 @@ def in_place(array: Any) -> tuple[_core.View, Callable[[], Any]]:
 
 
 def output(like: Any, shape: Sequence[int], out: Any) -> tuple[_core.View, Callable[[], Any]]:
-    """As `in_place`, for `out`; or if that is None, for a new array of the kind and type of `like`."""
+    """Like `in_place(out)`. If `out` is None, it makes a new array with the framework and dtype of `like`."""
     make = maker_if_immutable(like) if out is None else None
     if out is None and _instance_of(like, "torch", "Tensor"):
         out = like.new_empty(shape)

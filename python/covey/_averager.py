@@ -21,7 +21,7 @@ def tensorflow_threads() -> int:
 
 
 class Averager:
-    """The workers' gradients, weighted by their samples, for a framework that runs its own optimizer."""
+    """Averages the workers' gradients, weighted by their samples, for a framework that runs its own optimizer."""
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class Averager:
         steps: int = 0,
         combine: str = "mean",
     ) -> None:
-        """Collective. Of the variables, only the shapes and types matter. `steps` were taken before."""
+        """Collective. Only the variables' shapes and dtypes are read. `steps` is the number already taken."""
         wide = [getattr(variable.dtype, "name", variable.dtype) == "float64" for variable in variables]
         blanks = [
             np.zeros(tuple(v.shape), np.float64 if w else np.float32) for v, w in zip(variables, wide, strict=True)
@@ -52,7 +52,7 @@ class Averager:
         ]
 
     def average(self, gradients: Sequence[NDArray[Any] | None], samples: float) -> tuple[_core.StepResult, Gradients]:
-        """Each gradient is of a mean over `samples`. A result is None where no worker has a gradient."""
+        """The gradients are those of a mean loss over `samples`. A result is None where no worker has a gradient."""
         self.engine.set_samples(samples)
         for index, (slot, gradient) in enumerate(zip(self._slots, gradients, strict=True)):
             if gradient is not None:

@@ -9,7 +9,7 @@ Array = TypeVar("Array")
 
 
 class Work(Generic[Array]):
-    """A call that runs in the background. Leave its arrays alone until it is done. Dropping it waits for it."""
+    """A call that runs in the background. Leave its arrays alone until it is done. Deleting it waits for it."""
 
     def __init__(self, call: _core.Call, result: Callable[[], Array]) -> None:
         self._call, self._result = call, result
@@ -34,9 +34,9 @@ class Group:
     def __init__(self, core: _core.Group) -> None:
         self._core = core
         self._shares: list[float] = []
-        self._asynchronous: Callable[[], Any] | None = None  # Gives the optimizer whose workers do not step together.
-        self._bindings: list[Callable[[], Any]] = []  # Each gives a distributed model's tie to the core, or None.
-        self._elastic: Callable[[], Any] | None = None  # Gives the snapshots of an elastic job's optimizer.
+        self._asynchronous: Callable[[], Any] | None = None  # Returns the optimizer, if it is asynchronous.
+        self._bindings: list[Callable[[], Any]] = []  # Weak references to the distributed models' bindings.
+        self._elastic: Callable[[], Any] | None = None  # Returns the snapshots of an elastic job's optimizer.
 
     @property
     def rank(self) -> int:
@@ -55,11 +55,11 @@ class Group:
         return f"<covey.Group: rank {self.rank} of {self.size}>"
 
     def all_reduce(self, array: Array, op: str = "sum") -> Array:
-        """In place, by "sum", "mean", "min" or "max". Every rank ends with the same bits."""
+        """Reduces in place, with `op` "sum", "mean", "min" or "max". Every rank ends with the same bits."""
         return self._all_reduce(array, op, True).wait()
 
     def broadcast(self, array: Array, root: int = 0) -> Array:
-        """In place, from rank `root`."""
+        """Overwrites every rank's array with that of rank `root`."""
         return self._broadcast(array, root, True).wait()
 
     def all_gather(self, array: Any, out: Any = None) -> Any:
@@ -82,7 +82,7 @@ class Group:
         self._core.send(_arrays.view(array, writable=False), to, tag, True)
 
     def receive(self, array: Array, source: int, tag: int = 0) -> Array:
-        """In place."""
+        """Overwrites `array` with the next message from rank `source` that has this tag."""
         return self._receive(array, source, tag, True).wait()
 
     def all_reduce_async(self, array: Array, op: str = "sum") -> Work[Array]:

@@ -14,7 +14,7 @@ from covey._group import Group
 
 _lock = threading.Lock()
 _world: Group | None = None
-_place = (0, 1)  # The rank and size that were described when it was joined. An elastic job's change afterwards.
+_place = (0, 1)  # The rank and size at the time of joining. In an elastic job, the group's own may change later.
 _is_inherited = False
 _last_trained: _core.Engine | None = None
 
@@ -61,7 +61,7 @@ class _Superseded:
 
 
 def _has_new_place() -> bool:
-    """A DataLoader's worker has its parent's place, and so keeps its group."""
+    """A DataLoader's worker process has its parent's rank and size, and so keeps its parent's group."""
     if _place[1] > 1 and not _is_inherited:
         return False
     place = _described_place()
@@ -95,7 +95,7 @@ def _leave_at_exit(core: _core.Group) -> None:
 
 
 def _address_towards_master() -> str:
-    """Of this host's addresses, the one that others can most likely reach. Nothing is sent."""
+    """Returns the address of this host that other hosts can most likely reach. Nothing is sent."""
     with contextlib.suppress(OSError, KeyError):
         family, kind, _, _, master = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as route:

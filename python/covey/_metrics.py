@@ -14,7 +14,7 @@ class Mean:
         self._group = group or init()
         self._sums = np.zeros(2)
         self.count = 0.0
-        """Of all workers' values, as of the last `compute()`."""
+        """How many values all workers together had added at the last `compute()`."""
 
     def add(self, values: Any, count: float | None = None) -> None:
         """Adds each element of an array; or, with `count`, one number that is a mean over so many samples."""
@@ -25,6 +25,6 @@ class Mean:
             self._sums += (numbers.item() * float(count), float(count))
 
     def compute(self) -> float:
-        """Collective. NaN if nobody added anything."""
+        """Collective. Returns the mean, or NaN if no worker has added anything."""
         total, self.count = self._group.all_reduce(self._sums.copy()).tolist()
         return float(total / self.count) if self.count else math.nan

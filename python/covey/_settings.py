@@ -9,7 +9,7 @@ from covey import _core
 def apply(
     options: _core.TrainingOptions, settings: Mapping[str, object], caller: Callable[..., Any]
 ) -> _core.TrainingOptions:
-    """Gives the core a strategy's own settings. None leaves one at its default, but is no bound for `staleness`."""
+    """Gives the core a strategy's own settings. None means the default, but for `staleness` it means no limit."""
     for name, value in settings.items():
         if name not in _core.setting_names():
             own = [

@@ -34,7 +34,7 @@ class Dataset:
         return tuple(row[name] for name in self._fields or row)
 
     def row(self, index: int) -> dict[str, Any]:
-        """Numbers and arrays are NumPy's. A value that is no map or object has the one field "value"."""
+        """Returns the fields as NumPy values. A row that is not a map or an object has one field, "value"."""
         row = _as_values(self._part.fields(range(len(self))[index], False))
         if "x" in row and "shape" in row:  # As `covey load` writes an image.
             row["x"] = row["x"].reshape(row.pop("shape"))

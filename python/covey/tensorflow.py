@@ -46,7 +46,7 @@ class Reducer:
         )
 
     def __call__(self, gradients: Sequence[Any], samples: Any = 1) -> list[Any]:
-        """Returns the mean of the workers' gradients, each of a mean loss over that worker's `samples`.
+        """Returns the mean of the workers' gradients, weighted by the `samples` that each worker's loss is a mean over.
 
         If any worker's gradient is not finite, all get zeros, and rank 0 names the worker.
         """

@@ -42,7 +42,7 @@ def distribute(
     if "fit" in vars(model):
         raise _core.Error("this model is distributed already")
     if not _core.training_options(strategy, "mean", 0, False, [], "", [], "none").is_synchronous:
-        raise _core.Error(f"Keras's workers all step together, so {strategy} is for PyTorch, LibTorch and job files")
+        raise _core.Error(f"Keras needs a synchronous strategy, so {strategy} is for PyTorch, LibTorch and job files")
     group = group or _job.init()
     if group.role == "server" and strategy != "allreduce":
         Averager(group, [], back_end_threads(), strategy)  # It serves until the workers have finished, and exits.

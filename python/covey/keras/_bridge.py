@@ -1,4 +1,4 @@
-"""Getting into a Keras step, which on TensorFlow is a graph."""
+"""Ways to run Python code inside a Keras step, which on TensorFlow is a graph."""
 
 import contextlib
 import functools

@@ -28,7 +28,7 @@ def separate_layers(group: Group, model: Any) -> None:
 
 
 class OwnDraws:
-    """Takes the place of the global generators within steps. Outside them those stay alike, since they shuffle."""
+    """Replaces the global generators during steps. Between steps those stay the same on all workers, for shuffling."""
 
     def __init__(self, rank: int) -> None:
         if ON_TENSORFLOW:

@@ -88,9 +88,9 @@ class Gradients:
         self.model, self.share = model, share
         self.averager: Averager | None = None
         self.is_finite = True
-        """Whether all gradients of the running step were."""
+        """Whether all gradients of the running step were finite."""
         self.exchanges = 0
-        """How many were run, or traced."""
+        """How many exchanges of gradients have been run or traced."""
         self._averaged: set[int] = set()
         self._is_in_step = False
 
@@ -105,7 +105,7 @@ class Gradients:
             self._is_in_step = False
 
     def apply(self, apply: Callable[..., None], gradients: Sequence[Any], variables: Any = None) -> None:
-        """Takes the place of the optimizer's."""
+        """Replaces the optimizer's `apply`."""
         if not self._is_in_step:
             raise _core.Error("the optimizer of a distributed model works only inside fit()'s train_step()")
         optimizer = self.model.optimizer
@@ -160,14 +160,14 @@ class Gradients:
         return average
 
     def _agree(self, *arrays: Any) -> list[Any]:
-        """A step that adds noise to the mean adds other noise on each worker, and one process would add it once."""
+        """Makes all workers apply the same gradients, since a step that adds noise draws different noise on each."""
         group, first = self.share.group, self.share.first_with_rows
         prints = group.all_gather(_streams.fingerprint(arrays))
         if len(set(prints)) == 1:
             return list(arrays)
         if len(set(prints[self.share.rows_of_all > 0])) > 1:
             self.share.say_once(
-                "train_step() changes the gradients in another way on each worker, so all apply the first worker's; "
+                "train_step() changes the gradients differently on each worker, so all apply the first worker's; "
                 "that is right for noise, but not for a change that depends on the batch's rows"
             )
         return [group.broadcast(np.array(array), first) for array in arrays]

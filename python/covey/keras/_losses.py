@@ -67,7 +67,7 @@ def _as_a_sum(share: Share, value: Any) -> Any:
 def _reduce(
     share: Share, reduce: Callable[..., Any], values: Any, sample_weight: Any, mask: Any, reduction: str, dtype: Any
 ) -> Any:
-    """Keras divided by a count of this worker's. Where that is not its rows, this puts the whole batch's in place."""
+    """Keras divides by a local count. If that is not the number of rows, this uses the whole batch's count."""
     value = reduce(values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype)
     counted = mask
     if reduction == "mean_with_sample_weight":
@@ -86,7 +86,7 @@ def _reduce(
 
 
 def can_be_joined(share: Share, name: str, structure: Any, *, must: bool = False) -> Any:
-    """A tensor, which is 0 if workers that have their own data have padded it to different lengths."""
+    """Returns a tensor that is 0 if workers that have their own data have padded it to different lengths."""
     sizes = [size for one in keras.tree.flatten(structure) if ops.is_tensor(one) for size in ops.shape(one)[1:]]
 
     def compare(own: Any) -> list[bool]:
@@ -99,7 +99,7 @@ def can_be_joined(share: Share, name: str, structure: Any, *, must: bool = False
 
 
 def whole_batch(share: Share, name: str, structure: Any, joins: Any) -> Any:
-    """Each tensor with the rows of all workers, and its mask likewise. Gradients reach this worker's rows."""
+    """Gives each tensor, and its mask, the rows of all workers. Gradients reach this worker's rows."""
 
     def others(array: Any, is_joined: Any) -> list[Any]:
         if not is_joined:

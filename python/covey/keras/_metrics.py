@@ -1,4 +1,4 @@
-"""Metrics, whose state is one process's on every worker after every step."""
+"""After every step, each worker's metrics have the state that they would have in a single process."""
 
 import contextlib
 import inspect

@@ -149,7 +149,7 @@ def _run(model: Any, step: Callable[[Any], Any], data: Any) -> Values:
                     _total(_a_mean_over_rows(outputs))
                 )
                 if layer._losses:
-                    name = f"layer {layer.name!r} gives add_loss() something that is no mean over the batch's rows"
+                    name = f"layer {layer.name!r} gives add_loss() a value that is not a mean over the batch's rows"
                     values[name].append(_total(list(layer._losses)))
             return outputs
 
@@ -190,7 +190,7 @@ def _is_eager() -> bool:
 
 @contextlib.contextmanager
 def _state_kept(model: Any) -> Iterator[None]:
-    """The weights, and what a step keeps in the layers' attributes, such as counters and accumulated gradients."""
+    """Restores the weights afterwards, and what a step keeps in the layers' attributes, such as counters."""
     with contextlib.ExitStack() as undo:
         for weight in model.weights:
             undo.callback(weight.assign, to_numpy(weight))

@@ -8,7 +8,7 @@ import numpy as np
 from covey import _core
 from covey._group import Group
 
-INEXACT = "or accept each worker's own with distribute(model, exact=False)"
+INEXACT = "or accept each worker's own value with distribute(model, exact=False)"
 
 RULES: dict[str, Callable[[Any, Any], Any]] = {
     "mean": lambda values, rows: np.average(values, axis=0, weights=rows),
@@ -16,7 +16,7 @@ RULES: dict[str, Callable[[Any, Any], Any]] = {
     "max": lambda values, _: np.max(values, axis=0),
     "min": lambda values, _: np.min(values, axis=0),
 }
-"""From the parts' values and their numbers of rows. A value that fits several rules takes the first."""
+"""Each rule gets the parts' values and their numbers of rows. A value that fits several rules takes the first."""
 
 
 class Share:

@@ -106,7 +106,7 @@ class Steps:
         setattr(self.model, "stop_training" if self.training else "stop_evaluating", True)
 
     def _call_roll(self, current: Pass, state: _State, rows: int) -> bool:
-        """Whether there is another step."""
+        """Tells the other workers this one's state, and returns whether there is another step."""
         if not current.is_over:
             states, self.share.rows_of_all = self.group.all_gather(np.array([state, rows], np.int64)).T
             current.is_over = _State.STOPPED in states or _State.HAS_BATCH not in states
@@ -132,7 +132,7 @@ class Steps:
         return current.same_stream
 
     def _prepare(self, batch: Any) -> None:
-        """Once for each `compile()`, with the first batch."""
+        """Runs once for each `compile()`, with the first batch."""
         verdict = _probe.Verdict()
         if self.group.size > 1:
             self._draws = self._draws or _draws.OwnDraws(self.group.rank)
@@ -192,7 +192,7 @@ class Steps:
         return logs
 
     def _combine(self, logs: dict[str, Any]) -> dict[str, Any]:
-        """What a custom step returns. The results of metrics are the same everywhere already, and stay as they are."""
+        """Combines what a custom step returns. The metrics' results are already the same on all workers."""
 
         def combine(key: str, value: Any) -> Any:
             if not (_metrics.is_number(value) or _has_rows(value)):
@@ -209,7 +209,7 @@ class Steps:
 
 
 def _without_gradients(*, unless: bool) -> contextlib.AbstractContextManager[Any]:
-    """Keras runs its test steps so on PyTorch."""
+    """On PyTorch, Keras runs its test steps without gradients."""
     if ON_TENSORFLOW or unless:
         return contextlib.nullcontext()
     import torch
@@ -226,7 +226,7 @@ def _count_rows(batch: Any) -> int:
 
 
 def _take(batch: Any, rows: Sequence[int]) -> Any:
-    """`rows` are a run, or are few."""
+    """`rows` must be consecutive, or few."""
     total = _count_rows(batch)
 
     def take(leaf: Any) -> Any:

@@ -113,7 +113,7 @@ class Trainer:
                 raise _core.Error(f"the loss has reduction={loss.reduction!r}; Covey needs a mean or a sum")
 
     def trained_variables(self) -> list[Any]:
-        """With those of a custom step's own optimizers."""
+        """The list includes the variables of a custom step's own optimizers."""
         held = keras.tree.flatten([value for name, value in vars(self.model).items() if not name.startswith("_")])
         optimizers = [value for value in held if isinstance(value, keras.optimizers.Optimizer)]
         return [*self.model.trainable_weights, *(v for optimizer in optimizers for v in optimizer.variables)]
@@ -142,9 +142,12 @@ class Trainer:
             _replicas.take_from(self.group, self.model.weights)
 
     def mend_drift(self) -> None:
-        """After a callback that only rank 0 has, or where unlike processors round the update differently."""
+        """Variables drift apart if only rank 0 has a callback, or if different processors round differently."""
         if (differing := self.take_from(0)) and self.group.rank == 0:
-            _core.log(f"{len(differing)} variables, such as {differing[0].path}, differed; all take rank 0's")
+            _core.log(
+                f"{len(differing)} variables, such as {differing[0].path}, differed between the workers, "
+                "so every worker takes rank 0's values"
+            )
 
     def end_pass(self, results: Callable[[Any], Any], logs: Any) -> Any:
         current, self.current = self.current, None
@@ -166,7 +169,7 @@ class Trainer:
         if parted is not None:
             raise _core.Error(
                 f"{parted.path} came to differ between the workers within an epoch, so a callback or train_step() "
-                "changes it in another way on each; give every worker the callbacks that act on batches, seed what "
+                "changes it differently on each; give every worker the callbacks that act on batches, seed what "
                 "they draw, and change weights only through gradients or alike on all"
             )
         if len(set(batches)) > 1:

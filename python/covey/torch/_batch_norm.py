@@ -37,7 +37,7 @@ def train(layer: _BatchNorm, input: Tensor, binding: Binding, name: str) -> Tens
 
 
 def _summing_type(input: Tensor) -> torch.dtype:
-    """CUDA's kernels insist on it for the saved moments, even for empty ones."""
+    """CUDA's kernels require this dtype for the saved moments, even if they are empty."""
     return torch.promote_types(input.dtype, torch.float32)
 
 
@@ -88,7 +88,7 @@ class _Normalise(torch.autograd.Function):
 
 
 class _Underivable(torch.autograd.Function):
-    """Stands between a gradient and what it came from, and refuses to be differentiated."""
+    """Passes a gradient on unchanged, and raises an error if that gradient is differentiated."""
 
     @staticmethod
     def forward(context: Any, layer: str, gradient: Tensor, *sources: Tensor) -> Tensor:

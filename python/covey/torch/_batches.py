@@ -1,11 +1,11 @@
-"""Which batch a backward pass is over: the last one handed out by a loader that is still being iterated."""
+"""Tracks which batch a backward pass belongs to: the last one from a loader that is still being iterated."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from covey import _core
 
-Batch = tuple[int, int, _core.Sampler | None]  # Its own and global rows, and the sampler if its shares may move.
+Batch = tuple[int, int, _core.Sampler | None]  # Local rows, global rows, and the sampler if shares may change.
 _handed_out: dict[object, Batch] = {}
 
 
@@ -25,5 +25,5 @@ def iteration(sampler: _core.Sampler | None) -> Iterator[Callable[[int, int], No
 
 
 def current() -> Batch:
-    """Of no rows if there is none."""
+    """Returns a batch of no rows if no loader is being iterated."""
     return next(reversed(_handed_out.values()), (0, 0, None))

@@ -68,9 +68,12 @@ class Binding(Gradients):
         self.overlap_forward = self.engine.overlaps_forward()
         for name, parameter in named if self.overlap_forward else []:
             if type(parameter) is not nn.Parameter:
-                raise _core.Error(f"overlap_forward needs plain parameters, and {name} is a {type(parameter).__name__}")
+                raise _core.Error(
+                    f"overlap_forward needs plain parameters, and {name} is a {type(parameter).__name__}; "
+                    "make it an nn.Parameter, or leave overlap_forward off"
+                )
         self.recovery = self.engine.recovery()
-        # A lone GPU has nothing to send during a backward pass, and hooks would only slow that.
+        # A single GPU has nothing to send during a backward pass, so hooks would only slow it down.
         self.is_unhooked = self.engine.run_ahead()
         steps_with_others |= self.recovery is not None and options.is_synchronous
         self.entries = []
@@ -85,7 +88,7 @@ class Binding(Gradients):
             if earlier := entry_of(parameter):
                 earlier.binding.release(earlier)
             self.entries.append(Entry(self, index, name, parameter))
-            if self.entries[-1].take_gradient():  # One from before distribute(), which one rank alone may read.
+            if self.entries[-1].take_gradient():  # It predates distribute(), so one rank may read it alone.
                 self.engine.gradient_changed(index)
         self.by_index = list(self.entries)
         for entry in [] if self.is_unhooked else self.entries:
@@ -113,7 +116,7 @@ class Binding(Gradients):
             hook.remove()
 
     def hook(self, entry: Entry) -> None:
-        """A frozen parameter too, since the caller may unfreeze it right before a pass."""
+        """Frozen parameters get hooks too, since the caller may unfreeze them right before a pass."""
         parameter, requires_grad = entry.parameter, entry.parameter.requires_grad
         with torch.inference_mode(False), torch.enable_grad(), _watched.unwatched():
             node = entry.accumulator = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
@@ -124,7 +127,7 @@ class Binding(Gradients):
         ]
 
     def begin_pass(self) -> None:
-        """Before a backward pass changes any gradient, since a new batch may rescale those that are there."""
+        """Runs before a backward pass changes any gradient, since a new batch may rescale the accumulated ones."""
         if self.in_pass:
             return
         self.wait_for_weights()
@@ -147,7 +150,7 @@ class Binding(Gradients):
                 self.engine.note_compiled()
 
     def wrote(self, entry: Entry) -> None:
-        """A layer has written to the entry's slot."""
+        """A layer calls this after it has written its gradient straight into the arena."""
         entry.parameter.grad = entry.home.guard
         if self.whole_layers.hurries_other_uses(entry.index):
             self.on_gradient(entry.index)
@@ -163,7 +166,7 @@ class Binding(Gradients):
             self.engine.gradient_ready(index, entry.finite_at == entry.version)
 
     def keep_graph(self, entry: Entry) -> None:
-        """Under `create_graph=True`. The gradient that autograd has made has the graph of this pass alone."""
+        """Accumulates the graphs of `create_graph=True`, since autograd's gradient has that of this pass alone."""
         if entry.shows_slot() or (gradient := entry.gradient) is None or not gradient.requires_grad:
             return
         home, share = entry.home, (self.engine.pass_weight(), self.batch[1])
@@ -175,7 +178,7 @@ class Binding(Gradients):
         home.graph, self.share_of_graphs = gradient.to_dense() + (0 if home.graph is None else home.graph), share
 
     def end_pass(self) -> None:
-        """Code that clips must also find gradients that are kept as factors, and those that only other workers have."""
+        """Sets placeholders, so that clipping also finds gradients held as factors or only by other workers."""
         self.in_pass = False
         for entry in self.entries:
             if entry.gradient is not None:
@@ -191,7 +194,7 @@ class Binding(Gradients):
             _parameter.run_late_hooks(entry)
 
     def forget_gradients(self) -> None:
-        """Those of a step that will be redone, which may be half combined."""
+        """Drops the gradients of a step that will be redone, since they may be partly reduced."""
         self.has_new_gradients = self.has_had_pass = False
         for entry in self.entries:
             entry.forget_gradient()
@@ -205,7 +208,7 @@ class Binding(Gradients):
             if not entry.is_in_arena():
                 entry.return_to_arena()
         self.notice_gradients()
-        # One that has been removed, as by prune.remove(), stays with the engine as it last was.
+        # If a buffer has been removed, as by prune.remove(), the engine keeps its last tensor.
         self.buffers = [
             last if (buffer := getattr(module, name, None)) is None else buffer
             for (_, module, name), last in zip(self.buffer_places, self.buffers, strict=True)
@@ -214,7 +217,7 @@ class Binding(Gradients):
             self.engine.move_buffers([(buffer.data_ptr(), buffer.nbytes) for buffer in self.buffers])
         except _core.Error as error:
             raise _core.Error(
-                f"{error}; if the first forward pass shapes it, as after prepare_qat, run one before distribute()"
+                f"{error}; if the first forward pass sets its shape, as after prepare_qat, run one before distribute()"
             ) from None
 
     def step(self) -> _core.StepResult:
@@ -238,7 +241,7 @@ class Binding(Gradients):
         self.accept_weights()
         habits = self.engine.habits() if result.committed else None
         uncombined = set(habits.uncombined if habits else ())
-        if habits and not uncombined and self.steps_with_others:  # A worker that has not looked has them all too.
+        if habits and not uncombined and self.steps_with_others:  # Even a worker that did not read them has them.
             self.show_gradients()
         for entry in self.entries:
             if entry.is_asked:

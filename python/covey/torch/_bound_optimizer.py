@@ -17,7 +17,7 @@ class BoundOptimizer(torch.optim.Optimizer):
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def _changing_state(self) -> dict[str, Any]:
-        """What the caller's own code changes between steps."""
+        """Returns the state that the caller's code may change between steps, such as learning rates."""
         return {
             "groups": [{key: value for key, value in group.items() if key != "params"} for group in self.param_groups],
             "tracked": [tracked.state_dict() for tracked in self._tracked],

@@ -106,18 +106,20 @@ def save_on_sigterm(folder: Folder, model: nn.Module, optimizer: Optimizer, load
 
 def _require_distributed(optimizer: object) -> None:
     if not isinstance(optimizer, Optimizer):
-        raise _core.Error("the optimizer must have been through covey.torch.distribute()")
+        raise _core.Error(
+            f"the optimizer is a plain {type(optimizer).__name__}; pass it to covey.torch.distribute() first"
+        )
 
 
 def _split_state(model: nn.Module) -> tuple[list[tuple[str, Tensor]], dict[str, Any]]:
-    """The model's own tensors, and whatever else its state holds."""
+    """Splits the model's `state_dict()` into its tensors and everything else."""
     state = model.state_dict(keep_vars=True)
     rest = {name: value for name, value in state.items() if name.endswith("_extra_state") or not torch.is_tensor(value)}
     return [(plain_name(name), value) for name, value in state.items() if name not in rest], rest
 
 
 def _as_they_lie(tensors: list[tuple[str, Tensor]]) -> list[_core.Tensor]:
-    """Without gathering split parameters, which the engine reads and writes one at a time."""
+    """Describes the tensors without gathering split ones, which the engine reads and writes one at a time."""
     with unwatched():
         return describe_all(tensors)
 
@@ -127,7 +129,7 @@ def _numbered(tensors: list[Tensor]) -> list[_core.Tensor]:
 
 
 def _read_state(folder: Folder, optimizer: Optimizer, others: list[Tensor]) -> dict[str, Any] | None:
-    """None for a checkpoint from C++. Refuses one that does not fit."""
+    """Returns None for a checkpoint from C++. Raises an error if the checkpoint does not match the optimizer."""
     extra = json.loads(_core.read_extra(Path(folder), optimizer._binding.group._core))
     name = optimizer._original.__name__
     if not isinstance(extra, dict) or "python" not in extra:
@@ -135,7 +137,9 @@ def _read_state(folder: Folder, optimizer: Optimizer, others: list[Tensor]) -> d
             raise _core.Error(f"{folder} has no state for {name}; load the weights alone, with no optimizer")
         return None
     if extra["python"] > _VERSION:
-        raise _core.Error(f"{folder} was written by a newer Covey")
+        raise _core.Error(
+            f"{folder} was written by a newer Covey, in format {extra['python']}; this one reads up to {_VERSION}"
+        )
     state: dict[str, Any] = _codec.decode(extra["state"], others)
     for what, saved, here in (
         ("optimizer", state["optimizer"], name),

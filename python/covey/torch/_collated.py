@@ -10,7 +10,7 @@ import torch
 
 
 def without_rows(batch: Any) -> Any:
-    """Of a batch of one sample."""
+    """Turns a batch of one sample into an empty batch of the same structure."""
     if isinstance(batch, torch.Tensor | np.ndarray):
         return batch[:0] if batch.ndim else batch
     if isinstance(batch, MutableMapping):

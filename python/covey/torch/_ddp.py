@@ -27,14 +27,14 @@ class _PassThrough:
         return self.module.no_sync() if hasattr(self.module, "no_sync") else type(self).no_sync(self)
 
     def join_hook(self: Any, **_: Any) -> Any:
-        raise _core.Error("DistributedDataParallel's join() cannot serve a distributed model; call optimizer.join()")
+        raise _core.Error("DistributedDataParallel's join() does not work with Covey's models; call optimizer.join()")
 
     def register_comm_hook(self: Any, *_: Any, **__: Any) -> Any:
         raise _core.Error("Covey sends this model's gradients, so a comm hook would never run; use compression=")
 
 
 def disarm_wrappers() -> None:
-    """Those that exist, and those that are made from now on."""
+    """Disarms the wrappers that exist, and those that are made later."""
     _watch_new_wrappers()
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         for found in gc.get_objects():

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 class Place(NamedTuple):
     """Where a batch begins."""
 
-    loader: str  # Tells the training loader from others, alike on all workers.
+    loader: str  # This name is the same on all workers, and tells the training loader from others.
     seed: int
     epoch: int
     offset: int
@@ -24,14 +24,14 @@ class Snapshots:
     def __init__(self, optimizer: BoundOptimizer, model: nn.Module, recovery: _core.Recovery, *, fused: bool) -> None:
         self._optimizer, self._model = weakref.proxy(optimizer), model
         self._recovery, self._fused = recovery, fused
-        self._taken: dict[object, bytes] = {}  # By loader, from before this step's first batch.
-        self._due: dict[str, Any] | None = None  # To go back to, before the next batch.
-        self.changes = 0  # Of the workers.
+        self._taken: dict[object, bytes] = {}  # Each loader's snapshot from before this step's first batch.
+        self._due: dict[str, Any] | None = None  # The snapshot to restore before the next batch.
+        self.changes = 0  # This grows whenever the set of workers changes.
 
     def place_for(self, own: Place) -> Place | None:
-        """Where that loader must go before it hands out another batch. A newcomer joins the job here."""
+        """Returns where the loader must seek to before its next batch, if anywhere. A new worker joins here."""
         if self._recovery.must_recover():
-            self._taken = {own.loader: self._describe(own)}  # It counts if nobody who has trained is left.
+            self._taken = {own.loader: self._describe(own)}  # It is used if no worker that has trained is left.
             self.recover()
             self._taken = {}
         return self.due_for(own.loader)
@@ -83,7 +83,8 @@ class Snapshots:
         optimizer, state = self._optimizer, _unpack(_pack(self._due))  # Loading may keep the very tensors.
         if len(state["tracked"]) != len(optimizer._tracked):
             raise _core.Error(
-                f"the job's workers track {len(state['tracked'])} things and this one {len(optimizer._tracked)}; "
+                f"other workers have called track() {len(state['tracked'])} times and this one "
+                f"{len(optimizer._tracked)} times; "
                 "call track() before the first batch"
             )
         optimizer._restore(state)

@@ -59,7 +59,7 @@ class BindingBase:
 
 
 class Entry:
-    """One parameter, and its two places in the arena."""
+    """One parameter, and the places in the arena of its values and of its gradient (the slot)."""
 
     def __init__(self, binding: BindingBase, index: int, name: str, parameter: Tensor) -> None:
         self.binding, self.index, self.name, self.parameter = binding, index, name, parameter
@@ -79,8 +79,8 @@ class Entry:
         else:
             parameter.data = self.view(gradient=False)
         self.address = parameter.data_ptr()
-        self.edits = 0  # Those that the parameter's own version does not count.
-        self._aliases: list[tuple[Tensor, int]] = []  # Each with the version that it was last seen at.
+        self.edits = 0  # This counts in-place changes that the parameter's version counter misses.
+        self._aliases: list[tuple[Tensor, int]] = []  # Results of `.data`, each with its last known version.
         _entries[id(parameter)] = self
 
     @property
@@ -96,7 +96,7 @@ class Entry:
 
     @property
     def gradient(self) -> Tensor | None:
-        """The parameter's `.grad`, with no question to the other workers."""
+        """The parameter's `.grad`, read without any communication."""
         return _gradient_of(self.parameter)
 
     def shows_slot(self) -> bool:
@@ -185,7 +185,7 @@ class Entry:
             return self.parameter.data_ptr() == self.address
 
     def return_to_arena(self) -> None:
-        """After something has replaced the parameter's memory."""
+        """Moves the parameter back into the arena after something has replaced its `.data`."""
         parameter, (dtype, shape, _) = self.parameter, self.layout
         if (parameter.dtype, parameter.shape, parameter.device) != (dtype, shape, self.binding.device):
             raise _core.Error(

@@ -21,7 +21,7 @@ def evaluate(
     ended; outside a cluster's job, that is after `patience` seconds with no new checkpoint.
 
     Args:
-        score: Judges `model`, which has the checkpoint's weights by then. Higher is better.
+        score: Evaluates `model`, which has the checkpoint's weights by then. Higher is better.
         export: Where the best checkpoint goes.
     """
     follower, scores = _core.Follower(Path(folder)), {}

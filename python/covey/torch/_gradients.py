@@ -15,11 +15,11 @@ class Gradients(BindingBase):
     """The part of a `Binding` that makes each `.grad` the global gradient, and tells the engine of changes to it."""
 
     entries: list[Entry]
-    by_index: list[Entry]  # With those that another optimizer has since taken.
+    by_index: list[Entry]  # Unlike `entries`, this includes those that another optimizer has since taken.
     observer: Observer | None
     is_unhooked: bool
     warns_of_assignment: bool
-    cleared: set[Entry]  # Set to None since the last pass, while others were not.
+    cleared: set[Entry]  # Their gradients were set to None since the last pass, while others were not.
 
     def current_stream(self) -> int:
         return 0 if self.gpu < 0 else torch._C._cuda_getCurrentRawStream(self.gpu)
@@ -41,7 +41,7 @@ class Gradients(BindingBase):
             self.reduce_gradients()
 
     def reveal(self, index: int) -> None:
-        """Before any use of a gradient's values."""
+        """Makes a gradient the global one. It runs before any use of the gradient's values."""
         entry = self.by_index[index]
         if self.in_pass:
             return
@@ -73,7 +73,7 @@ class Gradients(BindingBase):
         return True
 
     def look_back(self, entry: Entry) -> None:
-        """After a step, each worker still has its own part of the gradient."""
+        """Reduces gradients that are read after a step, when each worker still holds only its own part."""
         if habits := self.engine.habits():
             habits.looks_back = True
         try:
@@ -93,7 +93,7 @@ class Gradients(BindingBase):
             self.observer.before_combining(habits)
         self.engine.reduce_gradients()
         self.show_gradients()
-        # A worker that asked sooner has not come to clear these yet, and has sent its part.
+        # A worker that read a gradient earlier had not cleared these yet, and so has sent its part of them.
         for entry in self.cleared if is_a_look else ():
             entry.parameter.grad = None
         self.cleared = set()
@@ -106,7 +106,7 @@ class Gradients(BindingBase):
                 entry.show_slot(is_placeholder=not self.engine.gradient_is_in_arena(entry.index))
                 continue
             entry.parameter.grad, entry.is_placeholder = None, False
-            if entry.is_kept():  # As by code that clips, which must then find zeros.
+            if entry.is_kept():  # The caller holds it, perhaps to clip it, and must find zeros.
                 entry.slot.zero_()
                 entry.leave_to_caller()
 
@@ -134,7 +134,7 @@ class Gradients(BindingBase):
         kept = [entry for entry in self.entries if not entry.shows_slot() and entry.is_kept()]
         if not kept:
             return
-        # They must be the global ones first, for which all are put back for a moment.
+        # They must first become the global gradients, so every `.grad` is put back for a moment.
         gone = [(entry, entry.gradient) for entry in self.entries if not entry.shows_slot()]
         for entry, _ in gone:
             if self.engine.has_gradient(entry.index) or entry in kept:

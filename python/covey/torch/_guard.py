@@ -1,4 +1,4 @@
-"""A gradient that makes Python code wait before it is used. Autograd's C++ is not affected."""
+"""The tensor subclass behind `.grad`, which reduces the gradient on its first use. Autograd's C++ is not affected."""
 
 from __future__ import annotations
 
@@ -54,14 +54,14 @@ class Gradient(Tensor):
                 home.graph = None
                 return first
             if function == _TENSOR.data.__get__:
-                # After a step this is mostly on the way to zero_(), for which the others' parts need not be fetched.
+                # After a step, `.data` is usually read only to call zero_(), which needs no reduction.
                 if not home.is_of_last_step():
                     home.reveal()
                 return first if home.graph is None else first.detach()
             if function in ABOUT_A_TENSOR:
                 about_graph = home.graph is not None and first is home.guard and function in _ABOUT_ITS_GRAPH
                 return function(home.graph if about_graph else first.plain, *args[1:], **kwargs)
-            if function in _CONVERSIONS and not kwargs:  # One that has nothing to do, as in model.to(), reads nothing.
+            if function in _CONVERSIONS and not kwargs:  # A conversion that changes nothing reads no values.
                 probe = first.plain.new_empty(0)
                 if function(probe, *args[1:]) is probe:
                     return first
@@ -98,7 +98,7 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             if result is values:
                 return guard
             if _is_alias(result, values) and not result.requires_grad and (home := guard.home()):
-                return home.stand_for(home.in_slot(result))
+                return home.add_member(home.in_slot(result))
         return result
 
     target: Any = args[0] if in_place and args else None
@@ -120,7 +120,7 @@ def _over(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
 
 
 class Home:
-    """A gradient's slot in the arena, and every tensor that stands for it in the caller's hands."""
+    """A gradient's slot in the arena, and all the views of it (its members) that the caller holds."""
 
     def __init__(self, slot: Tensor, reveal: Question, clear: Question, is_of_last_step: Question) -> None:
         self.slot, self.reveal, self.clear, self.is_of_last_step = slot, reveal, clear, is_of_last_step
@@ -129,9 +129,9 @@ class Home:
         self._copy: torch.UntypedStorage | None = None
         self._has_global_graph = False  # Then `graph` lies in the copy.
         self._members: list[weakref.ref[Gradient]] = []
-        self.guard = self.stand_for(slot)
+        self.guard = self.add_member(slot)
 
-    def stand_for(self, plain: Tensor) -> Gradient:
+    def add_member(self, plain: Tensor) -> Gradient:
         member = Tensor._make_subclass(Gradient, plain)
         member.plain, member.home = plain, weakref.ref(self)
         self._members = [other for other in self._members if other() is not None] + [weakref.ref(member)]
@@ -149,7 +149,7 @@ class Home:
         self.graph, self._copy, self._has_global_graph = None, None, False
 
     def differentiable(self) -> Tensor:
-        """The global values, with the derivative of this worker's part. The step weighs that as it did the part."""
+        """Returns the global gradient's values with the graph of this worker's part, which the step weights alike."""
         assert self.graph is not None
         if not self._has_global_graph:
             self.graph = self.values_of(self.guard).clone().add_(self.graph - self.graph.detach())
@@ -186,7 +186,7 @@ class Home:
 
 
 def _count_own_references() -> tuple[tuple[int, int], ...]:
-    """Without and with a parameter. The counts differ between releases of Python and of PyTorch."""
+    """Counts a guard's references before and after it becomes a `.grad`. They vary with Python and PyTorch."""
     with torch.inference_mode(False):
         parameter, home = nn.Parameter(torch.zeros(1, device="cpu")), Home(torch.zeros(1, device="cpu"), int, int, int)
     alone = home.count_references()

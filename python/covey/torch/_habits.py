@@ -1,4 +1,4 @@
-"""What the core cannot see of the caller's loop. It compares these notes among the workers at each step."""
+"""Observes what the core cannot see of the training loop. The core compares it among the workers at each step."""
 
 import gc
 import os
@@ -46,7 +46,7 @@ class Observer:
         self.accept_weights()
 
     def accept_weights(self) -> None:
-        """After an update, which is no edit."""
+        """Runs after an update, so that the update does not count as an edit by the caller."""
         self._versions = self._count_versions()
 
     def before_combining(self, habits: _core.Habits) -> None:
@@ -60,7 +60,7 @@ class Observer:
         self._steps += 1
         if self._steps & (self._steps - 1):
             return
-        # Without a Loader, the loop may well draw its batches from the generator, and alike on purpose.
+        # Without a Loader, the workers may share a seed on purpose, in order to draw the same batches.
         may_draw = self._has_dropout or _batches.current()[1] > 0
         earlier, self._random_state = self._random_state, torch.get_rng_state()
         has_drawn = earlier is not None and not torch.equal(earlier, self._random_state)
@@ -111,7 +111,7 @@ def _whole_data_set() -> int:
 
 
 def _glimpse(value: Any, depth: int = 4) -> list[Any]:
-    """What tells one data set from another. No sample is read, since some may only be read in a loader's process."""
+    """Returns a few values that identify a data set. It reads no sample, since that may need a loader's process."""
     if isinstance(value, str | int | float | os.PathLike):
         return [str(value)]
     if isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.layout == torch.strided):

@@ -66,7 +66,7 @@ def _train_batch_norm(layer: _BatchNorm, input: Tensor) -> Tensor:
 
 
 def split_batch_norms(model: nn.Module, *, synchronise: bool) -> tuple[Mapping[str, nn.Module], bool]:
-    """The layers to synchronise, and whether any others remain."""
+    """Returns the batch norms to synchronise, and whether the model has any others."""
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, _BatchNorm)}
     chosen = {name: layer for name, layer in layers.items() if synchronise or isinstance(layer, nn.SyncBatchNorm)}
     for name, layer in chosen.items():
@@ -76,7 +76,7 @@ def split_batch_norms(model: nn.Module, *, synchronise: bool) -> tuple[Mapping[s
 
 
 def find_layers(model: nn.Module) -> dict[str, nn.Linear | nn.Embedding]:
-    """Those that compute just what their class says, from parameters of their own."""
+    """Finds the linear and embedding layers that have PyTorch's own `forward` and a weight of their own."""
     layers: dict[str, nn.Linear | nn.Embedding] = {}
     for name, layer in model.named_modules():
         if type(layer) is not nn.Linear and (

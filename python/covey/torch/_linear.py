@@ -1,6 +1,6 @@
-"""Linear and embedding layers that every worker has whole.
+"""Linear and embedding layers that are replicated on every worker, not split.
 
-Their backward pass hands the core the factors of the weight's gradient, or writes that straight into the arena.
+Their backward pass gives the core the sufficient factors of the weight's gradient, or writes it into the arena.
 Autograd would allocate it, and we would then copy it: on wide layers that costs as much as the whole update.
 """
 
@@ -67,7 +67,7 @@ def tap(weight: Tensor) -> Tensor:
 
 
 def _source_of(input: Tensor) -> Entry | None:
-    """The linear layer whose output this is, but for element-wise functions."""
+    """Finds the linear layer that produced this tensor, looking through element-wise functions."""
     node: Any = input.grad_fn
     while node and (_core.is_element_wise(node.name()) or node.name() == "ViewBackward0"):
         earlier = [function for function, _ in node.next_functions if function]

@@ -27,14 +27,14 @@ class Loader:
     fill a batch, so a share may have no rows. Each `for` loop over it is the next epoch.
 
     Args:
-        batch_size: Over all workers.
-        seed: Of the shuffle, the same on all workers. With a `generator`, rank 0's adds to it.
-        multiple_of: Makes every share a multiple of this, as for pairs of rows. A short last batch may leave a rest.
-        shares: Each worker's part of a batch. By default those given to `distribute`, or else by speed.
+        batch_size: The global batch size, over all workers.
+        seed: Seeds the shuffle, and must be the same on all workers. A draw from rank 0's `generator` is added to it.
+        multiple_of: Makes every share a multiple of this, as for pairs of rows. A short last batch may not divide.
+        shares: Each worker's part of a batch. By default those given to `distribute`, or else set by speed.
         same_stream: For an iterable data set: whether every worker reads the same samples, and keeps its share of
             them, or each reads its own. By default their first batches tell. Under `federated` it holds for any
             data set, and with its own data a client takes the whole of every batch.
-        options: `DataLoader`'s, such as `num_workers`, `collate_fn` and `sampler`.
+        options: Arguments for `DataLoader`, such as `num_workers`, `collate_fn` and `sampler`.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class Loader:
             self._samples = sum(self._parts)
         self._name = f"{self._samples} samples in batches of {batch_size} (shuffle {self._shuffle})"
         self.index = 0
-        """Of the last batch within its epoch. Unlike `enumerate`, it holds after a resume and in an elastic job."""
+        """The last batch's index in its epoch. Unlike `enumerate`, it is right after a resume and in an elastic job."""
         self._own_data: bool | None = None
         self._position = self._dealer(self._samples, seed)
         self._unfinished_from: int | None = None  # Where a loop began that has not reached its end.
@@ -92,13 +92,13 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """Epochs finished, those before a resume included."""
+        """The number of finished epochs, including those before a resume."""
         return self._position.position[0]
 
     def epochs(self, count: int) -> Iterator[int]:
-        """The epochs up to `count`, from where a resumed job stands. Further loops within one of them repeat it.
+        """Like `range(count)`, but a resumed job starts at its own epoch. A second loop in an epoch repeats it.
 
-        Workers that do not step together join at the end, so that all have the same weights.
+        Under an asynchronous strategy the workers join at the end, so that all have the same weights.
         """
         try:
             epoch = self.epoch
@@ -199,7 +199,7 @@ class Loader:
         return Place(self._name, self._position.seed, epoch, offset)
 
     def _epoch_of_job(self, own: int) -> int:
-        """An elastic job may be elsewhere: further on if this worker joins, or back at a step that is redone."""
+        """An elastic job's epoch may be later than `own` if this worker is new, or earlier if a step is redone."""
         snapshots = self._snapshots()
         place = snapshots.place_for(self._place(*self._position.position)) if snapshots else None
         if snapshots and place:
@@ -263,7 +263,7 @@ class Loader:
         )
 
     def _lasting_dealer(self) -> _core.Sampler:
-        """It remembers how the shares have moved."""
+        """Returns a sampler that is kept between epochs, since it remembers how the shares have changed."""
         snapshots = self._snapshots()
         generation = (snapshots.changes, self._group.rank, self._group.size) if snapshots else ()
         key = (self._position.seed, *self._group._shares, *generation)
@@ -318,7 +318,9 @@ class Loader:
             chunk = list(islice(rest, take))
             counts = [len(chunk)] if self._asynchronous() else group.all_gather(len(chunk)).tolist()
             if same and len(set(counts)) > 1:
-                raise _core.Error("the workers' streams began alike and differ in length; pass same_stream=False")
+                raise _core.Error(
+                    "the workers' streams have the same first batch but different lengths; pass same_stream=False"
+                )
             total = counts[0] if same else sum(counts)
             if total == 0 or (self._drop_last and total < (take if len(counts) == 1 else size)):
                 return
@@ -347,7 +349,7 @@ def _is_main_thread() -> bool:
 
 
 class _Indices:
-    """A batch sampler that can be aimed anew, so that the loader's processes may persist."""
+    """A batch sampler whose indices can be replaced, so that the loader's processes may persist."""
 
     make: Callable[[], Iterator[list[int]]]
 

@@ -8,7 +8,7 @@ from torch import nn
 
 
 def make_all_but(model: nn.Module, layers: Collection[nn.Module], *, speaks: bool) -> None:
-    """The core makes the values of `layers`. Parameters stay the objects that the optimizer knows."""
+    """Materialises all but `layers`, which the core initialises. Parameters stay the same objects."""
     for name, module in reversed(list(model.named_modules())):
         tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         on_meta = [tensor for tensor in tensors if tensor.is_meta]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def gather(rows: Tensor, group: Group | None = None) -> Tensor:
-    """Collective: all workers' rows, joined by rank. Their numbers may differ.
+    """Collective. Concatenates all workers' rows in the order of their ranks. The numbers of rows may differ.
 
     It serves metrics that are not means, and losses that compare rows, such as contrastive ones. Gradients flow back
     to each row's worker, so all must then run the backward pass.

@@ -1,4 +1,4 @@
-"""Shares follow the workers' speeds. Code that cannot take that fails in mid-run, far from the cause."""
+"""Explains errors that follow a change of shares, since code that needs a fixed batch size fails far from the cause."""
 
 import functools
 import sys

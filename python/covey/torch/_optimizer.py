@@ -26,7 +26,7 @@ Tracked = TypeVar("Tracked")
 
 
 class Optimizer(BoundOptimizer):
-    """What `distribute` makes of an optimizer. It is still an instance of its own class too."""
+    """An optimizer that has been through `distribute`. It is still an instance of its original class too."""
 
     committed = True
     """False if the last step will be redone."""
@@ -35,7 +35,7 @@ class Optimizer(BoundOptimizer):
     exhausted = False
     """True once the privacy budget is spent. Steps then change nothing, and `Loader.epochs()` ends."""
     gradient_norm = math.nan
-    """Of the last step's global gradient before clipping, if `clip_norm` is set."""
+    """The norm of the last step's global gradient before clipping, if `clip_norm` is set."""
 
     _original: type[torch.optim.Optimizer]
     _clip_norm: float
@@ -54,10 +54,13 @@ class Optimizer(BoundOptimizer):
         """Collective. Updates the split layers alone, from the passes since their last update.
 
         Called after each of a step's backward passes, it gives those layers a smaller batch than the others. That is
-        the variable batch size of "one weird trick", and no longer what one process would compute.
+        the variable batch size of "one weird trick", and differs from what one process would compute.
         """
         if not isinstance(self, FusedOptimizer):
-            raise _core.Error(f"step_split_layers() needs one of {', '.join(kind.__name__ for kind in FUSED)}")
+            raise _core.Error(
+                f"step_split_layers() needs one of {', '.join(kind.__name__ for kind in FUSED)}, "
+                f"not {self._original.__name__}"
+            )
         self._prepare()
         self._binding.engine.step_split_layers()
         torch.autograd.graph.increment_version([parameter for parameter in self._parameters() if split_of(parameter)])
@@ -87,11 +90,11 @@ class Optimizer(BoundOptimizer):
         self._binding.engine.set_samples(float(samples))
 
     def set_loss(self, loss: float | Tensor) -> None:
-        """This worker's loss in this step. `combine="best"` needs it, and a recorded run shows the step's mean."""
+        """Reports this worker's loss in this step. `combine="best"` needs it, and a recorded run shows the mean."""
         self._binding.engine.set_loss(loss.item() if isinstance(loss, Tensor) else loss)
 
     def log(self, **values: float | Tensor) -> None:
-        """Adds rank 0's values, as in `log(accuracy=0.9)`, to the record of the run. With none it does nothing."""
+        """Adds rank 0's values, as in `log(accuracy=0.9)`, to the run's record, if the run is recorded."""
         for name, value in values.items():
             self._binding.engine.log(name, value.item() if isinstance(value, Tensor) else float(value))
 
@@ -143,19 +146,19 @@ class Optimizer(BoundOptimizer):
 
     @property
     def epsilon(self) -> float:
-        """Spent so far in private federated training; NaN otherwise."""
+        """The privacy budget spent so far in private federated training, and NaN otherwise."""
         return self._binding.engine.epsilon()
 
     @property
     def steps(self) -> int:
-        """Taken so far, those before a resume included."""
+        """The number of steps taken so far, including those before a resume."""
         return self._binding.engine.steps()
 
     def __getstate__(self) -> dict[str, Any]:
         raise _core.Error("a distributed optimizer cannot be pickled or copied; use its state_dict()")
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
-        """Any optimizer: every worker gets the whole gradient and runs the whole update."""
+        """This works for any optimizer: every worker gets the whole gradient and runs the whole update."""
         self._prepare()
         if closure is None:
             self._binding.reduce_gradients()
@@ -163,7 +166,7 @@ class Optimizer(BoundOptimizer):
             return None
 
         if not self._binding.options.is_synchronous:
-            raise _core.Error(f"{self._original.__name__} with a closure is for workers that all step together")
+            raise _core.Error(f"{self._original.__name__} with a closure needs a synchronous strategy")
         if self._snapshots:
             raise _core.Error(f"{self._original.__name__} with a closure cannot redo a step, which --min needs")
 
@@ -210,13 +213,13 @@ vars(Optimizer.step).update(hooked=True, _wrapped_by_lr_sched=True)
 
 
 class FusedOptimizer(Optimizer):
-    """Each slice's owner keeps its state and runs its update, in C++."""
+    """The state is sharded as in ZeRO-1: each slice's owner keeps its state and runs its update, in C++."""
 
     _state: SlicedState
 
     @property  # type: ignore[override]
     def state(self) -> SlicedState:
-        """Fetched from the owners. One worker may read it alone; a change must be made alike on all."""
+        """The state is fetched from its owners. One worker may read it alone, but all must make the same changes."""
         return self._state
 
     @state.setter
@@ -316,16 +319,16 @@ def distribute(
             "reduction-server", "parameter-server", "downpour", "hogwild", "distributed-hogwild", "local-sgd" and
             "federated".
         combine: "mean", weighted by samples; "sum", "min", "max"; or "best", the gradient with the lowest loss.
-        clip_norm: Cuts the global gradient's norm to this, at less cost than `clip_grad_norm_`.
+        clip_norm: Clips the global gradient to this norm, at less cost than `clip_grad_norm_`.
         sync_batch_norm: Takes batch statistics over all workers, which must then all run every pass.
         overlap_forward: Lets new weights from other hosts arrive during the next forward pass.
         shares: Each worker's part of every batch and of the update, in any unit. By default they follow its speed.
         mesh: Named axes over the workers, such as "data:2,model:2".
-        layout: Choices by layers' names, in place of the planner's, such as {"fc1": "columns", "fc2": "rows"}.
+        layout: Overrides the planner for the named layers, such as {"fc1": "columns", "fc2": "rows"}.
         compression: Lossy compression of what the workers send, with error feedback. "bfloat16" and "int8" round the
             values. "powersgd" sends a low-rank approximation of each large gradient of two or more dimensions, under
             "auto", "hybrid" and "allreduce". Every worker then keeps those parameters' whole optimizer state.
-        buffers: By buffers' names, how the workers' changes become one, such as {"*.count": "sum"}: "mean", "sum",
+        buffers: How the workers' changes to the named buffers combine, such as {"*.count": "sum"}: "mean", "sum",
             "min", "max" or "first".
         group: By default `covey.init()`.
         out: The folder in which rank 0 records the run, for `covey report` and TensorBoard. By default COVEY_OUT.
@@ -339,7 +342,7 @@ def distribute(
     original = type(optimizer)
     fused = original in FUSED
     if clip_norm is not None and not clip_norm >= 0:
-        raise _core.Error(f"clip_norm is {clip_norm}; it must be above 0")
+        raise _core.Error(f"clip_norm is {clip_norm}; it must be above 0, or None for no clipping")
     if not isinstance(layout or {}, Mapping):
         raise _core.Error(f'layout is {layout!r}; it must map names of layers to choices, as in {{"fc1": "columns"}}')
     options = _core.training_options(
@@ -359,9 +362,7 @@ def distribute(
     options.out, options.trace = os.fspath(out or ""), bool(trace)
     batch_norms, has_local_batch_norm = _layers.split_batch_norms(model, synchronise=sync_batch_norm)
     if batch_norms and not options.is_synchronous:
-        raise _core.Error(
-            f"synchronised batch norm is for workers that all step together, and the strategy is {strategy}"
-        )
+        raise _core.Error(f"synchronised batch norm needs a synchronous strategy, and {strategy} is not one")
     layers = _layers.find_layers(model)
     _meta.make_all_but(model, layers.values(), speaks=group.rank == 0)
     binding = Binding(
@@ -402,7 +403,10 @@ def distribute(
 
 def _refuse_the_unsupported(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     if not isinstance(model, nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError("distribute() takes a torch.nn.Module and then its torch.optim.Optimizer")
+        raise TypeError(
+            "distribute() takes a torch.nn.Module and then its torch.optim.Optimizer, "
+            f"not a {type(model).__name__} and a {type(optimizer).__name__}"
+        )
     if isinstance(optimizer, Optimizer):
         raise _core.Error("this optimizer is distributed already")
     if isinstance(model, nn.parallel.DistributedDataParallel):

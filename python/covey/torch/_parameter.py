@@ -54,7 +54,7 @@ def wrap_hooks(entry: Entry) -> None:
 
 
 def run_late_hooks(entry: Entry) -> None:
-    """After a pass that gave the parameter a gradient, here or on another worker."""
+    """Runs the deferred hooks, if the pass gave the parameter a gradient on this worker or on another."""
     is_due, entry.awaits_late_hooks = entry.awaits_late_hooks, False
     with unwatched():
         hooks: list[Any] = list((entry.parameter._post_accumulate_grad_hooks or {}).values())
@@ -80,7 +80,7 @@ class _Late:
 class _Checked:
     """A hook sees this worker's own gradient. What it does to that is right for their mean only if it is linear.
 
-    It may have a state, so it is never called to try it. Clipping is known by its results.
+    A hook may have state, so it is never called just to test it. Clipping is recognised from its results.
     """
 
     _has_spoken = False
@@ -117,7 +117,7 @@ class _Checked:
             _Checked._has_spoken = True
             _core.log(
                 f"a hook on {self._name} changes each worker's own gradient, which gives the result of one process "
-                "only if the change is linear, as a mask or a factor is; make any other to .grad after backward()"
+                "only if the change is linear, as masking or scaling is; otherwise change .grad after backward()"
             )
 
     def _has_normalised(self, given: Tensor, after: Tensor) -> bool:

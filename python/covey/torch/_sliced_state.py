@@ -33,7 +33,7 @@ def _blank(entry: Entry) -> Tensor:
 
 
 class _State(dict[str, Any]):
-    """One parameter's. A step empties it, and its next use fills it again, so keeping one costs nothing."""
+    """One parameter's state. A step empties it, and its next use fills it again, so keeping one costs nothing."""
 
     refill: Callable[[], Any] | None = None
 
@@ -68,7 +68,7 @@ def _is_unchanged(state: Mapping[str, Any], was: Mapping[str, Tensor]) -> bool:
 
 
 class SlicedState(MutableMapping[Tensor, dict[str, Any]]):
-    """Stands in for `optimizer.state`.
+    """Replaces `optimizer.state` when the state is sharded over the workers.
 
     A look-up fetches a whole copy from the owners, without their help. The next step applies what the caller has
     changed in that copy, and brings it up to date if the caller has kept it.
@@ -76,7 +76,7 @@ class SlicedState(MutableMapping[Tensor, dict[str, Any]]):
 
     def __init__(self, kind: str, optimizer: torch.optim.Optimizer, engine: _core.Engine) -> None:
         self._kind, self._optimizer, self._engine = kind, weakref.proxy(optimizer), engine
-        self._lent: dict[Tensor, tuple[dict[str, Any], dict[str, Tensor] | None]] = {}  # Each with what was fetched.
+        self._lent: dict[Tensor, tuple[dict[str, Any], dict[str, Tensor] | None]] = {}  # The copy, and its original.
         self._emptied: weakref.WeakValueDictionary[Tensor, _State] = weakref.WeakValueDictionary()
         self._lends = True
 
@@ -115,7 +115,7 @@ class SlicedState(MutableMapping[Tensor, dict[str, Any]]):
 
     @contextlib.contextmanager
     def copies(self) -> Iterator[None]:
-        """What is looked up in here is the caller's own, and changes nothing."""
+        """In this block a look-up returns an independent copy, and changes to that copy are not applied."""
         lends, self._lends = self._lends, False
         try:
             yield
@@ -135,7 +135,7 @@ class SlicedState(MutableMapping[Tensor, dict[str, Any]]):
             entry, updates, values = self._as_slots(parameter, state, strict=True)
             if not habits or is_elastic:
                 raise _core.Error(
-                    f"optimizer.state was changed for {entry.name}, which needs workers that all step together, and no "
+                    f"optimizer.state was changed for {entry.name}, which needs a synchronous strategy and no "
                     "--min; change a copy from state_dict(), and call load_state_dict() on every worker"
                 )
             wholes = [None if value is None else _blank(entry).copy_(value.detach()) for value in values]
@@ -221,7 +221,7 @@ class SlicedState(MutableMapping[Tensor, dict[str, Any]]):
     def _as_slots(
         self, parameter: Tensor, given: Mapping[str, Any], *, strict: bool
     ) -> tuple[Entry, int, list[Tensor | None]]:
-        """With the number of updates. Unless it is `strict`, it passes over entries that the rule has no use for."""
+        """Also returns the number of updates. Unless `strict`, it ignores keys that the update rule does not use."""
         entry, group = self._place_of(parameter)
         state = {name: value for name, value in given.items() if value is not None}
         updates, names = int(state.get("step", bool(state))), rule_of(self._kind, group).state_names

@@ -35,7 +35,7 @@ def apply(input: Tensor, weight: Tensor, bias: Tensor | None, *, embedding: bool
     shape = input.shape if embedding else input.shape[:-1]
     if embedding:
         rows = input.long().reshape(-1, 1)
-    elif isinstance(input, Hidden) and input.is_usable_by(call):
+    elif isinstance(input, LazyOutput) and input.is_usable_by(call):
         rows, call.source = input.shard, input.call.layer_pass
     else:
         rows = input.reshape(shape.numel(), input.shape[-1])
@@ -44,7 +44,7 @@ def apply(input: Tensor, weight: Tensor, bias: Tensor | None, *, embedding: bool
     output: Tensor = _Pass.apply(rows, weight, bias if has_own_bias else None, call)
     shape = torch.Size((*shape, call.layer_pass.units))
     if call.layer_pass.output_is_shared:
-        output = Hidden.over(output, call, shape)
+        output = LazyOutput.over(output, call, shape)
     elif len(shape) != 2:
         output = output.view(shape)
     return output if bias is None or call.layer_pass.added_bias else output + bias
@@ -69,7 +69,8 @@ def _will_accumulate(parameter: Tensor | None) -> bool:
         return False
     if (accumulates := entry.will_accumulate()) is None:
         raise _core.Error(
-            f"{entry.name} is split, so neither hooks nor torch.autograd.grad can have its gradient; use strategy auto"
+            f"{entry.name} is split over the workers, so hooks and torch.autograd.grad cannot get its gradient; "
+            'use strategy="auto"'
         )
     if accumulates:
         entry.binding.begin_pass()
@@ -91,7 +92,7 @@ class _Pass(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise _core.Error("a split layer has no second derivative; use strategy auto")
+            raise _core.Error('a layer that is split over the workers has no second derivative; use strategy="auto"')
         call, _ = context.call, context.saved_tensors
         of_weight, of_bias = map(_will_accumulate, context.parameters)
         result = call.layers.backward(
@@ -124,10 +125,10 @@ class _Reveal(torch.autograd.Function):
 
 
 class _Reroute(torch.autograd.Function):
-    """The values of one tensor, whose gradient goes to another."""
+    """Returns `values`, but sends their gradient to the lazy output."""
 
     @staticmethod
-    def forward(context: Any, stand_in: Tensor, values: Tensor) -> Tensor:
+    def forward(context: Any, lazy_output: Tensor, values: Tensor) -> Tensor:
         return values.clone()
 
     @staticmethod
@@ -135,8 +136,8 @@ class _Reroute(torch.autograd.Function):
         return gradient, None
 
 
-class Hidden(Tensor):
-    """The output of a layer that is split by columns, on its way to one that is split by rows.
+class LazyOutput(Tensor):
+    """A lazy output: that of a layer that is split by columns, on its way to one that is split by rows.
 
     It has the usual shape, but its values lie with the workers whose units they are. Element-wise functions run
     there. Any other use fetches this worker's rows, so a model may do anything with it.
@@ -148,12 +149,12 @@ class Hidden(Tensor):
     whole: Tensor | None
 
     @staticmethod
-    def over(shard: Tensor, call: _Call, shape: torch.Size) -> Hidden:
-        # A custom autograd function takes its inputs' edges without asking them, so the lazy output needs a true one.
-        hidden: Hidden = _Reveal.apply(shard, call, shape, False).as_subclass(Hidden)
-        hidden.shard, hidden.call, hidden.whole = shard, call, None
-        hidden.version = 0 if shard.is_inference() else shard._version
-        return hidden
+    def over(shard: Tensor, call: _Call, shape: torch.Size) -> LazyOutput:
+        # A custom autograd function takes its inputs' edges without asking them, so a lazy output needs a real one.
+        output: LazyOutput = _Reveal.apply(shard, call, shape, False).as_subclass(LazyOutput)
+        output.shard, output.call, output.whole = shard, call, None
+        output.version = 0 if shard.is_inference() else shard._version
+        return output
 
     def is_usable_by(self, call: _Call) -> bool:
         return (
@@ -166,12 +167,15 @@ class Hidden(Tensor):
         return self.whole is None and not self.has_own_graph()
 
     def has_own_graph(self) -> bool:
-        """As when a custom function, such as a reentrant checkpoint, has returned it. The shard then has none."""
+        """True if a custom function, such as a reentrant checkpoint, has returned it. The shard then has no graph."""
         return self.requires_grad and not self.shard.requires_grad
 
     def reveal(self) -> Tensor:
         if self.shard.requires_grad and not torch.is_grad_enabled() and self.shard._version != self.version:
-            raise _core.Error("after an in-place function on a split layer's output, go on with that function's result")
+            raise _core.Error(
+                "a split layer's output was changed in place and then used under no_grad; "
+                "use the result of the in-place function instead, as in x = x.relu_()"
+            )
         if self.whole is None:
             with torch.set_grad_enabled(self.shard.requires_grad):
                 self.whole = _Reveal.apply(self.shard, self.call, self.shape, True)
@@ -189,7 +193,7 @@ class Hidden(Tensor):
                 return function(*args, **kwargs)
         name, first = getattr(function, "__name__", ""), args[0] if args else None
         if (
-            isinstance(first, Hidden)
+            isinstance(first, LazyOutput)
             and first.is_spread()
             and _core.is_element_wise(name)
             and (torch.is_grad_enabled() or not first.shard.requires_grad)
@@ -197,6 +201,6 @@ class Hidden(Tensor):
         ):
             if name.startswith("dropout"):  # Workers with the same seed would otherwise drop the same units.
                 torch.rand(first.call.layer_pass.member)
-            return Hidden.over(function(first.shard, *args[1:], **kwargs), first.call, first.shape)
-        args, kwargs = tree_map_only(Hidden, Hidden.reveal, (args, kwargs))
+            return LazyOutput.over(function(first.shard, *args[1:], **kwargs), first.call, first.shape)
+        args, kwargs = tree_map_only(LazyOutput, LazyOutput.reveal, (args, kwargs))
         return function(*args, **kwargs)

@@ -43,7 +43,7 @@ def device_of(named: Iterable[tuple[str, Tensor]]) -> torch.device:
     examples = {torch.device("cpu") if tensor.is_meta else tensor.device: name for name, tensor in named}
     if len(examples) > 1:
         places = " and ".join(f"{name} is on {device}" for device, name in examples.items())
-        raise _core.Error(f"{places}; a worker has one device")
+        raise _core.Error(f"{places}; a worker's parameters must all be on one device")
     return next(iter(examples), torch.device("cpu"))
 
 
@@ -54,5 +54,5 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def plain_name(name: str) -> str:
-    """Without the level that torch.compile adds."""
+    """Removes the prefix that torch.compile adds to names."""
     return name.replace("_orig_mod.", "")

@@ -1,4 +1,4 @@
-"""What a parameter is while Covey must hear of its uses.
+"""Subclasses that a parameter takes on for as long as Covey must intercept its uses.
 
 Hooks on modules would miss weights that a parent reads without calling their module, as attention layers do.
 """
@@ -22,7 +22,7 @@ _PRODUCTS = {_TENSOR.T.__get__, Tensor.t, Tensor.transpose, Tensor.matmul, torch
 
 @dataclass
 class Watch:
-    """It holds no parameter, and a split layer needs no more, so such a layer outlives its optimizer."""
+    """What to do when a parameter is used. A split layer needs nothing else, so it outlives its optimizer."""
 
     arriving: Callable[[], None] | None = None
     split: tuple[_core.SplitLayers, int] | None = None
@@ -89,7 +89,7 @@ class Asked(nn.Parameter):
 
 
 class Tapped(Asked):
-    """An embedding's weight. The gradient from a product with it sets off at once, not after that of the look-ups."""
+    """A tied embedding's weight. A product's gradient for it is sent at once, without waiting for the look-ups'."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
