@@ -19,7 +19,7 @@ std::vector<fs::path> folders_of(const std::string& controller, const fs::path& 
   for (std::string number, controllers, path;
        std::getline(groups, number, ':') && std::getline(groups, controllers, ':') && std::getline(groups, path);) {
     if (!controllers.empty() && std::ranges::count(split(controllers, ','), controller) == 0) continue;
-    if (path.starts_with("/..")) continue;  // The process is outside of all that the mount shows.
+    if (path.starts_with("/..")) continue;  // The process's group lies outside what the mount shows.
     folders.push_back(root / "sys/fs/cgroup" / (controllers.empty() ? "" : controller));
     for (const fs::path& name : fs::path(path).relative_path()) folders.push_back(folders.back() / name);
   }

@@ -25,7 +25,7 @@ std::string counted(std::int64_t count, std::string_view noun) { return cat(coun
 std::string suggest(std::string_view word, const std::vector<std::string>& names) {
   const std::string typed = lower(word);
   for (const std::string& name : names) {
-    // Without the beginning and end that they share, a slip leaves one letter, or two that are swapped.
+    // Once their common prefix and suffix are removed, a typo leaves one letter, or two swapped letters.
     std::string_view left = typed;
     std::string_view right = name;
     for (; !left.empty() && right.starts_with(left.front()); right.remove_prefix(1)) left.remove_prefix(1);

@@ -12,16 +12,17 @@ Action define_agent(CLI::App& verb) {
   auto options = std::make_shared<cluster::AgentOptions>();
   auto offered = std::make_shared<cluster::Resources>(-1, -1, -1);
   add_cluster_option(verb, options->cluster);
-  verb.add_option("--port", options->port, "Of the embedded store, which an agent with no --cluster serves")
+  verb.add_option("--port", options->port, "Port of the store that an agent with no --cluster serves")
       ->check(CLI::Range(1, kMaxPort))
       ->capture_default_str();
-  verb.add_option("--name", options->name, "By default the host's");
-  verb.add_option("--address", options->address, "How other hosts reach this one; by default its way to the store");
-  verb.add_option("--cores", offered->cores, "To offer; by default all. With 0 it runs no tasks")
+  verb.add_option("--name", options->name, "Name of this node; by default the host name");
+  verb.add_option("--address", options->address,
+                  "Address at which other hosts reach this one; by default the one from which it reaches the store");
+  verb.add_option("--cores", offered->cores, "Cores to offer; by default all. With 0, the agent runs no tasks")
       ->check(CLI::NonNegativeNumber);
   verb.add_option("--memory", offered->memory_mib, "MiB to offer; by default all that is free")
       ->check(CLI::NonNegativeNumber);
-  verb.add_option("--gpus", offered->gpus, "To offer; by default all")->check(CLI::NonNegativeNumber);
+  verb.add_option("--gpus", offered->gpus, "GPUs to offer; by default all")->check(CLI::NonNegativeNumber);
   return [options, offered] {
     const cluster::Resources here = cluster::resources_here();
     options->offered = {offered->cores < 0 ? here.cores : offered->cores,

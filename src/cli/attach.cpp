@@ -47,8 +47,8 @@ int follow(const cluster::ClusterClient& client, const std::string& id) {
 
 Action define_attach(CLI::App& verb) {
   auto past_alone = std::make_shared<bool>();
-  verb.add_flag("--no-follow", *past_alone, "Show what there is, and exit");
-  verb.footer("It exits as the job does. Ctrl-C leaves the job running.");
+  verb.add_flag("--no-follow", *past_alone, "Show the output so far, and exit");
+  verb.footer("The command exits with the job's status. Ctrl-C leaves the job running.");
   return with_job(verb, [past_alone](const cluster::ClusterClient& client, const Job& job) {
     if (!*past_alone) return follow(client, job.id);
     cluster::Console console(true);

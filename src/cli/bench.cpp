@@ -18,7 +18,7 @@ struct Arguments {
   bool json = false;
 };
 
-// The median over calls of the slowest rank's time. Each call gets freshly written values, as in real use.
+// Returns the median, over calls, of the slowest rank's time. Each call gets freshly written values, as in real use.
 double time_all_reduce(const Group& group, std::size_t bytes) {
   constexpr std::size_t kWarmUp = 2;
   const std::size_t calls = kWarmUp + std::clamp<std::size_t>(256 * kMiB / bytes, 5, 2000);

@@ -31,7 +31,7 @@ Action with_cluster(CLI::App& verb, std::function<int(const cluster::ClusterClie
 
 Action with_job(CLI::App& verb, std::function<int(const cluster::ClusterClient&, const cluster::Job&)> action) {
   auto word = std::make_shared<std::string>();
-  verb.add_option("job", *word, "Its id, the beginning of that, or its name")->required();
+  verb.add_option("job", *word, "The job's id, a prefix of its id, or its name")->required();
   return with_cluster(verb, [word, action = std::move(action)](const cluster::ClusterClient& client) {
     return action(client, client.find(*word));
   });

@@ -42,7 +42,8 @@ void print(const Finding& finding, bool as_json) {
 
 Action define_doctor(CLI::App& verb) {
   auto arguments = std::make_shared<Arguments>();
-  verb.add_option("--hosts", arguments->hosts, "As for covey run; by default this host alone")->type_name("A,B");
+  verb.add_option("--hosts", arguments->hosts, "Hosts to check, as for covey run; by default this host alone")
+      ->type_name("A,B");
   add_cluster_option(verb, arguments->cluster);
   verb.get_option("--cluster")->description("Also check this cluster's store; by default COVEY_CLUSTER, if it is set");
   verb.add_flag("--json", arguments->json, "One JSON object for each finding");

@@ -13,7 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// In the order in which they may write over each other.
+// Returns the results in the order to unpack them, since later ones may overwrite earlier ones.
 std::vector<cluster::Result> results_of(const cluster::ClusterClient& client, const cluster::Job& job) {
   std::vector<cluster::Result> results;
   for (const std::string& node : job.nodes) {
@@ -30,7 +30,7 @@ std::vector<cluster::Result> results_of(const cluster::ClusterClient& client, co
   return results;
 }
 
-// Puts results together, so that each checkpoint is one node's, and the furthest of them.
+// Merges the nodes' results. Each checkpoint comes whole from one node: the one that reached the highest step.
 class Gathering {
  public:
   explicit Gathering(fs::path folder) : folder_(std::move(folder)) {}
@@ -83,7 +83,7 @@ class Gathering {
 
 Action define_fetch(CLI::App& verb) {
   auto target = std::make_shared<std::string>();
-  verb.footer("They are the files that its tasks wrote in their folder. Of a running job, they are its checkpoints.");
+  verb.footer("The results are the files that the job wrote in its folder. A running job gives only its checkpoints.");
   Action action = with_job(verb, [target](const cluster::ClusterClient& client, const cluster::Job& job) {
     const fs::path folder = target->empty() ? job.id : *target;
     Gathering gathering(folder);
@@ -108,7 +108,7 @@ Action define_fetch(CLI::App& verb) {
     }
     return status;
   });
-  verb.add_option("folder,--out", *target, "Where they go; by default one named after the job's id");
+  verb.add_option("folder,--out", *target, "Folder for the results; by default one named after the job's id");
   return action;
 }
 

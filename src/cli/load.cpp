@@ -19,9 +19,10 @@ Action define_load(CLI::App& verb) {
       ->required()
       ->check(CLI::ExistingFile);
   verb.add_option("--cache", arguments->cache, "The cache's name")->required();
-  CLI::Option* labels = verb.add_option("--labels", arguments->labels, "One for each input")->check(CLI::ExistingFile);
+  CLI::Option* labels =
+      verb.add_option("--labels", arguments->labels, "File with one label for each input")->check(CLI::ExistingFile);
   verb.add_flag("--regression", arguments->values, "The labels are values, not classes")->needs(labels);
-  verb.add_flag("--replace", arguments->replace, "Drop what the cache holds");
+  verb.add_flag("--replace", arguments->replace, "Delete the cache's existing entries first");
   add_cluster_option(verb, arguments->cluster);
   return [arguments]() -> int {
     if (!arguments->cluster.empty()) setenv("COVEY_CLUSTER", arguments->cluster.c_str(), 1);

@@ -12,7 +12,7 @@
 
 namespace {
 
-// Of "INT:INT in [1 - 4096]", the part after the colon is the parser's own note.
+// Shortens types in the help, such as "INT:INT in [1 - 4096]", to the part before the colon.
 class PlainTypes final : public CLI::Formatter {
   std::string make_option_opts(const CLI::Option* option) const override {
     std::string text = Formatter::make_option_opts(option);
@@ -25,12 +25,12 @@ class PlainTypes final : public CLI::Formatter {
 int run(int argc, char** argv) {
   using namespace covey;
   constexpr int kUsageStatus = 2;
-  // A program's own words never pass through the parser, which would give a meaning to some, such as "[a,b]".
+  // The program's own arguments bypass the parser, which would interpret some of them, such as "[a,b]".
   char** const end = argv + argc;
   const bool takes_program = argc > 1 && std::set<std::string_view>{"run", "submit", "mpi-rank"}.contains(argv[1]);
   char** const dashes = takes_program ? std::find(argv, end, std::string_view("--")) : end;
   const std::vector<std::string> command(std::min(dashes + 1, end), end);
-  CLI::App app("Covey trains a model faster on every machine you add.", "covey");
+  CLI::App app("Covey trains a model across several processes and machines.", "covey");
   app.set_version_flag("--version", COVEY_VERSION);
   app.require_subcommand(1);
   app.formatter(std::make_shared<PlainTypes>());
@@ -46,7 +46,7 @@ int run(int argc, char** argv) {
   add("plan", "Show how a job would be divided, and whether more machines would help", cli::define_plan);
   add("predict", "Apply a trained model to a data file", cli::define_predict);
   add("run", "Start a program on several workers", [&](CLI::App& verb) { return cli::define_run(verb, command); });
-  add("agent", "Offer this host to a cluster, or begin one", cli::define_agent);
+  add("agent", "Add this host to a cluster, or start a new cluster", cli::define_agent);
   add("submit", "Ship a folder to a cluster and run a job in it",
       [&](CLI::App& verb) { return cli::define_submit(verb, command); });
   add("ps", "List a cluster's jobs", cli::define_ps);
@@ -55,9 +55,9 @@ int run(int argc, char** argv) {
   add("fetch", "Copy a job's results here", cli::define_fetch);
   add("rm", "Remove a job that has ended, with its output and results", cli::define_rm);
   add("nodes", "List a cluster's hosts", cli::define_nodes);
-  add("load", "Put a data file into a cache of Ignite", cli::define_load);
-  add("server", "Be a reduction or parameter server for a job's workers", cli::define_server);
-  add("report", "Write a page on how a run went, and what limits it", cli::define_report);
+  add("load", "Load a data file into an Apache Ignite cache", cli::define_load);
+  add("server", "Run a reduction server or parameter server for a job's workers", cli::define_server);
+  add("report", "Write an HTML report on a run, and on what limits its speed", cli::define_report);
   add("doctor", "Check hosts and the links between them before a job", cli::define_doctor);
   add("bench", "Time Covey's collectives on these machines", cli::define_bench);
   const std::vector<std::string> public_verbs = verbs;

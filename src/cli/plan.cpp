@@ -18,11 +18,13 @@ Action define_plan(CLI::App& verb) {
   };
   auto arguments = std::make_shared<Arguments>();
   verb.add_option("job", arguments->job, "The job file")->required()->check(CLI::ExistingFile);
-  verb.add_option("-n,--workers", arguments->workers, "How many machines like this one")
+  verb.add_option("-n,--workers", arguments->workers, "Number of machines like this one to plan for")
       ->check(CLI::Range(1, 4096))
       ->capture_default_str();
-  verb.add_option("--link", arguments->link, "The rate of each one's link")->type_name("RATE")->capture_default_str();
-  verb.add_option("--delay", arguments->delay, "Milliseconds from one to another")
+  verb.add_option("--link", arguments->link, "Bandwidth of each machine's link")
+      ->type_name("RATE")
+      ->capture_default_str();
+  verb.add_option("--delay", arguments->delay, "One-way latency between machines, in milliseconds")
       ->check(CLI::Range(0.0, 1e4))
       ->capture_default_str();
   verb.add_option("--strategy", arguments->strategy, "Overrides train.strategy");

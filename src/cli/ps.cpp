@@ -46,7 +46,7 @@ Json describe(const cluster::Job& job) {
 Action define_ps(CLI::App& verb) {
   auto all = std::make_shared<bool>();
   auto json = std::make_shared<bool>();
-  verb.add_flag("-a,--all", *all, "Those that have ended too");
+  verb.add_flag("-a,--all", *all, "Also list jobs that have ended");
   verb.add_flag("--json", *json, "One JSON object for each job, with its tasks");
   return with_cluster(verb, [all, json](const cluster::ClusterClient& client) {
     std::map<std::pair<double, std::string>, Json> jobs;

@@ -45,7 +45,8 @@ Json as_json(const record::History& run, const fs::path& page) {
 Action define_report(CLI::App& verb) {
   auto arguments = std::make_shared<Arguments>();
   verb.add_option("folder", arguments->folder, "The run's folder")->required()->check(CLI::ExistingDirectory);
-  verb.add_option("--out", arguments->out, "The page; by default report.html in that folder")->type_name("FILE");
+  verb.add_option("--out", arguments->out, "HTML file to write; by default report.html in the run's folder")
+      ->type_name("FILE");
   verb.add_flag("--json", arguments->json, "Also print its figures, as one JSON object");
   return [arguments] {
     const fs::path folder = arguments->folder;

@@ -38,10 +38,11 @@ void add_record_options(CLI::App& verb, std::map<std::string, std::string>& vari
 void add_launch_options(CLI::App& verb, cluster::Launch& job) {
   constexpr int kMaxPort = 65535;
   constexpr double kMaxGrace = 86400;
-  verb.add_option("-n,--workers", job.workers, "Workers over all hosts")->check(CLI::Range(1, kMaxRanks));
+  verb.add_option("-n,--workers", job.workers, "Total number of workers, over all hosts")
+      ->check(CLI::Range(1, kMaxRanks));
   verb.add_option_function<std::string>(
           "--hosts", [&job](const std::string& list) { job.hosts = split(list, ','); },
-          "Hosts to reach over ssh; NAME:COUNT fixes a host's workers")
+          "Hosts to reach over ssh; NAME:COUNT sets a host's number of workers")
       ->type_name("A,B");
   verb.add_option("--servers", job.servers, "Servers to start, for strategies that use them")
       ->check(CLI::Range(0, kMaxRanks));
@@ -49,15 +50,16 @@ void add_launch_options(CLI::App& verb, cluster::Launch& job) {
           "--server-hosts", [&job](const std::string& list) { job.server_hosts = split(list, ','); },
           "Hosts for the servers; by default the workers' hosts")
       ->type_name("A,B");
-  verb.add_option("--min", job.min_workers, "Train on while so many workers are left, and replace the others")
+  verb.add_option("--min", job.min_workers,
+                  "Keep training while at least this many workers are left, and replace failed ones")
       ->check(CLI::Range(1, kMaxRanks));
   verb.add_option("--restarts", job.restarts,
-                  "With --min, how often each worker or server, or else the whole job, starts again")
+                  "With --min, the most restarts of each worker or server, or else of the whole job")
       ->check(CLI::NonNegativeNumber)
       ->capture_default_str();
   verb.add_option("--sync", job.sync, "Copy this folder to every host, run in it, and fetch what the job writes")
       ->check(CLI::ExistingDirectory);
-  verb.add_option("--port", job.port, "Where rank 0 waits for the others; by default any free port")
+  verb.add_option("--port", job.port, "Port on which rank 0 waits for the others; by default any free one")
       ->check(CLI::Range(1, kMaxPort));
   add_variables_option(verb, job.variables);
   verb.add_option_function<std::string>(
@@ -75,7 +77,7 @@ int launch_or_become(cluster::Launch job) {
   const bool needs_launcher = job.workers > 0 || !job.hosts.empty() || !job.sync.empty() || !job.variables.empty() ||
                               job.servers > 0 || !job.server_hosts.empty();
   if (!needs_launcher) cluster::become(job.command);
-  job.prefixed = false;  // Only rank 0 speaks, and errors name their rank.
+  job.prefixed = false;  // Only rank 0 prints, and errors name their rank.
   return cluster::launch(job);
 }
 
@@ -88,7 +90,7 @@ Action define_run(CLI::App& verb, std::vector<std::string> command) {
   verb.allow_extras();
   return [job, &verb] {
     const std::string stray =
-        verb.remaining_size() > 0 ? cat("'", verb.remaining().front(), "' is no option of covey run; ") : "";
+        verb.remaining_size() > 0 ? cat("'", verb.remaining().front(), "' is not an option of covey run; ") : "";
     if (job->command.empty()) fail(stray, "the program must follow --, as in: covey run -n 2 -- python train.py");
     if (!stray.empty()) fail(stray, "--help lists them");
     if (verb.count("--restarts") > 0 && job->min_workers == 0) log("--restarts has no effect without --min");

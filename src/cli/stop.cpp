@@ -10,7 +10,7 @@ namespace covey::cli {
 
 Action define_stop(CLI::App& verb) {
   using cluster::Job;
-  verb.footer("Its workers get SIGTERM, and the job's --grace to save. It returns when they have ended.");
+  verb.footer("Workers get SIGTERM, and the job's --grace seconds to save. The command waits until they have ended.");
   return with_job(verb, [](const cluster::ClusterClient& client, const Job& found) {
     constexpr double kBeyondGrace = 60;
     client.change(found.id, [](Job& job) {
@@ -23,7 +23,7 @@ Action define_stop(CLI::App& verb) {
         return 0;
       }
       if (deadline.passed() || client.nodes().empty()) {
-        log("job ", found.id, " will stop as soon as its agents can see to it");
+        log("job ", found.id, " will stop as soon as its agents respond");
         return 0;
       }
     }

@@ -28,13 +28,13 @@ void add_options(CLI::App& verb, Arguments& arguments) {
   verb.add_option("source", arguments.source, "The folder to ship; or a job file, whose folder is shipped")
       ->required()
       ->check(CLI::ExistingPath);
-  verb.add_option("--name", request.name, "By default the folder's or the job file's");
-  CLI::Option* workers =
-      verb.add_option("-n,--workers", request.workers, "The chief among them; by default one on each node")
-          ->check(CLI::Range(1, kMaxRanks));
-  CLI::Option* least =
-      verb.add_option("--min", request.min_workers, "Start with so many workers, and go on while so many are left")
-          ->check(CLI::Range(1, kMaxRanks));
+  verb.add_option("--name", request.name, "Name of the job; by default that of the folder or the job file");
+  CLI::Option* workers = verb.add_option("-n,--workers", request.workers,
+                                         "Number of workers, the chief included; by default one on each node")
+                             ->check(CLI::Range(1, kMaxRanks));
+  CLI::Option* least = verb.add_option("--min", request.min_workers,
+                                       "Start once this many workers fit, and keep training while this many are left")
+                           ->check(CLI::Range(1, kMaxRanks));
   verb.add_option("--cache", request.cache, "Put a worker beside each Ignite node, to read its part of this cache")
       ->excludes(workers, least);
   CLI::Option* servers =
@@ -43,14 +43,14 @@ void add_options(CLI::App& verb, Arguments& arguments) {
       ->needs(servers);
   verb.add_flag("--evaluator", request.evaluator, "Run the command once more, as the evaluator");
   verb.add_option("--cores", request.each.cores,
-                  "For each worker; by default it books one, and the job's workers divide their node's")
+                  "Cores for each worker; by default each reserves one, and the job's workers share their node's cores")
       ->check(CLI::Range(1, kMaxCount));
   verb.add_option("--memory", request.each.memory_mib, "MiB for each worker")->check(CLI::NonNegativeNumber);
-  verb.add_option("--gpus", request.each.gpus, "For each worker")->check(CLI::Range(0, kMaxRanks));
+  verb.add_option("--gpus", request.each.gpus, "GPUs for each worker")->check(CLI::Range(0, kMaxRanks));
   verb.add_flag_callback(
       "--no-pin", [&request] { request.variables[cluster::kNoPinVariable] = "1"; },
       "Let each worker see all of the job's GPUs on its node, for a script that picks cuda:LOCAL_RANK");
-  verb.add_option("--restarts", request.restarts, "How often a failed task starts again")
+  verb.add_option("--restarts", request.restarts, "Most times that a failed task is restarted")
       ->check(CLI::Range(0, kMaxCount))
       ->capture_default_str();
   verb.add_option("--grace", request.grace, "Seconds that workers get to save and exit after SIGTERM")
@@ -59,19 +59,19 @@ void add_options(CLI::App& verb, Arguments& arguments) {
   add_variables_option(verb, request.variables);
   add_record_options(verb, request.variables, true);
   verb.add_option("--exclude", request.excluded,
-                  "Leave out files and folders that match, beside .git, .venv and __pycache__")
+                  "Leave out files and folders that match, in addition to .git, .venv and __pycache__")
       ->type_name("PATTERN")
       ->allow_extra_args(false);
   verb.add_option("--strategy", arguments.strategy, "Overrides a job file's train.strategy");
   verb.add_option("--set", arguments.settings, "Overrides a key of a job file")
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
-  verb.add_flag("--attach", arguments.attach, "Follow its output, and exit as it does");
-  verb.footer("As in: covey submit . -n 4 -- python train.py, or: covey submit job.toml");
+  verb.add_flag("--attach", arguments.attach, "Follow the job's output, and exit with its status");
+  verb.footer("Examples: covey submit . -n 4 -- python train.py, or: covey submit job.toml");
   verb.allow_extras();
 }
 
-// Before anything is shipped. A host with only the Python package leaves that to the nodes.
+// Checks the job file before anything is shipped. A host with only the Python package leaves the check to the nodes.
 void check_job_file(const Arguments& arguments) {
   bool is_good = fs::path(arguments.source).extension() != ".py";
   if (is_good && has_trainer()) {
@@ -84,7 +84,7 @@ void check_job_file(const Arguments& arguments) {
     fail(arguments.source, " is not a valid job file; a program is submitted as in: covey submit . -- python train.py");
 }
 
-// Returns the folder.
+// Fills in the rest of `request` from the arguments, and returns the folder to ship.
 fs::path complete(cluster::Request& request, const Arguments& arguments) {
   fs::path source = fs::canonical(arguments.source);
   const bool is_job_file = !fs::is_directory(source);
@@ -119,7 +119,7 @@ Action define_submit(CLI::App& verb, std::vector<std::string> command) {
   return with_cluster(verb, [arguments, &verb](const cluster::ClusterClient& client) {
     if (verb.remaining_size() > 0)
       fail("'", verb.remaining().front(),
-           "' is no option of covey submit; --help lists them, and a program must follow --");
+           "' is not an option of covey submit; --help lists them, and a program must follow --");
     cluster::Request request = arguments->request;
     const fs::path folder = complete(request, *arguments);
     request.variables.merge(cluster::settings_of(cluster::Scope::job));

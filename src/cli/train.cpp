@@ -58,7 +58,7 @@ Action define_train(CLI::App& verb) {
     job.command = {trainer_program(), "train", as_workers_see(arguments->job, job.sync), job.out};
     job.command.insert(job.command.end(), arguments->settings.begin(), arguments->settings.end());
     if (!arguments->strategy.empty()) job.command.push_back("train.strategy=" + arguments->strategy);
-    // Not among the job's own, which would call for a launcher where another one has started this process.
+    // These are set in this process, not in `job`. Variables in `job` would start a launcher, even under an outer one.
     for (const auto& [name, value] : arguments->variables) setenv(name.c_str(), value.c_str(), 1);
     return launch_or_become(job);
   };

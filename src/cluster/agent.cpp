@@ -47,14 +47,15 @@ class Agent {
   void run() {
     for (bool is_down = false;; wait()) {
       while (const auto number = signals_.next()) {
-        if (*number == SIGINT || *number == SIGTERM) return leave();  // It outlives its terminal.
+        if (*number == SIGINT || *number == SIGTERM) return leave();  // It ignores SIGHUP.
       }
       try {
         attend();
         if (std::exchange(is_down, false)) log("the store answers again");
       } catch (const std::exception& error) {
         if (!has_joined_ && dynamic_cast<const store::Unavailable*>(&error) == nullptr) throw;
-        if (!std::exchange(is_down, true)) log(error.what(), "; tasks run on, and changes wait");
+        if (!std::exchange(is_down, true))
+          log(error.what(), "; running tasks continue, and all else waits for the store");
         director_.distrust_absence();
         next_renewal_ = next_look_ = Deadline(0);
         std::this_thread::sleep_for(Seconds(0.3));
@@ -136,7 +137,7 @@ class Agent {
       }
       if (stake.runners.contains(task.number)) steer(job, task, *stake.runners[task.number]);
     }
-    // One that was given up while this node was cut off is killed here.
+    // A task that the director gave up on while this node was cut off is killed here.
     std::erase_if(stake.runners, [&](const auto& entry) {
       const auto task = std::ranges::find(job.tasks, entry.first, &Task::number);
       if (task != job.tasks.end() && task->is_active()) return false;
@@ -155,7 +156,8 @@ class Agent {
       runner.start(command_of(job.request, task), variables_of(job, task, client_, node_));
     }
     const Runner::Report report = runner.report();
-    runner.output().flush(client_.store());  // After the report is taken, so that no end overtakes its last words.
+    // Flushing after the report keeps a task's end from arriving before its last output.
+    runner.output().flush(client_.store());
     if (report.phase <= task.phase) return;
     client_.change(job.id, [&](Job& stored) {
       const auto own = std::ranges::find(stored.tasks, task.number, &Task::number);
@@ -211,7 +213,7 @@ class Agent {
     return text;
   }
 
-  // An elastic job goes on without this node's workers. Any other job's get the time to save that it has asked for.
+  // An elastic job goes on without this node's workers. Workers of any other job get their grace period to save.
   void leave() {
     std::vector<Runner*> runners;
     for (const Job& job : jobs_) {

@@ -32,7 +32,7 @@ std::vector<std::string> gpus_of_wsl() {
 }  // namespace
 
 AgentFolder::AgentFolder() {
-  // By host, since several may share a home folder.
+  // The folder's name includes the host, since several hosts may share a home folder.
   for (int slot = 0; !lock_; ++slot) {
     path_ = home() / "agents" / cat(net::host_name(), "-", slot);
     fs::create_directories(path_);

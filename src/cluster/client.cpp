@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 using store::Table;
 
 constexpr const char* kBell = "bell";
-constexpr double kBellSeconds = 3600;  // With a lease, a write need not wait for the disk.
+constexpr double kBellSeconds = 3600;  // A write with a lease need not wait for the disk.
 constexpr const char* kMark = "cluster";
 constexpr std::size_t kMaxLiveJobs = 1000;
 
@@ -61,7 +61,7 @@ ClusterClient::ClusterClient(const std::string& url, net::Secret secret)
       secret_(std::move(secret)),
       store_(store::connect(url_, secret_)) {}
 
-// Ignite lets anyone in, and what another key wrote would only look like an empty cluster.
+// Ignite accepts any client, so without this check a wrong key would only make the cluster look empty.
 void ClusterClient::check_key(bool found) const {
   const auto unsealed = store::connect_unsealed(url_, secret_);
   if (!unsealed->get(Table::history, kMark)) {
@@ -86,7 +86,7 @@ std::vector<Job> ClusterClient::jobs(Table table) const {
 }
 
 std::optional<Job> ClusterClient::job(const std::string& id) const {
-  // In this order, since a job is in the history before it leaves the live table.
+  // The order matters: a job enters the history before it leaves the live table, so this search cannot miss it.
   for (const Table table : {Table::live, Table::history}) {
     if (const store::Value text = store_->get(table, kJobPrefix + id)) return decode_job(*text);
   }
@@ -115,7 +115,7 @@ std::string ClusterClient::submit(const fs::path& folder, Request request) const
           .submitted = seconds_since_1970(),
           .request = std::move(request),
           .reason = "no agent has seen it yet"};
-  encode(job);  // What cannot be stored is refused before the files are sent.
+  encode(job);  // This throws for a job that cannot be stored, before any file is sent.
   store::Packer packer(*store_);
   const auto can_be_shipped = [](const fs::directory_entry& entry) {
     std::error_code no_target;

@@ -16,7 +16,7 @@ void Console::show(int stream, std::string_view label, std::string_view line) {
   winsize terminal{};
   clear_progress();
   if (progress && ioctl(stream, TIOCGWINSZ, &terminal) == 0) {
-    // With wrapping off, so that a line too long for the terminal still takes one row.
+    // Wrapping is turned off, so that a line too long for the terminal still takes one row.
     write_all(stream, cat("\x1b[?7l", text, "\x1b[?7h\r"));
     progress_stream_ = stream;
   } else if (!progress || next_plain_progress_.passed()) {

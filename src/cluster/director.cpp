@@ -45,7 +45,7 @@ void Director::direct(const std::set<std::string>& ended) {
   for (Job& job : jobs) {
     const std::string key = kJobPrefix + job.id;
     if (ended.contains(job.id) || (job.state == Job::State::waiting && client_.store().get(Table::history, key))) {
-      log("job ", job.id, " has ended before, so its record was put back by someone else; it is removed");
+      log("job ", job.id, " had already ended, but someone put its record back in the store; removing it");
       client_.store().put(Table::live, key, {});
       continue;
     }
@@ -97,7 +97,7 @@ void Director::tell_tasks(const Job& job, const store::Listing& live) const {
   }
   if (!servers.empty()) set(keys.servers, join(servers, ","));
   if (job.outcome == Job::Outcome::finished) set(keys.ended, "");
-  // Workers may have founded one just as all were told to start again.
+  // Workers may have written a roster just as the job was told to restart.
   if (job.state != Job::State::waiting) return;
   set(keys.roster, {});
   set(keys.federated, {});

@@ -21,7 +21,7 @@ constexpr double kLongestTimeout = 10;
 constexpr double kCallTimeout = 3;
 
 struct Patient {
-  std::string host;  // Empty for this one.
+  std::string host;  // It is empty for the doctor's own host.
   int number = 0;
   std::unique_ptr<HostCheck> probe;
   json facts;
@@ -53,7 +53,7 @@ Finding explain_silence(const Patient& patient) {
 }
 
 Finding unreadable_key(const std::string& host, const std::string& problem) {
-  return {"key", host, fault, problem, "mend that file, or remove it"};
+  return {"key", host, fault, problem, "fix that file, or remove it"};
 }
 
 using Calls = std::vector<std::pair<std::size_t, std::size_t>>;
@@ -143,7 +143,7 @@ class Doctor {
       holder = patient.name();
     }
     const std::string remedy =
-        cat("copy the key of ", holder, " to ~/.local/state/covey/key there, or set COVEY_KEY alike");
+        cat("copy the key of ", holder, " to ~/.local/state/covey/key there, or set the same COVEY_KEY on both");
     for (const Patient& patient : patients_) {
       const std::string theirs = patient.facts.value("key", "");
       if (patient.facts.contains("key_problem")) {
@@ -162,7 +162,7 @@ class Doctor {
   [[nodiscard]] bool has_port(const Patient& patient) const {
     if (patient.facts.contains("port")) return true;
     report_({"ports", patient.name(), fault, "every port of COVEY_PORTS is taken",
-             "end what holds them, or widen the range"});
+             "stop the processes that use them, or widen the range"});
     return false;
   }
 

@@ -18,7 +18,7 @@ namespace {
 using nlohmann::json;
 
 constexpr double kMeasuringSeconds = 20;
-// With a number for each host, since a wrong address may lead to another one, or back to the caller.
+// The greeting includes the host's number, since a wrong address may lead to another host, or back to the caller.
 net::Hello hello_to(const json& request) { return {.purpose = net::Purpose::data, .to = request.at("number")}; }
 
 void answer(const json& reply) {
@@ -43,7 +43,7 @@ json facts(const json& request, std::string_view version) {
   return found;
 }
 
-// By its name first, as ranks call rank 0; then by each of its addresses, as they call each other.
+// Calls a host by its name first, as ranks call rank 0, and then by each of its addresses, as ranks call each other.
 json call(const json& request, const net::Secret& secret) {
   json found = json::object();
   std::vector<std::string> problems;
@@ -69,7 +69,7 @@ json call(const json& request, const net::Secret& secret) {
   return found;
 }
 
-// A thread for each caller, since one behind a link that drops large packets keeps its own for long.
+// Each caller gets a thread, because one whose link drops large packets blocks its thread for a long time.
 void serve(net::Acceptor& acceptor) {
   while (true) {
     auto caller = acceptor.next(Deadline(kMeasuringSeconds), {});
@@ -101,7 +101,7 @@ int run_doctor_probe(std::string_view version) {
   net::start_background_thread([acceptor] { serve(*acceptor); }).detach();
   answer(found);
   while (std::getline(std::cin, line)) answer(call(json::parse(line), secret));
-  std::_Exit(0);  // A thread may be in OpenSSL, which exit() would take apart.
+  std::_Exit(0);  // A thread may still be in OpenSSL, which exit() would tear down.
 }
 
 }  // namespace covey::cluster

@@ -98,7 +98,7 @@ void scan_below(const fs::path& root, const fs::path& inside, std::map<std::stri
   if (items.size() == before && !inside.empty()) items[inside] = {Kind::empty_folder, inside, "."};
 }
 
-// All that one chief wrote, from its "start" line on.
+// The part of a journal that one chief wrote, from its "start" line on.
 struct Stretch {
   std::string first_line;
   std::int64_t step = 0;
@@ -223,7 +223,7 @@ void merge_journals(const fs::path& journal, const fs::path& other) {
       *same = stretch;
     }
   }
-  // By step, since the hosts' clocks need not agree.
+  // The parts are sorted by step, since the hosts' clocks need not agree.
   std::ranges::stable_sort(merged.begin() + shared, merged.end(), {}, &Stretch::step);
   std::string text;
   for (const Stretch& stretch : merged) text += stretch.text;

@@ -10,7 +10,7 @@ namespace fs = std::filesystem;
 void JobFolder::unpack(store::Store& store, const store::Bundle& bundle) {
   const std::scoped_lock lock(mutex_);
   if (fs::exists(mark()) && fs::exists(path_)) return;
-  // Dated back to the mark, so that whatever a task writes is later, even on a coarse clock.
+  // The files are backdated to the mark, so that whatever a task writes is newer, even on a coarse clock.
   const auto then = fs::file_time_type::clock::now() - std::chrono::seconds(5);
   for (const std::string& name : store::unpack(store, bundle, path_)) fs::last_write_time(path_ / name, then);
   replace_file(mark(), "");

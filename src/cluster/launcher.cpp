@@ -30,12 +30,12 @@ constexpr std::size_t kLastLines = 20;
 constexpr double kAfterFailure = 1;
 constexpr double kAfterVictim = 3;
 constexpr double kAfterSignal = 3;
-constexpr double kLeftOutSeconds = 3;  // For a replacement to end by itself, if training has ended without it.
+constexpr double kLeftOutSeconds = 3;  // A replacement gets this long to exit if training ended without it.
 // By default sshd begins to drop connections once ten have not logged in yet, and other users' count too.
 constexpr int kLoginsAtOnce = 5;
 constexpr int kMaxTurnedAway = 8;
 
-// Or a server. It is `active` from the job's start on, even while it waits for its turn.
+// One rank or server of the launch. It is `active` from the job's start on, even while it waits for its turn.
 struct LaunchedRank : Supervised {
   explicit LaunchedRank(Supervised task = {}) : Supervised(std::move(task)) {}
 
@@ -43,7 +43,7 @@ struct LaunchedRank : Supervised {
   std::optional<Deadline> start_at;
   bool joins = false;
   int turned_away = 0;
-  std::string port;  // Of a server.
+  std::string port;  // Only a server has one.
   std::deque<std::string> last_errors;
   Clock::time_point started = Clock::now();
 
@@ -56,7 +56,7 @@ struct Failure {
   std::deque<std::string> last_errors;
 };
 
-// How far the ending of all workers has come.
+// Tracks the shutdown of all workers.
 struct Ending {
   std::optional<Deadline> terminate_at;
   std::optional<Deadline> kill_at;  // Set once they have been told to end.
@@ -196,7 +196,7 @@ class Launcher {
     const std::vector<std::string> refusal = worker.link->refusal();
     worker.link.reset();
     if (end->turned_away && !worker.halted && ++worker.turned_away <= kMaxTurnedAway) {
-      worker.start_at = Deadline(0.1 * worker.turned_away * (1 + rank % 4));  // Not all come back at once.
+      worker.start_at = Deadline(0.1 * worker.turned_away * (1 + rank % 4));  // This staggers the retries.
       return;
     }
     for (const std::string& line : refusal) on_errors(rank, line, worker.losses == 0);
@@ -224,7 +224,8 @@ class Launcher {
     worker.status = end.status;
     if (end.status == 0) return;
     worker.victim = end.victim;
-    worker.lost = end.lost && reached_.contains(placement_.host_of(rank));  // A host that never answered may be a slip.
+    // A host that never answered may be a typo, and so does not count as lost.
+    worker.lost = end.lost && reached_.contains(placement_.host_of(rank));
     worker.seconds = seconds_since(worker.started);
     worker.order = ++failures_;
     if (!worker.halted && (!last_failure_ || !end.victim)) last_failure_ = {rank, end.status, worker.last_errors};
@@ -271,7 +272,7 @@ class Launcher {
     });
     if (roster_->over || coming >= job_.min_workers) return false;
     const std::vector<Candidate> living = store.living_workers();
-    // Once some have finished, the rest may only be slower to.
+    // Once some ranks have finished, the others may only be slower to exit.
     const bool anyone_waits = std::ranges::count(ranks(), State::finished, &LaunchedRank::state) == 0 ||
                               std::ranges::any_of(living, [](const Candidate& one) { return one.leaves >= 0; });
     return std::ssize(living) < job_.min_workers && anyone_waits;
@@ -294,7 +295,7 @@ class Launcher {
     return situation;
   }
 
-  // False if there was nothing to do.
+  // Carries out the verdict, and returns false if there was nothing to do.
   bool obey(const Verdict& verdict) {
     const bool goes_on = verdict.action != Action::stop_all && verdict.action != Action::fail;
     if (goes_on && !verdict.reason.empty()) log(verdict.reason);
@@ -388,7 +389,7 @@ class Launcher {
     const bool signalled = status > kSignalled && status < kSignalled + NSIG && status != kTerminatedStatus;
     log(placement_.name_of(rank), " failed", is_stopping_ ? " first" : "", ", with status ", status,
         signalled ? cat(" (", strsignal(status - kSignalled), ")") : "",
-        last_errors.empty() ? "" : "; its last words:");
+        last_errors.empty() ? "" : "; its last output:");
     for (const std::string& line : last_errors) console_.show(STDERR_FILENO, placement_.label_of(rank), line);
     return status;
   }
@@ -404,8 +405,8 @@ class Launcher {
   Sync sync_;
   std::optional<LocalStore> store_;
   std::optional<Roster> roster_;
-  std::set<std::string> failed_members_;  // By id.
-  std::set<std::string> reached_;         // Hosts.
+  std::set<std::string> failed_members_;  // These are the members' ids.
+  std::set<std::string> reached_;         // These hosts have answered.
   bool may_invite_ = false;
   bool has_started_ranks_ = false;
   bool is_stopping_ = false;

@@ -51,7 +51,7 @@ void become_mpirun(const Launch& job) {
   std::ranges::transform(placements, hosts.begin(),
                          [](const Placement& place) { return place.host.empty() ? "localhost" : place.host; });
   if (!job.hosts.empty()) words.insert(words.end(), {"--host", join(hosts, ",")});
-  // By name alone, so that no value appears on a command line.
+  // Variables are passed by name alone, so that no value appears on a command line.
   for (const auto& [name, value] : job.variables) setenv(name.c_str(), value.c_str(), 1);
   for (const auto& [name, value] : job.variables) words.insert(words.end(), {"-x", name});
   for (const Scope scope : {Scope::job, Scope::launch, Scope::host}) {

@@ -81,7 +81,7 @@ void OutputWriter::flush(store::Store& store) {
 }
 
 std::vector<Line> OutputReader::read(store::Store& store, const Job& job) {
-  OutputReader after = *this;  // So that a store that fails halfway costs no line.
+  OutputReader after = *this;  // It works on a copy, so that no line is lost if the store fails halfway.
   std::vector<Line> lines;
   for (int number = 0; number < job.starts; ++number) {
     if (after.is_complete_[number]) continue;

@@ -13,7 +13,7 @@ Floor::Floor(std::vector<Node> nodes, std::span<const Job> jobs) : nodes_(std::m
   }
 }
 
-// Servers and evaluators mostly wait, so they hold nothing.
+// Servers and evaluators mostly wait, so they reserve no resources.
 void Floor::take(const Request& request, const Task& task) {
   if (!task.is_worker()) return;
   Resources& used = used_[task.life];
@@ -59,7 +59,8 @@ const Node* Floor::beside(const store::ignite::Holder& holder, const Request& re
   return nullptr;
 }
 
-// An agent that has its store on its own host cannot tell. Of its addresses, the one most like another node's will do.
+// An agent on the store's own host cannot tell which address others reach it by. This picks the one that is most like
+// another node's.
 std::string Floor::address_of(const Node& node) const {
   if (!node.address.empty()) return node.address;
   std::string best = net::kLoopback;

@@ -27,7 +27,7 @@ std::string Task::title() const { return cat(is_worker() ? "worker " : "", label
 
 void Job::note(double now, std::string text) {
   constexpr std::size_t kMaxEvents = 64;
-  // Those who follow the job tell events apart by their times.
+  // Each event gets a distinct time, because `covey attach` tells events apart by their times.
   events.push_back({events.empty() ? now : std::max(now, events.back().time + 1e-3), std::move(text)});
   if (events.size() > kMaxEvents) events.erase(events.begin());
 }

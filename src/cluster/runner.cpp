@@ -55,7 +55,8 @@ void Runner::announce(const std::function<void(Report&)>& change) {
 }
 
 void Runner::run(store::Store& store, const store::Bundle& bundle) {
-  announce([](Report& report) { report.status = kTerminatedStatus; });  // If it is halted before it has begun.
+  // This status applies if the task is halted before it starts.
+  announce([](Report& report) { report.status = kTerminatedStatus; });
   try {
     unpack(store, bundle);
     // Bound but not listening: the task can still take the port, and nobody else is handed it.

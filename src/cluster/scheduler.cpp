@@ -63,7 +63,8 @@ class Move {
         job_.tasks, [&](const Task& task) { return task.is_worker() && std::invoke(test, task); }));
   }
 
-  // All first tasks are placed together or not at all, so that two jobs cannot each hold half of what they need.
+  // Gang scheduling: the first tasks are placed all together or not at all, so that two jobs cannot each hold half of
+  // what they need.
   void start() {
     Job trial = job_;
     Floor floor = floor_;
@@ -78,7 +79,7 @@ class Move {
     enter(State::running);
   }
 
-  // These two return what is lacking.
+  // These two return a description of what is missing, or an empty string on success.
   std::string place_workers(Job& trial, Floor& floor) const {
     int placed = 0;
     for (const Node& node : request_.workers == 0 ? floor_.nodes() : std::vector<Node>()) {
@@ -163,7 +164,7 @@ class Move {
     return situation;
   }
 
-  // False if there was nothing to do.
+  // Carries out the verdict, and returns false if there was nothing to do.
   bool obey(const Verdict& verdict) {
     using Action = Verdict::Action;
     const bool goes_on = verdict.action != Action::stop_all && verdict.action != Action::fail;

@@ -200,7 +200,7 @@ class Shepherd {
   net::Socket reserved_;
   net::Fd victim_file_;
   net::Fd outputs_file_;
-  std::string outputs_;  // What has been read of that file and not told yet.
+  std::string outputs_;  // It holds what was read from that file and not yet reported.
   std::set<std::filesystem::path> told_outputs_;
   std::filesystem::path folder_;
   bool has_own_gpus_ = false;

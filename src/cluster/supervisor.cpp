@@ -13,7 +13,7 @@ using State = Supervised::State;
 using Training = Situation::Training;
 using Test = std::function<bool(const Supervised&)>;
 
-// It stays short, since a whole job may be waiting for it.
+// The pause before a restart stays short, since a whole job may be waiting for it.
 double back_off(int failures) { return std::min(8.0, std::pow(2.0, failures - 2)); }
 
 bool is_unsettled(const Supervised& task) { return task.state == State::failed && !task.settled; }
@@ -27,7 +27,8 @@ bool has_worker(const Situation& job, State state) {
   return count_workers(job, [&](const Supervised& task) { return task.state == state; }) > 0;
 }
 
-// A task's own failure explains more than a loss, and either explains more than a victim's. Negative for none.
+// Returns the task to blame, or a negative number. A task's own failure explains more than a lost host, and either
+// explains more than a victim's failure.
 int most_to_blame(const Situation& job, const Test& is_suspect) {
   const auto excuse = [](const Supervised& task) { return std::tuple(task.victim, task.lost, task.order); };
   int blamed = -1;
@@ -47,7 +48,7 @@ Verdict fail_for(const Situation& job, int blamed, std::string_view more = "") {
   return {.action = Action::fail, .task = blamed, .status = task.status, .reason = cat(fate_of(task), more)};
 }
 
-// For a cause that is no single failure.
+// Fails the job for a reason other than one task's failure.
 Verdict give_up(const Situation& job, std::string reason) {
   const int blamed = most_to_blame(job, [](const Supervised& task) {
     return task.role == Role::worker && task.state == State::failed && !task.halted;
@@ -72,7 +73,7 @@ Verdict replace(const Situation& job, int index) {
     return &other != &task && (other.state != State::failed || !other.settled);
   });
   if (task.role == Role::worker && others < (job.others_may_join ? 1 : job.min_workers)) return fail_for(job, index);
-  return {.action = Action::carry_on, .task = index, .reason = fate_of(task) + "; it has had all its restarts"};
+  return {.action = Action::carry_on, .task = index, .reason = fate_of(task) + "; it has no restarts left"};
 }
 
 Verdict after_failure(const Situation& job, int index) {

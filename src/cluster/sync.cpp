@@ -82,7 +82,7 @@ void Sync::send() {
   };
   on_each_host([&](SyncSession& session, const SyncSession::Folders& folders) {
     if (!session.fetch(folders, SyncSession::Chief::among_others, nanoseconds_since_1970()))
-      fail("it holds work of an earlier job; mend what the line above names, or remove that there");
+      fail("it holds results of an earlier job; fix the problem in the line above, or remove them from that host");
     session.wait();  // Hosts may share their home folder, and so the copy.
   });
   const std::map<std::string, Item> items = scan_folder(home_);
@@ -99,7 +99,7 @@ void Sync::note_output(const std::string& host, std::string_view folder) {
   if (outputs_[host].size() < kMaxOutputs) outputs_[host].insert(fs::path(folder).lexically_normal());
 }
 
-// A host may name any path, so only those are fetched that the user has named too.
+// A host could name any path, so a folder is fetched only if the user has named it too.
 Sync::Written Sync::folders_on(const std::string& host) const {
   const fs::path remote = working_folder(job_, host);
   const std::string out = out_of(job_);

@@ -71,7 +71,7 @@ class Ledger {
  private:
   static constexpr std::string_view kHeader = "covey sync ledger 1";
 
-  // With no ledger, any other file may be one that the user has since deleted.
+  // Whether an item is a job's result. With no ledger, any other file may be one that the user has since deleted.
   static bool is_work(const Item& item) {
     const fs::path name = fs::path(item.path).filename();
     return item.kind == Kind::checkpoint || is_journal(item) || name == "metrics.jsonl" || name == "privacy.json";
@@ -190,7 +190,7 @@ class SyncHost {
       fs::remove_all(folder);
   }
 
-  // But for what Covey and Python leave behind. A lock that is held belongs to a running job.
+  // Whether the folder is empty, apart from what Covey and Python leave behind. A held lock belongs to a running job.
   static bool holds_nothing(const fs::path& folder) {
     return std::ranges::all_of(fs::directory_iterator(folder), [](const fs::path& entry) {
       if (entry.filename() != FolderLock::kFile) return entry.filename() == "__pycache__";

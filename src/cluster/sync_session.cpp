@@ -64,7 +64,7 @@ std::map<std::string, SyncSession::Listed> SyncSession::list() {
     items[listed.item.path] = listed;
     if (items.size() > kMaxItems) fail("it has more than ", kMaxItems, " files");
   }
-  // Asked apart, since the list may have waited in buffers.
+  // The time is a separate request, since the list may have waited in buffers.
   ask(SyncRequest::time);
   const auto time_there = Reader(channel_->receive()).get<std::int64_t>();
   clock_offset_ = nanoseconds_since_1970() - time_there;
@@ -98,7 +98,7 @@ SyncSession::Fate SyncSession::judge(const Folders& folders, const Listed& liste
   if (!ours || ours->stamp == listed.home_stamp) return Fate::take;
   // Both sides have changed it.
   if (is_journal(theirs) && is_alike) return Fate::merge;
-  // What this job's only chief wrote, nothing else of the job has outdone.
+  // If the job had only this chief, no other host can have a newer version of what it wrote.
   const bool is_result = chief == Chief::alone && theirs.modified >= job_start;
   if (theirs.modified <= ours->modified) return theirs.step <= ours->step && !is_result ? Fate::superseded : Fate::keep;
   return theirs.step > ours->step || (theirs.step == ours->step && chief != Chief::never) ? Fate::take : Fate::keep;
@@ -140,7 +140,7 @@ bool SyncSession::fetch_item(const Folders& folders, const Listed& listed, Chief
   entry.put_text(ours && (fate == Fate::take || fate == Fate::same) ? ours->stamp : "");
   if (folders.is_copy) ask(SyncRequest::record, theirs.path, entry.bytes());
   if (fate != Fate::keep || theirs.kind != Kind::checkpoint || theirs.modified < job_start) return true;
-  return ours && ours->modified >= job_start && ours->step >= theirs.step;  // The job has outdone it here.
+  return ours && ours->modified >= job_start && ours->step >= theirs.step;  // This host has a newer one.
 }
 
 bool SyncSession::fetch(const Folders& folders, Chief chief, std::int64_t job_start) {
@@ -165,7 +165,7 @@ bool SyncSession::fetch(const Folders& folders, Chief chief, std::int64_t job_st
   if (taken_ > 0) log("fetched ", counted(std::exchange(taken_, 0), "result"), " from ", host_);
   if (kept_.empty()) return is_whole;
   const std::size_t named = std::min(kept_.size(), kMaxNamed);
-  log(there, " keeps what cannot take the place of what is here: ", join(std::span(kept_).first(named)),
+  log(there, " keeps files that conflict with the local ones: ", join(std::span(kept_).first(named)),
       named < kept_.size() ? cat(" and ", kept_.size() - named, " more") : "");
   kept_.clear();
   return is_whole;

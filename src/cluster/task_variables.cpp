@@ -31,7 +31,7 @@ void describe_cluster(const std::vector<Task>& company, const Task& task, Variab
   variables["COVEY_SERVERS"] = join(servers, ",");
 }
 
-// A server or an evaluator is a world of its own.
+// A server or an evaluator is rank 0 in a world of size 1.
 void describe_ranks(std::vector<Task> company, const Task& task, Variables& variables) {
   std::erase_if(company, [&](const Task& other) {
     return other.number != task.number && !(task.is_worker() && other.is_worker());

@@ -19,7 +19,7 @@ constexpr std::size_t kLocalLanes = 4;
 
 void check(std::string_view call, const Buffer& buffer) {
   if (buffer.device.type != Device::Type::cpu)
-    fail(call, ": the buffer is on a GPU; collective calls take a copy in the host's memory");
+    fail(call, ": the buffer is on a GPU; copy it to the host's memory for this call");
   if (buffer.count > 0 && buffer.data == nullptr) fail(call, ": the buffer is null");
   if (reinterpret_cast<std::uintptr_t>(buffer.data) % size_of(buffer.dtype) != 0) {
     fail(call, ": the buffer is not aligned for ", name_of(buffer.dtype));

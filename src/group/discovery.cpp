@@ -43,7 +43,7 @@ std::string without_brackets(std::string_view host) {
   return std::string(host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host);
 }
 
-// Of "n[007-015,020],h2", it is "n007".
+// Returns the first host of a Slurm list. For "n[007-015,020],h2", that is "n007".
 std::string first_slurm_host(std::string_view list) {
   std::string host;
   for (std::size_t at = 0; at < list.size() && list[at] != ','; ++at) {
@@ -57,7 +57,7 @@ std::string first_slurm_host(std::string_view list) {
   return host;
 }
 
-// Slurm sets no port aside, so it is one above the ephemeral range, which steps that run at once are unlikely to share.
+// Slurm reserves no port. This picks one above the ephemeral range, which concurrent job steps are unlikely to share.
 void meet_at_first_slurm_host(const Environment& environment, GroupOptions& options) {
   constexpr int kFirstPort = 61440;
   constexpr int kPorts = 4096;
@@ -103,7 +103,7 @@ bool read_launcher(const Environment& environment, const Launcher& launcher, Gro
 }
 
 void find_job(const Environment& environment, GroupOptions& options) {
-  // The RANK family alone would make a worker of any task.
+  // RANK and its related variables do not give a role, so without this every task would be a worker.
   options.role = parse_choice<Role>("COVEY_ROLE", environment("COVEY_ROLE").value_or("worker"),
                                     std::array{"worker", "evaluator", "server"});
   if (options.role == Role::server)

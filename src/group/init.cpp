@@ -81,7 +81,8 @@ Group init(const GroupOptions& options) {
     fail("rank ", options.rank, " of ", options.size, " is impossible; a job has 1 to ", kMaxRanks, " ranks, from 0");
   }
   if (options.transport == Transport::mpi && (options.tls || options.is_elastic()))
-    fail("the MPI transport has no ", options.tls ? "TLS" : "elastic mode", "; leave one of the two out");
+    fail("the MPI transport has no ", options.tls ? "TLS" : "elastic mode",
+         "; turn that off, or use another transport");
   if (options.joins && options.store.empty()) fail("COVEY_JOINS is set but COVEY_STORE is not");
   GroupOptions named = options;
   if (named.host.empty()) named.host = net::host_name();

@@ -119,7 +119,7 @@ void MemberLease::look_out() {
                           std::ranges::any_of(view.servers, is_restored)))
     due_for_ = generation;
   if (unreachable.empty()) return;
-  // One at a time, since each may take long enough to endanger the lease.
+  // Only one is probed at a time, since each probe may take long enough to endanger the lease.
   const std::string& id = unreachable.front();
   const auto other = std::ranges::find(view.live, id, [](const Candidate& one) { return one.member.id; });
   const bool is_over = other == view.live.end() || probe(other->member, own().member.host) == Reach::answers;

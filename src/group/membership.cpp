@@ -203,7 +203,7 @@ void Membership::drop_the_dead(MemberLease::View& view, const std::function<bool
     const Reach reach = probe(candidate.member, options_.host);
     next = Deadline(reach == Reach::silent ? options_.timeout : 0.2);
     if (reach != Reach::refuses) continue;
-    // One that lives after all, behind a firewall, comes back with its next renewal.
+    // If the worker is only behind a firewall, its next renewal brings the record back.
     lease_.store().put(Table::live, lease_.keys().candidates + id, {});
     dead_.insert(id);
   }
@@ -229,7 +229,7 @@ std::set<std::string> Membership::drop_the_outlived(MemberLease::View& view) {
   return outlived;
 }
 
-// Only one who would otherwise start the job anew needs to know.
+// Finds the members that will not come back. Only a worker that would otherwise restart the job needs to know.
 std::set<std::string> Membership::find_gone(const MemberLease::View& view) {
   constexpr double kExtraSeconds = 5;
   std::set<std::string> gone;
@@ -287,7 +287,7 @@ void Membership::test_links() {
 
 void Membership::wait_for_lease() {
   if (!store_is_replicated_ || lease_.lease_holds()) return;
-  for (Wait wait(options_); !lease_.lease_holds();) wait.pause("Ignite, from which it is cut off");
+  for (Wait wait(options_); !lease_.lease_holds();) wait.pause("its connection to Ignite to come back");
   try {
     if (lease_.look().roster.generation == roster_.generation) return;
   } catch (const store::Unavailable&) {  // NOLINT(bugprone-empty-catch): then it cannot be sure of its place either.

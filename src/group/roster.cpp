@@ -90,9 +90,10 @@ Decision decide(const Roster& last, std::span<const Candidate> live, const std::
   }
 
   if (team.empty()) {
-    if (!missing.empty()) return {.reason = cat("word of the workers on ", join(missing))};
+    if (!missing.empty()) return {.reason = cat("news of the workers on ", join(missing))};
     const auto best = std::ranges::max_element(others, {}, [](const Candidate* one) { return one->progress.steps; });
-    if (best == others.end() || (*best)->progress.steps < 0) return {.reason = "a worker that has a whole state"};
+    if (best == others.end() || (*best)->progress.steps < 0)
+      return {.reason = "a worker that has the complete training state"};
     team.push_back(*best);
     others.erase(best);
   }

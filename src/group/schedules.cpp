@@ -42,7 +42,7 @@ class Builder {
   std::map<int, int> received_;
 };
 
-// Some ranks in a circle, seen from one of them.
+// A ring of ranks, as one of them sees it.
 struct Circle {
   Circle(std::vector<int> members, int own)
       : ranks(std::move(members)),
@@ -71,7 +71,7 @@ Circle everyone_from(const Topology& topology, int root) {
   return {ranks, topology.rank};
 }
 
-// Each part goes once round the circle collecting its sum, and once more to be handed out.
+// Ring all-reduce: each part goes round once to collect its sum, and once more to distribute it.
 void add_ring(Builder& builder, const Circle& circle) {
   for (int hop = 0; hop < 2 * (circle.size - 1); ++hop) {
     builder.round().send(circle.rank_at(1), circle.position_at(-hop));
@@ -144,7 +144,7 @@ Schedule two_level_all_reduce(const Topology& topology, bool doubling) {
     round_of_all_parts([&](int part) { builder.receive(leader, part); });
     return builder.finish();
   }
-  // One round for each, so that the order of the sum does not depend on who is quicker.
+  // Each neighbour gets its own round, so that the order of the sum does not depend on who is quicker.
   for (const int neighbour : neighbours) round_of_all_parts([&](int part) { builder.reduce(neighbour, part); });
   (doubling ? add_doubling : add_ring)(builder, {leaders, topology.rank});
   round_of_all_parts([&](int part) {

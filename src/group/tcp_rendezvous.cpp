@@ -57,7 +57,7 @@ class TcpRendezvous final : public Rendezvous {
  private:
   [[nodiscard]] net::Secret secret() const { return {options_.key, options_.tls}; }
 
-  // With no key, only the loopback interface is safe.
+  // With no key, only the loopback interface is safe to use.
   [[nodiscard]] std::vector<Address> addresses_of_rank_zero() const {
     auto addresses = net::resolve(options_.address, options_.port);
     if (!options_.key.empty()) return addresses;
@@ -189,7 +189,7 @@ class TcpRendezvous final : public Rendezvous {
       std::erase_if(arrivals_, [](const Arrival& old) { return old.socket && old.socket.wait_readable(Deadline(0)); });
       arrivals_.push_back(std::move(arrival));
     } catch (const Error& error) {
-      log(own_name(), " dropped a caller at the start: ", error.what());
+      log(own_name(), " dropped a connection while the job started: ", error.what());
     }
   }
 

@@ -29,7 +29,7 @@ void Channel::flush() {
     const auto head = as_text(std::as_bytes(std::span(&next.head, 1)));
     const std::size_t of_head = std::min(written_, head.size());
     const std::size_t whole = head.size() + next.head.bytes;
-    // The reading side reports an end, after any last words that came before it.
+    // The reading side reports a closed connection, after it has delivered the messages that came before.
     written_ += socket_.send_some(head.substr(of_head), next.text().substr(written_ - of_head)).value_or(whole);
     if (written_ < whole) return;
     written_ = 0;
@@ -73,7 +73,7 @@ void Channel::attend(std::span<Channel* const> channels, const Waker& waker, dou
   const auto has_buffered = [](const Channel* channel) { return channel->socket_.has_buffered(); };
   poll_for(entries, std::ranges::any_of(channels, has_buffered) ? 0 : std::min(kTickSeconds, interval));
   if (entries[0].revents != 0) waker.reset();
-  // After Ctrl-Z or a suspend, the silence was this process's own.
+  // After Ctrl-Z or a suspend, it was this process that stood still, so peers must not be blamed for the silence.
   const bool was_stopped = seconds_since(before) > timeout / 2;
   for (std::size_t index = 0; Channel* channel : channels) {
     const short events = entries[++index].revents;

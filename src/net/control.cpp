@@ -38,7 +38,7 @@ void Control::stop() {
 void Control::send(int peer, Notice notice, std::string_view payload, int descriptor) {
   Peer& target = peers_[peer];
   const std::scoped_lock lock(mutex_);
-  // A peer that reads none of this many is about to be reported silent.
+  // A peer with this many unread notices is about to be reported as silent, so more can be dropped.
   if (!target.watched || target.outgoing.size() >= kMaxQueuedNotices) return;
   target.outgoing.push_back({.bytes = Writer().put(notice).put_text(payload.substr(0, kMaxNoticeBytes)).bytes(),
                              .descriptor = Fd(descriptor < 0 ? -1 : fcntl(descriptor, F_DUPFD_CLOEXEC, 0))});
@@ -54,7 +54,7 @@ void Control::flush(Peer& peer) {
   while (!peer.outgoing.empty()) {
     Outgoing& next = peer.outgoing.front();
     const auto sent = peer.socket.send_some(std::string_view(next.bytes).substr(next.sent), {}, next.descriptor.get());
-    // The reading side reports the end, after any last words that came before it.
+    // The reading side reports a closed connection, after it has delivered the notices that came before.
     if (!sent) return peer.outgoing.clear();
     if (*sent == 0) return;
     next.descriptor.close();
@@ -84,7 +84,7 @@ void Control::run() {
     const auto before = Clock::now();
     poll_for(entries, next_beat.seconds_left());
     waker_.reset();
-    // After Ctrl-Z or a suspend, the silence was this process's own.
+    // After Ctrl-Z or a suspend, it was this process that stood still, so peers must not be blamed for the silence.
     const bool was_stopped = seconds_since(before) > timeout_ / 2;
     for (int rank = 0; rank < std::ssize(peers_); ++rank) {
       Peer& peer = peers_[rank];
@@ -123,7 +123,7 @@ void Control::hand_over(int rank) {
     Reader reader(peer.incoming);
     const auto notice = reader.get<Notice>();
     const auto size = reader.get<std::uint32_t>();
-    if (size > kMaxNoticeBytes) fail("a notice over the limit");
+    if (size > kMaxNoticeBytes) fail("a control message of ", size, " bytes; the limit is ", kMaxNoticeBytes);
     if (reader.rest().size() < size) return;
     const std::string_view payload = reader.get_raw(size);
     Fd descriptor;

@@ -78,7 +78,7 @@ void Acceptor::greet(const Socket& listener) {
   pending_.push_back({.socket = std::move(socket), .challenge = std::move(challenge)});
 }
 
-// True once the caller is admitted.
+// Returns true once the caller is admitted.
 bool Acceptor::hear_claim(Pending& pending) {
   std::string block(kClaimBytes + kProofBytes - pending.answer.size(), '\0');
   const auto received = pending.socket.receive_some(block.data(), block.size());

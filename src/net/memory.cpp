@@ -50,7 +50,7 @@ Memory::Memory(Fd descriptor, std::size_t bytes)
 void Memory::gather_into_huge_pages(std::size_t offset, std::size_t bytes) const {
   constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1. An older kernel refuses it, which does no harm.
   for (std::size_t at = round_up(offset, kHugePage); at + kHugePage <= offset + bytes; at += kHugePage) {
-    static_cast<void>(*static_cast<volatile std::byte*>(data_ + at));  // It takes one page to begin with.
+    static_cast<void>(*static_cast<volatile std::byte*>(data_ + at));  // The kernel needs one page to be present.
     if (madvise(data_ + at, kHugePage, kCollapse) != 0 && errno != EAGAIN) return;
   }
 }
@@ -112,7 +112,7 @@ void keep_freed_memory() {
   // Where a sanitizer has replaced malloc, this call initialises glibc's, which two threads must not do at once.
   static std::once_flag once;
   std::call_once(once, [] {
-    mallopt(M_MMAP_THRESHOLD, 32 * kMiB);  // The most that it takes.
+    mallopt(M_MMAP_THRESHOLD, 32 * kMiB);  // This is the largest value that glibc accepts.
     mallopt(M_TRIM_THRESHOLD, 1024 * kMiB);
   });
 }

@@ -15,7 +15,7 @@
 namespace covey::net {
 
 std::vector<MemoryPool> memory_pools() {
-  std::string boot;  // Containers have their host's.
+  std::string boot;  // Containers share their host's boot id.
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
   const std::uint64_t host = mix(1, checksum(boot));
   std::vector<MemoryPool> pools;

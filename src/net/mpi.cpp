@@ -41,7 +41,7 @@ MpiCalls& load_calls() {
   return *calls;
 }
 
-// MPI is there once for a process, and takes one thread's calls at a time.
+// A process has one MPI library, which takes calls from one thread at a time.
 class Library {
  public:
   static Library& get(int rank, int size) {
@@ -88,7 +88,7 @@ class Library {
     static_cast<Library*>(library)->ended = true;
   }
 
-  // It waits for all ranks, which a process that has failed must not.
+  // MPI_Finalize() waits for all ranks, so a process that has failed must skip it.
   static void finalise(int status, void* library) {
     const auto& own = *static_cast<Library*>(library);
     if (status == 0 && !own.ended && getpid() == own.pid_) own.calls.finalise();
@@ -164,7 +164,7 @@ class MpiLink final : public Link {
     nap_ = kShortestNap;
   }
 
-  // MPI has nothing to poll, so a sleep is a nap that grows while nothing happens.
+  // MPI has no descriptor to poll, so this sleeps for a time that grows while nothing happens.
   std::optional<pollfd> arm(bool to_read, bool to_write) override {
     if (!to_read && !to_write) return pollfd{.fd = -1};
     const itimerspec once{.it_value = {.tv_nsec = std::exchange(nap_, std::min(2 * nap_, kLongestNap))}};
@@ -261,7 +261,7 @@ std::shared_ptr<Rendezvous> make_mpi_rendezvous(int rank, int size, std::string 
 }
 
 std::function<std::unique_ptr<Link>(int)> open_mpi_links(int rank, int size) {
-  constexpr int kTags = 32767;  // The least that MPI promises.
+  constexpr int kTags = 32767;  // Every MPI supports at least this many.
   Library& mpi = Library::get(rank, size);
   mpi.keep_moving();
   return [&mpi, tag = 1 + mpi.generations++ % kTags](int peer) { return std::make_unique<MpiLink>(mpi, peer, tag); };

@@ -151,7 +151,7 @@ class Builder {
                              : make_tcp_link(std::move(socket));
   }
 
-  // Also a barrier: when it ends, every rank has all its connections.
+  // This is also a barrier: when it returns, every rank has all its connections.
   void agree_on_islands() {
     int island = settings_.rank;
     for_each_peer([&](int peer) {

@@ -12,8 +12,8 @@ constexpr double kSpinSeconds = 3e-6;
 constexpr double kYieldSeconds = 300e-6;
 constexpr double kTickSeconds = 0.1;
 constexpr double kProbeSeconds = 0.5;
-// Calls that a peer had finished before it went may still complete here; and its last words explain more than its
-// connection's end, which can overtake them.
+// A lost peer is reported only after this delay. Calls that it had finished may still complete here, and its abort
+// message, which explains more, may arrive after its connection has closed.
 constexpr double kGraceSeconds = 0.5;
 
 std::vector<std::string> names_of(const PeerLinks& peers) {
@@ -290,7 +290,8 @@ void ProgressEngine::on_notice(int peer, Notice notice, std::string_view payload
     peers_[peer].said_goodbye = true;
   } else {
     const auto kind = payload.starts_with('m') ? Failure::Kind::mismatch : Failure::Kind::peer;
-    while (!router_.operations().empty() && !failure_ && pump(false)) continue;  // What came before it still counts.
+    // Frames that arrived before the abort still count.
+    while (!router_.operations().empty() && !failure_ && pump(false)) continue;
     fail_all(kind, std::string(payload.substr(payload.empty() ? 0 : 1)), false);
     peers_[peer].gone_at = Clock::now();
   }

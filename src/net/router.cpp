@@ -121,7 +121,7 @@ bool Router::pump(bool drain) {
 
 bool Router::advance_operations() {
   if (finished_.empty()) return false;
-  // By index: an operation may finish further transfers from within on_transfer().
+  // The loop uses an index, because an operation may finish further transfers from within on_transfer().
   std::size_t next = 0;
   while (next < finished_.size()) {
     const Transfer transfer = finished_[next++];

@@ -24,7 +24,7 @@ constexpr std::size_t kCountersBytes = 64 * kKiB;  // A whole number of pages on
 constexpr std::size_t kSlotsOffset = kCountersBytes + 2 * kRingBytes;
 constexpr std::size_t kLinkBytes = kSlotsOffset + 2 * kSlotsEach * kMaxPayload;
 
-// Two lines apart, since processors fetch lines in pairs.
+// The counters are two cache lines apart, since processors fetch lines in pairs.
 struct Counters {
   alignas(2 * kCacheLine) std::atomic<std::uint64_t> written;
   alignas(2 * kCacheLine) std::atomic<std::uint64_t> consumed;
@@ -161,7 +161,7 @@ class SharedMemoryLink final : public Link {
   Ring out_;
   Ring in_;
   FrameHeader header_;
-  std::vector<std::uint64_t> slots_;  // Those that this rank may write, the last read last.
+  std::vector<std::uint64_t> slots_;  // This rank may write these. The one read most recently comes last.
   std::size_t needed_ = 0;
   bool needs_slot_ = false;
   bool ended_ = false;

@@ -36,7 +36,7 @@ struct Axis {
   int ticks;
 };
 
-// Means of neighbours, so that a long run's page stays small.
+// Averages neighbouring points, so that a long run's page stays small.
 std::vector<Point> thinned(const std::vector<Point>& points) {
   constexpr std::size_t kMaxPoints = 400;
   const std::size_t stride = ceil_div(points.size(), kMaxPoints);

@@ -34,7 +34,7 @@ th, td { text-align: left; font-weight: normal; padding: 4px 16px 4px 0; border-
 
 using Row = std::vector<std::string>;
 
-// Cells are HTML. A long table shows its beginning.
+// The cells are HTML. A long table is cut off after its first rows.
 std::string table_of(const Row& headings, const std::vector<Row>& rows) {
   constexpr std::size_t kMaxRows = 256;
   std::string html = cat("<table><tr><th>", join(headings, "<th>"));
@@ -106,7 +106,7 @@ std::string links(const History& run) {
 }
 
 std::string plan_of(const History& run) {
-  if (run.plan.empty()) return remark("None is on record. Only auto, hybrid and allreduce have one.");
+  if (run.plan.empty()) return remark("No plan is on record. Only auto, hybrid and allreduce have one.");
   std::vector<Row> rows;
   rows.reserve(run.layers.size());
   for (const LayerPlan& layer : run.layers)

@@ -26,7 +26,7 @@ std::string field(unsigned number, Wire wire, std::string_view value) {
   return cat(varint(number << 3U | wire), wire == kBytes ? varint(value.size()) : "", value);
 }
 
-// CRC-32C, turned and shifted as the format asks.
+// Returns CRC-32C, masked as the TFRecord format requires.
 std::uint32_t masked_checksum(std::string_view bytes) {
   std::uint32_t sum = ~0U;
   for (const char byte : bytes) {

@@ -32,7 +32,7 @@ Trace::Track& Trace::track_of(const std::string& worker) {
 
 void Trace::add(const Note& note, double heard_at) {
   constexpr double kRoomForEarlierStarters = 0.1;
-  // The quickest note so far tells another host's clock, to within the link's delay.
+  // The note with the least delay so far gives the offset of another host's clock, to within the link's delay.
   const double seen = note.host == own_host_ ? 0 : heard_at - note.sent_at;
   double& offset = offsets_.try_emplace(note.host, seen).first->second;
   offset = std::min(offset, seen);

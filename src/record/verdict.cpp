@@ -33,7 +33,7 @@ std::string verdict_on(const History& run) {
   const double waiting = total.share_of(&Effort::waiting);
   if (!run.failure.empty())
     return cat("The run failed after step ", run.steps,
-               ": mend the cause below and resume, or use --min to outlive a worker.");
+               ": fix the cause below and resume, or use --min to survive a lost worker.");
   if (total.seconds() == 0) return "No times are on record: train some more steps, and report again.";
   if (run.seconds_lost > kMuch * run.seconds) {
     return cat("Changes of workers cost ", percent(run.seconds_lost / run.seconds),
@@ -55,7 +55,7 @@ std::string verdict_on(const History& run) {
                remedy_for_network(run.strategy), ".");
   if (transfer + waiting >= 2 * kMuch || waiting >= kMuch) {
     return cat("Workers spend ", percent(transfer + waiting),
-               " of the time on meeting each other after each step: try a larger batch, and keep other programs off "
+               " of the time on synchronising after each step: try a larger batch, and keep other programs off "
                "their cores.");
   }
   return cat("Computing limits this run, with ", percent(total.share_of(&Effort::compute)),

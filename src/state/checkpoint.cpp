@@ -137,7 +137,7 @@ Manifest write_files(const std::filesystem::path& draft, const TrainingState& st
 void save_checkpoint(const std::filesystem::path& folder, const TrainingState& state) {
   Manifest manifest;
   if (!CheckpointFolder(folder).replace([&](const auto& draft) { return manifest = write_files(draft, state); }))
-    return log("this worker leaves ", folder.string(), " to the chief that has replaced it");
+    return log("this worker does not save to ", folder.string(), ", since a new chief has replaced it");
   fault_point(FaultPoint::save_moved);
   checkpoint_mirror::keep(folder, manifest);
 }
@@ -150,7 +150,7 @@ void load_checkpoint(const std::filesystem::path& named, const Group& group, Tra
   SharedFile model(group, folder, manifest, CheckpointFolder::kModel);
   for (const Tensor& tensor : state.model) model.check_fits(tensor, "it was saved from another model");
   model.check_has_only(state.model);
-  // The position is rank 0's. Another's own data begins the same epoch anew.
+  // The saved position is rank 0's. Another rank that has its own data starts the same epoch from its beginning.
   const bool has_other_data = state.sampler != nullptr && state.sampler->options().own_data && group.rank() > 0;
   if (state.sampler != nullptr && !has_other_data && manifest.data &&
       manifest.data->samples != state.sampler->samples()) {

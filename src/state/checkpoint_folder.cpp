@@ -55,7 +55,7 @@ bool CheckpointFolder::can_resume() const {
     fail(folder_.string(), " holds a checkpoint that has lost its ", kManifest,
          "; put that file back, or move the folder away to start from step 0");
   }
-  // Weights alone may be anyone's, such as a pretrained model's.
+  // A file of weights alone may come from elsewhere, such as a pretrained model, so it is no error.
   if (has_model) log(folder_.string(), " has a ", kModel, " but no checkpoint, so training starts from step 0");
   return false;
 }

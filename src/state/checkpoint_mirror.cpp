@@ -20,7 +20,7 @@ namespace {
 namespace fs = std::filesystem;
 using store::Table;
 
-// The same on hosts where the job runs in different folders.
+// Returns a name for the folder that is the same on all hosts, even if the job runs in different folders there.
 std::string name_of(const fs::path& folder) {
   const fs::path whole = (fs::absolute(folder) / "").lexically_normal().parent_path();
   const fs::path inside = whole.lexically_relative(fs::current_path());

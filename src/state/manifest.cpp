@@ -20,7 +20,7 @@ json parse_shallow(const std::string& text) {
   });
 }
 
-// Of the values, not of the text, so that a change of line ends or indentation does no harm.
+// The digest covers the values and not the text, so that a change of line ends or indentation does no harm.
 std::string digest(const json& fields) { return Sha256().add(fields.dump()).hex(); }
 
 }  // namespace

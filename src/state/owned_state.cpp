@@ -30,7 +30,7 @@ Matrix OwnedState::as_whole(std::size_t parameter, std::size_t slot, std::span<c
   return pieces_.holdings[parameter].whole(const_cast<std::byte*>(bytes.data()), describe(parameter).dtype);
 }
 
-// Together they cover a parameter that is not split.
+// Returns the byte ranges that together cover a parameter that is not split.
 std::vector<OwnedState::Run> OwnedState::runs(std::size_t parameter, std::size_t slot) const {
   const Tensor whole = describe(parameter);
   const std::size_t widening = size_of(whole.dtype) / size_of(arena_.parameter(parameter).dtype);
@@ -62,7 +62,8 @@ void OwnedState::write(std::size_t parameter, std::size_t slot, std::span<const 
     for (const Piece& piece : pieces_.of_parameter[parameter]) {
       if (piece.owner != rank_) continue;
       const std::span state(of(piece).at(slot), piece.bytes * widening);
-      if (!all_zero(state)) std::ranges::fill(state, std::byte{});  // Only then, so that pages never written stay free.
+      // The test keeps pages that were never written from being allocated.
+      if (!all_zero(state)) std::ranges::fill(state, std::byte{});
     }
   } else if (const Matrix matrix = as_whole(parameter, slot, whole); holding.is_split()) {
     matrix.copy_out(holding.block(rank_), of(pieces_.first_of(parameter, rank_))[slot]);

@@ -37,7 +37,7 @@ Sampler::Sampler(int rank, int size, std::int64_t samples, SamplerOptions option
   if (options_.multiple_of > 1 && !options_.parts.empty())
     fail("multiple_of cannot be used when each worker has its own part of the data set");
   if (samples < 0 || rank < 0 || rank >= size)
-    fail("no sampler for rank ", rank, " of ", size, " on ", samples, " samples");
+    fail("cannot make a sampler for rank ", rank, " of ", size, " on ", samples, " samples");
   if (const auto& parts = options_.parts; !parts.empty()) {
     if (std::ssize(parts) != size || std::ranges::min(parts) < 0 ||
         std::accumulate(parts.begin(), parts.end(), std::int64_t{0}) != samples)
@@ -56,7 +56,7 @@ Sampler::Sampler(int rank, int size, std::int64_t samples, SamplerOptions option
 }
 
 void Sampler::reshare(Position from, std::vector<double> shares) {
-  if (from < dealt_) fail("the shares of a batch cannot change once it has been dealt");
+  if (from < dealt_) fail("the shares of a batch cannot change once it has been handed out");
   shares_[from] = normalise_shares(shares, static_cast<int>(options_.shares.size()));
   while (shares_.size() > 2 && std::next(shares_.begin(), 2)->first.epoch < from.epoch - 1) {
     shares_.erase(std::next(shares_.begin()));

@@ -26,7 +26,7 @@ std::string name_in(const std::string& source) {
   return names_cache(source) ? source.substr(source.find(":///") + 4) : source;
 }
 
-// Whole numbers by their value, and anything else by its bytes.
+// Returns a sort key: integers are ordered by their value, and anything else by its bytes.
 std::pair<std::int64_t, std::string> rank_of(const Fields& key) {
   if (key.size() == 1 && !key[0].is_array && key[0].dtype == DType::int64)
     return {Reader(key[0].bytes).get<std::int64_t>(), ""};
@@ -106,7 +106,7 @@ Part Cache::read() {
   Part part{.is_whole = !listed, .is_spread = get_variable(kCacheVariable) == name_};
   for (const std::string& text : split(listed.value_or("-1"), ',')) {
     const auto partition = parse_number<int>(text);
-    if (!partition) fail(kPartitionsVariable, " holds '", text, "', which is no partition's number");
+    if (!partition) fail(kPartitionsVariable, " holds '", text, "', which is not a partition number");
     try {
       std::ranges::move(client.scan(name_, *partition), std::back_inserter(part.rows));
     } catch (const NoSuchCache&) {

@@ -38,7 +38,7 @@ class Remote final : public Store {
   }
 
   bool swap(Table table, const std::string& key, const Value& expected, const Value& desired, double lease) override {
-    // A request that was sent twice finds its own work done.
+    // A retried swap fails if its first try succeeded, so finding the desired value counts as success.
     return ask(Verb::swap, table, key, expected, desired, lease) == "1" || (desired && get(table, key) == desired);
   }
 

@@ -31,7 +31,7 @@ class Ignite final : public Store {
     const Operation operation = !expected ? Operation::put_if_absent
                                 : desired ? Operation::replace_if_equals
                                           : Operation::remove_if_equals;
-    // A request that was sent twice finds its own work done.
+    // A retried swap fails if its first try succeeded, so finding the desired value counts as success.
     return ask(operation, table, key, {&expected, &desired}, lease) == "\1" || (desired && get(table, key) == desired);
   }
 

@@ -40,7 +40,8 @@ class Sealed final : public Store {
 
   [[nodiscard]] Value close(Table table, const std::string& key, const Value& value) const {
     if (!value) return value;
-    if (value->size() > kMaxValueBytes / 2) fail("a record of ", value->size(), " bytes is too large for the store");
+    if (value->size() > kMaxValueBytes / 2)
+      fail("a record of ", value->size(), " bytes is too large for the store; the limit is ", kMaxValueBytes / 2);
     return kSealVersion + seal(key_, label(table, key), *value);
   }
 

@@ -56,7 +56,7 @@ class Sqlite final : public Store {
   }
 
  private:
-  // Idle agents keep reading these, which then needs no query.
+  // Leased records are cached in memory, because idle agents keep reading them.
   struct Leased {
     Deadline end;
     std::string value;
@@ -83,7 +83,8 @@ class Sqlite final : public Store {
   void write(Table table, const std::string& key, const Value& value, double lease) {
     const std::string name = name_of(table, key);
 
-    // Leases come again. Blobs reach the disk with the record that names them.
+    // Leased records are written again soon, and blobs reach the disk with the record that names them, so neither needs
+    // a full sync.
     run(lease > 0 || table == Table::blobs ? "PRAGMA synchronous = NORMAL" : "PRAGMA synchronous = FULL");
     if (!value) {
       run("DELETE FROM records WHERE name = ?", {name});

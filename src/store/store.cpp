@@ -17,7 +17,7 @@ Value update(Store& store, Table table, const std::string& key, const std::funct
     const Value before = store.get(table, key);
     Value after = change(before);
     if (after == before || store.swap(table, key, before, after)) return after;
-    // Writers that all tried again at once would keep spoiling each other's tries.
+    // The pause is random, because writers that all retried at once would keep colliding.
     std::this_thread::sleep_for(Seconds(pause * static_cast<std::uint8_t>(random_bytes(1)[0]) / 256));
   }
   throw Unavailable(cat("the record ", key, " kept changing for ", kPatience, " s"));

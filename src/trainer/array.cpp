@@ -38,7 +38,7 @@ Header read_idx_header(std::string_view content) {
   return header;
 }
 
-// In a Python dictionary's text: what stands between `open` and `close` after the key.
+// Returns what stands between `open` and `close` after `key`, in the text of a Python dictionary.
 std::string_view value_of(std::string_view text, std::string_view key, char open, char close) {
   const auto at = text.find(cat("'", key, "':"));
   const auto first = at == std::string_view::npos ? at : text.find(open, at + key.size() + 3);
@@ -143,7 +143,7 @@ std::optional<Array> parse_array(std::string& content, const std::string& file) 
     const Header header = npy ? read_npy_header(content) : read_idx_header(content);
     return take_elements(std::move(content), header);
   } catch (const Error& error) {
-    fail(file, " is no usable ", npy ? "NPY" : "IDX", " file: ", error.what());
+    fail(file, " is not a valid ", npy ? "NPY" : "IDX", " file: ", error.what());
   }
 }
 

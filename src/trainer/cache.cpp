@@ -58,7 +58,7 @@ Columns choose_fields(const Fields& row, const DataPlan& plan, const std::string
     columns.inputs.pop_back();
   }
   if (columns.inputs.empty()) fail(place, " has no fields left for inputs; a row must be a map or an object");
-  // So that `covey predict` takes a table with the same columns.
+  // These are recorded so that `covey predict` accepts a table with the same columns.
   columns.count = columns.inputs.size() + columns.targets.size();
   while (columns.places.size() < columns.count) columns.places.push_back(columns.places.size());
   return columns;
@@ -94,7 +94,7 @@ Field number_field(const std::string& name, DType dtype, T value) {
   return {name, dtype, false, Writer().put(value).bytes()};
 }
 
-// For each column, its first cell that would lose by being stored as a number, if any.
+// Returns each column's first cell that would lose information if it were stored as a number, if it has one.
 std::vector<std::string> find_codes(Csv table) {
   std::vector<std::string> codes(table.columns().size());
   while (table.next()) {

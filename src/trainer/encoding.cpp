@@ -19,7 +19,7 @@ template <class Read>
 Scaling measure(const Group& holders, std::span<const std::int64_t> indices, std::size_t width, std::size_t parts,
                 Read read) {
   std::vector<float> sample(width);
-  std::vector<float> origin(width);  // Sums about the first sample lose no digits to a large mean.
+  std::vector<float> origin(width);  // Summing differences from the first sample avoids cancellation.
   read(indices[0], origin.data());
   holders.broadcast(origin);
   std::vector<double> sums(parts);
@@ -47,13 +47,13 @@ Scaling measure(const Group& holders, std::span<const std::int64_t> indices, std
   return scaling;
 }
 
-// The same for Oak and OAK, and for 1, 1.0 and 01.
+// Returns a canonical label, which is the same for Oak and OAK, and for 1, 1.0 and 01.
 std::string without_spelling(const std::string& label) {
   const auto number = parse_decimal(label);
   return number ? label_for(*number) : lower(label);
 }
 
-// Those of all holders, in the order of their values and then of their letters.
+// Returns the labels of all workers that hold data, sorted by numeric value and then alphabetically.
 std::vector<std::string> sorted_labels(const Group& holders, const Dataset& data) {
   Writer own;
   for (const Split* split : {&data.train, &data.test}) {
@@ -147,9 +147,9 @@ Split whole(Samples samples) {
   return split;
 }
 
-// The same samples whatever the job's seed, so that runs can be compared.
+// Holds out the same samples whatever the job's seed is, so that runs can be compared.
 Split hold_out(Split& train, double fraction) {
-  if (const auto& keys = train.samples->keys; !keys.empty()) {  // And wherever they lie.
+  if (const auto& keys = train.samples->keys; !keys.empty()) {  // Keys make the choice independent of where they lie.
     Split test{.samples = train.samples};
     const auto is_held = [&](std::int64_t index) {
       return static_cast<double>(mix(1, keys[index]) % 10000) < 10000 * fraction;

@@ -30,7 +30,7 @@ Evaluation evaluate(const Group& group, Learner& learner, const Dataset& data, c
   while (auto share = sampler.next()) {
     for (std::int64_t& index : share->indices) index = test.indices[index];
     const std::vector<float> outputs = learner.infer(*test.samples, share->indices);
-    if (share->indices.empty()) continue;  // Only now: split layers need every worker.
+    if (share->indices.empty()) continue;  // This comes after infer(), since split layers need every worker.
     const std::size_t width = outputs.size() / share->indices.size();
     for (std::size_t row = 0; row < share->indices.size(); ++row, ++count) {
       const auto scores = std::span(outputs).subspan(row * width, width);

@@ -139,7 +139,7 @@ class Fitter {
     const Shape& input = layer.input;
     switch (layer.kind) {
       case Kind::linear:
-        if (input.size() != 1) refuse(layer, "it needs a flat one; put \"flatten\" before it");
+        if (input.size() != 1) refuse(layer, "it needs a flat input; put \"flatten\" before it");
         weights_ += elements({input[0], layer.width});
         return {layer.width};
       case Kind::conv: {
@@ -154,7 +154,7 @@ class Fitter {
         return {input.size() == 3 ? input[0] : input[1]};
       case Kind::batch_norm:
         if (input.size() == 2) layer.input.insert(layer.input.begin(), 1);
-        if (input.size() > 3) refuse(layer, "it needs a flat one or an image");
+        if (input.size() > 3) refuse(layer, "it needs a flat input or an image");
         return input;
       case Kind::group_norm:
         if (input[0] % layer.width != 0)

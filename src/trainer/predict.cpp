@@ -14,7 +14,7 @@ namespace {
 
 using Answer = nlohmann::ordered_json;
 
-// Through text, so that a float is not printed with a double's digits.
+// Rounds through text, so that a float is not printed with a double's digits.
 double short_form(double value) { return parse_number<double>(cat(value)).value_or(value); }
 
 Answer classify(const Encoding& encoding, std::span<const float> scores) {

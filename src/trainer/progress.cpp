@@ -15,7 +15,7 @@ void Progress::say(const std::string& line) {
   if (!speaks_) return;
   if (std::exchange(line_is_open_, false)) std::cerr << "\x1b[K";
   std::cout << line << "\n" << std::flush;
-  // A lasting line follows a pause, such as an evaluation, which says nothing of the steps' rate.
+  // A permanent line follows a pause, such as an evaluation, which must not count towards the rate of steps.
   start_counting();
 }
 

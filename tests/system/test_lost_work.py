@@ -220,7 +220,7 @@ wait_for("woke")
     os.kill(int((tmp_path / "pid").read_text()), signal.SIGCONT)
     output = job.finish()
     assert manifest_of(tmp_path / "checkpoint")["step"] == 8
-    assert "to the chief that has replaced it" in output
+    assert "since a new chief has replaced it" in output
 
 
 def test_a_libtorch_loop_saves_though_its_chief_dies_inside_the_last_save(start, tmp_path):

@@ -23,7 +23,7 @@ for x in covey.torch.Loader(torch.ones(8, 2), 4):
         ("trian", 2, "unknown command 'trian'; did you mean train?"),
         ("serve --help", 2, "did you mean server?"),
         ("learn", 2, "choose from train, plan"),
-        ("run --np 2 -- true", 1, "'--np' is no option of covey run; --help"),
+        ("run --np 2 -- true", 1, "'--np' is not an option of covey run; --help"),
         ("run --restarts 2 -- true", 0, "no effect without --min"),
     ],
 )

@@ -173,7 +173,7 @@ def test_weights_that_are_written_over_a_synced_checkpoint_are_named(synced, hom
 
 def test_a_chief_s_result_that_is_older_than_a_file_here_is_kept(synced, home):
     errors = synced("desk", f"echo trained >model.pt; sleep 0.2; echo debugged >{home}/model.pt").stderr
-    assert "keeps what cannot take the place of what is here: model.pt" in errors
+    assert "keeps files that conflict with the local ones: model.pt" in errors
     shelter = re.search(r"its own model.pt is now in (.*)", synced("desk", "true").stderr)[1]
     assert Path(shelter, "model.pt").read_text() == "trained\n"
 
@@ -187,7 +187,7 @@ def test_a_checkpoint_that_could_not_be_sent_is_not_replaced_by_an_earlier_one(s
     run("probe", "save", home / "out", 10, 0)
     assert "was not copied" in synced("desk", "true").stderr
     (tmp_path / "go").touch()
-    assert "keeps what cannot take the place" in job.finish()
+    assert "keeps files that conflict" in job.finish()
     assert steps_in(home / "out") == 10
 
 
