@@ -30,7 +30,7 @@ model, optimizer = covey.torch.distribute(model, torch.optim.AdamW(model.paramet
 for epoch in loader.epochs(options.epochs):
     mean_loss = covey.Mean()
     for batch in loader:
-        # The loss is a mean over tokens, so tokens, not lines, weigh this worker's gradient.
+        # The loss is a mean over tokens, so this worker's gradient is weighted by its number of tokens.
         tokens = int(batch["attention_mask"][:, 1:].sum())
         optimizer.set_samples(tokens)
         if tokens:

@@ -23,7 +23,7 @@ model = nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU
 model, optimizer = covey.torch.distribute(model, torch.optim.Adam(model.parameters(), 1e-3), clip_norm=10)
 target = copy.deepcopy(model).requires_grad_(False)
 
-memory = np.zeros((STEPS, 10), np.float32)  # A state, its action, the next state, and whether the pole fell.
+memory = np.zeros((STEPS, 10), np.float32)  # A row is a state, its action, the next state, and whether the pole fell.
 priorities = np.zeros(STEPS)
 
 

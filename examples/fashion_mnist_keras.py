@@ -1,4 +1,7 @@
-"""covey run -n 2 -- python fashion_mnist_keras.py FOLDER; or once on each host, with TF_CONFIG and COVEY_KEY set"""
+"""Trains a Keras classifier on Fashion-MNIST: covey run -n 2 -- python fashion_mnist_keras.py FOLDER
+
+You can also start it once on each host, with TF_CONFIG and COVEY_KEY set.
+"""
 
 import covey.keras
 import fashion_mnist_data as data

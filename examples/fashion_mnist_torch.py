@@ -1,4 +1,4 @@
-"""covey run -n 2 -- python fashion_mnist_torch.py FOLDER"""
+"""Trains a PyTorch classifier on Fashion-MNIST: covey run -n 2 -- python fashion_mnist_torch.py FOLDER"""
 
 import covey.torch
 import fashion_mnist_data as data

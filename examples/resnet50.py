@@ -1,4 +1,7 @@
-"""covey run -n 2 -- python resnet50.py FOLDER, where FOLDER holds train/CLASS/IMAGE and val/CLASS/IMAGE"""
+"""Trains ResNet-50 with synchronised batch norm: covey run -n 2 -- python resnet50.py FOLDER
+
+FOLDER holds train/CLASS/IMAGE and val/CLASS/IMAGE.
+"""
 
 import argparse
 import random

@@ -1,4 +1,4 @@
-# The working folder of both examples. train.py saves its checkpoints there, and resumes from them after a fault.
+# This is the working folder of both examples. train.py saves its checkpoints there, and resumes from them.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

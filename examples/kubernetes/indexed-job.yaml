@@ -1,5 +1,6 @@
-# Four workers as an Indexed Job. First: kubectl create secret generic covey --from-literal=key=$(openssl rand -hex 16)
-# Then: kubectl apply -f claim.yaml -f indexed-job.yaml
+# This runs four workers as an Indexed Job. Create the job's key, and then start the job:
+#   kubectl create secret generic covey --from-literal=key=$(openssl rand -hex 16)
+#   kubectl apply -f claim.yaml -f indexed-job.yaml
 apiVersion: v1
 kind: Service
 metadata:
@@ -23,7 +24,7 @@ spec:
     spec:
       subdomain: workers
       restartPolicy: OnFailure
-      terminationGracePeriodSeconds: 120  # For save_on_sigterm() to finish its step and save.
+      terminationGracePeriodSeconds: 120  # save_on_sigterm() needs time to finish its step and save.
       volumes:
         - name: work
           persistentVolumeClaim: { claimName: train }

@@ -1,4 +1,5 @@
-# A chief and three workers under Kubeflow, which sets TF_CONFIG. It needs claim.yaml, and the secret of indexed-job.yaml.
+# This runs a chief and three workers under Kubeflow, which sets TF_CONFIG.
+# It needs claim.yaml, and the secret that indexed-job.yaml describes.
 apiVersion: kubeflow.org/v1
 kind: TFJob
 metadata:

@@ -9,7 +9,7 @@ from PIL import Image
 
 @pytest.fixture
 def example(tmp_path):
-    """Returns rank 0's lines."""
+    """Runs an example on two workers, and returns the lines that rank 0 printed."""
 
     def on_two_workers(name, *arguments):
         done = run("covey", "run", "-n", 2, "--", "python", ROOT / "examples" / name, *arguments, cwd=tmp_path)
