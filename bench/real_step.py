@@ -87,7 +87,7 @@ def mean_over_ranks(values: list[float]) -> list[float]:
 
 def ranks_agree(model: nn.Module) -> bool:
     own = [zlib.crc32(parameter.detach().contiguous().numpy().data) for parameter in model.parameters()]
-    checksums = [None] * dist.get_world_size()
+    checksums: list[list[int]] = [[]] * dist.get_world_size()
     dist.all_gather_object(checksums, own)
     return all(other == own for other in checksums)
 
