@@ -35,21 +35,35 @@ if(COVEY_MPI)
 endif()
 covey_library(store PUBLIC covey_net PRIVATE $<IF:$<TARGET_EXISTS:SQLite3::SQLite3>,SQLite3::SQLite3,SQLite::SQLite3>)
 covey_library(group PUBLIC covey_store PRIVATE ${json})
-covey_library(gpu PUBLIC covey_group PRIVATE ${CMAKE_DL_LIBS})
-covey_library(state PUBLIC covey_group PRIVATE ${json})
-covey_library(plan PUBLIC covey_state)
-covey_library(server PUBLIC covey_plan PRIVATE ${json})
-covey_library(record PUBLIC covey_plan PRIVATE ${json})
-covey_library(strategy PUBLIC covey_server covey_record covey_gpu)
+covey_library(plan PUBLIC covey_base)
+covey_library(state PUBLIC covey_group covey_plan PRIVATE ${json})
+covey_library(gpu PUBLIC covey_state PRIVATE ${CMAKE_DL_LIBS})
+covey_library(server PUBLIC covey_state PRIVATE ${json})
+covey_library(record PUBLIC covey_state PRIVATE ${json})
+
+# The training layer.
+covey_library(exchange PUBLIC covey_state)
+covey_library(config PUBLIC covey_exchange)
+covey_library(worker PUBLIC covey_config covey_gpu)
+covey_library(layers PUBLIC covey_worker)
+covey_library(tuning PUBLIC covey_worker)
+covey_library(strategy PUBLIC covey_layers)
+covey_library(step PUBLIC covey_strategy covey_tuning covey_server)
+covey_library(async PUBLIC covey_step)
+covey_library(elastic PUBLIC covey_async)
+covey_library(gpu_step PUBLIC covey_step)
+covey_library(engine PUBLIC covey_elastic covey_gpu_step covey_record)
 
 add_library(covey_covey INTERFACE)
-target_link_libraries(covey_covey INTERFACE covey_strategy)
+target_link_libraries(covey_covey INTERFACE covey_engine)
 set_target_properties(covey_covey PROPERTIES EXPORT_NAME covey)
 add_library(Covey::covey ALIAS covey_covey)
-install(TARGETS covey_base covey_kernels covey_net covey_store covey_group covey_gpu covey_state covey_plan covey_server
-        covey_record covey_strategy covey_covey EXPORT CoveyTargets)
+set(installed base kernels net store group plan state gpu server record exchange config worker layers tuning strategy step
+    async elastic gpu_step engine covey)
+list(TRANSFORM installed PREPEND covey_)
+install(TARGETS ${installed} EXPORT CoveyTargets)
 
-covey_library(cluster PUBLIC covey_plan PRIVATE ${json})
+covey_library(cluster PUBLIC covey_state PRIVATE ${json})
 
 # Optimising CLI11 anew for each verb takes minutes, and gains nothing. But of a template's copies the linker keeps the
 # first, so the core's objects must come before the verbs'.
@@ -66,7 +80,7 @@ set_target_properties(covey PROPERTIES INSTALL_RPATH $ORIGIN/../${CMAKE_INSTALL_
 install(TARGETS covey)
 
 if(COVEY_TORCH)
-  covey_library(torch PUBLIC covey_strategy LibTorch::cpu)
+  covey_library(torch PUBLIC covey_engine LibTorch::cpu)
   add_library(Covey::torch ALIAS covey_torch)
   install(TARGETS covey_torch EXPORT CoveyTargets)
 

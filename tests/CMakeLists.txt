@@ -6,13 +6,13 @@ endif()
 
 file(GLOB core_sources CONFIGURE_DEPENDS core/*.cpp)
 add_executable(core_tests ${core_sources})
-target_link_libraries(core_tests PRIVATE covey_strategy covey_cluster hwy::hwy GTest::gmock GTest::gtest_main)
+target_link_libraries(core_tests PRIVATE covey_engine covey_cluster hwy::hwy GTest::gmock GTest::gtest_main)
 
 add_executable(probe probe.cpp)
-target_link_libraries(probe PRIVATE covey_strategy ${CMAKE_DL_LIBS})
+target_link_libraries(probe PRIVATE covey_engine ${CMAKE_DL_LIBS})
 
 add_executable(elastic_toy elastic_toy.cpp)
-target_link_libraries(elastic_toy PRIVATE covey_strategy)
+target_link_libraries(elastic_toy PRIVATE covey_engine)
 
 if(COVEY_TORCH)
   file(GLOB torch_sources CONFIGURE_DEPENDS torch/*.cpp)

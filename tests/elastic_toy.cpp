@@ -13,8 +13,8 @@
 #include "base/fault_point.h"
 #include "base/log.h"
 #include "base/time.h"
+#include "engine/make_strategy.h"
 #include "strategy/snapshots.h"
-#include "strategy/strategy.h"
 
 namespace {
 
@@ -40,7 +40,7 @@ class Loop {
                                  .can_redo_steps = true},
                                 {})),
         sampler_(Sampler(group_.rank(), group_.size(), kSamples, {.batch_size = kBatch, .shuffle = true})),
-        snapshots_(strategy_->recovery(), group_, rules_, sampler_) {
+        snapshots_(strategy_->parts().recovery, group_, rules_, sampler_) {
     strategy_->set_rules(rules_);
     snapshots_.track([this] { return cat(passes_); },
                      [this](const std::string& saved) { passes_ = std::stoll(saved); });
@@ -55,7 +55,7 @@ class Loop {
       say(cat("past the save of epoch ", sampler().position().epoch));
     }
     while (strategy_->stand_in()) continue;
-    const Recovery* recovery = strategy_->recovery();
+    const Recovery* recovery = strategy_->parts().recovery;
     if (recovery != nullptr && !recovery->is_current()) return;
     say(cat("finished after ", passes_, " passes with weight ", fixed(weights(0).back(), 14)));
     while (std::filesystem::exists("hold")) std::this_thread::sleep_for(Seconds(0.02));
@@ -103,13 +103,13 @@ class Loop {
         *gradient++ = sum / rows;
         ++place;
       }
-      strategy_->gradient_ready(parameter, false);
+      strategy_->gradients().ready(parameter, false);
     }
     snapshots_.before_step();
     strategy_->step();
     if (snapshots_.must_recover()) snapshots_.recover();
     snapshots_.end_step();
-    for (std::size_t parameter = 0; parameter < rules_.size(); ++parameter) strategy_->gradient_dropped(parameter);
+    for (std::size_t parameter = 0; parameter < rules_.size(); ++parameter) strategy_->gradients().dropped(parameter);
     ++passes_;
     if (std::filesystem::exists("slow")) std::this_thread::sleep_for(Seconds(0.25));
   }

@@ -21,8 +21,13 @@ enum class Combine : std::uint8_t {
 
 Combine parse_combine(std::string_view name);
 
-/// A lossy form for gradients and weight changes between workers. What it drops is added to the next step's.
-enum class Compression : std::uint8_t { none, bfloat16, int8 };
+/// Lossy compression of what workers send, with error feedback: each sender adds what it dropped to its next message.
+enum class Compression : std::uint8_t {
+  none,
+  bfloat16,
+  int8,
+  powersgd  ///< Each weight matrix's gradient travels as two factors of rank `compression_rank`.
+};
 
 Compression parse_compression(std::string_view name);
 
@@ -42,9 +47,9 @@ struct TrainingOptions {
 
   // Each of the rest belongs to some strategies, and the others refuse it. docs/strategies.md has the defaults.
   std::optional<std::string> servers;          ///< "beside" the workers or "apart".
-  std::optional<std::int64_t> group_size;      ///< So many workers in a row step together, and count as one.
+  std::optional<std::int64_t> group_size;      ///< This many consecutive ranks step together as one worker.
   std::optional<std::int64_t> staleness;       ///< How many steps a worker may be ahead of the slowest.
-  std::optional<std::int64_t> backup_workers;  ///< A step does not wait for so many.
+  std::optional<std::int64_t> backup_workers;  ///< How many of the slowest workers a step does not wait for.
   std::optional<std::int64_t> n_fetch;
   std::optional<std::int64_t> n_push;
   std::optional<std::int64_t> warm_start;      ///< Steps that the first worker takes alone.
@@ -52,7 +57,7 @@ struct TrainingOptions {
   std::optional<std::int64_t> exchange_every;  ///< In steps; 0 for as often as the link allows.
   std::optional<std::int64_t> local_steps;
   std::optional<std::int64_t> fragments;
-  std::optional<std::int64_t> overlap_steps;  ///< That a fragment has to travel in.
+  std::optional<std::int64_t> overlap_steps;  ///< How many steps a fragment's exchange may take.
   std::optional<double> outer_lr;
   std::optional<double> outer_momentum;
   std::optional<double> client_fraction;
@@ -71,6 +76,7 @@ struct TrainingOptions {
   /// Buffers' names, which may hold `*`, each with how the workers' changes to it become one after a step: "mean",
   /// "sum" (of the changes, for a count), "min", "max" or "first". A later entry wins.
   std::vector<std::pair<std::string, std::string>> buffers;
+  std::optional<std::int64_t> compression_rank;  ///< For `powersgd`; by default 8.
 };
 
 /// How a recorded run has gone in the last few seconds.
@@ -79,7 +85,7 @@ struct Pace {
   std::string laggard;  ///< The worker that holds the others up, if one does.
 };
 
-/// The same on all workers that step together.
+/// The outcome of a step, which is the same on all workers that step together.
 struct StepResult {
   bool committed = true;     ///< False if the step will be redone.
   bool applied = true;       ///< False if all workers skipped the update: a gradient was not finite, or there was none.

@@ -10,12 +10,7 @@ namespace {
 
 using server::Signal;
 
-ModelDescription without_overlap(ModelDescription model) {
-  model.overlap_forward = false;
-  return model;
-}
-
-TrainingOptions without_shares(TrainingOptions options) {
+Configuration without_shares(Configuration options) {
   options.shares.clear();
   return options;
 }
@@ -41,15 +36,16 @@ class Asynchronous::Busy {
   Asynchronous& strategy_;
 };
 
-Asynchronous::Asynchronous(const Group& group, const ModelDescription& model, const TrainingOptions& options,
+Asynchronous::Asynchronous(const Group& group, const ModelDescription& model, const Configuration& options,
                            Traits traits)
     : groups_(group, static_cast<int>(options.group_size.value_or(1))),
       team_(groups_.own_group()),
       options_(options),
       traits_(traits),
       buffers_(group, model.buffers),
-      inner_(team_, without_overlap(model), without_shares(options)),
+      inner_(team_, model, without_shares(options)),
       arena_(inner_.arena()),
+      gradients_(inner_.gradients()),
       prints_(arena_),
       rules_(arena_.size()),
       number_(group.communicator()->next_optimizer()) {
@@ -80,11 +76,10 @@ void Asynchronous::disconnect() {
   if (remote_) remote_->close();
 }
 
-void Asynchronous::refuse_own_optimizer(const ModelDescription& model) const {
-  if (model.has_own_optimizer) {
-    fail("strategy ", options_.strategy,
-         " runs the optimizer itself here, so that must be SGD, Adam, AdamW, Adagrad or RMSprop");
-  }
+Strategy::Parts Asynchronous::parts() {
+  Parts own = inner_.parts();
+  own.habits = nullptr;
+  return own;
 }
 
 void Asynchronous::set_samples(double samples) {
@@ -265,7 +260,7 @@ double Asynchronous::clip(StepResult& result) const {
   double sum = 0;
   for (std::size_t index = 0; index < arena_.size(); ++index) {
     const Tensor& tensor = arena_.parameter(index);
-    if (is_trained(index) && has_gradient(index))
+    if (is_trained(index) && gradients_.exists(index))
       sum += kernels::sum_of_squares(tensor.dtype, arena_.gradient(index), tensor.count());
   }
   result.gradient_norm = std::sqrt(sum);
@@ -284,6 +279,23 @@ void Asynchronous::note_weights() {
   for (std::size_t index = 0; index < arena_.size(); ++index) {
     if (is_trained(index)) prints_.take(index);
   }
+}
+
+std::unique_ptr<Resumable> make_asynchronous(const Group& group, const ModelDescription& model,
+                                             const Configuration& options) {
+  switch (preset_of(options)) {
+    case Preset::parameter_server: return make_parameter_server(group, model, options);
+    case Preset::downpour: return make_downpour(group, model, options);
+    case Preset::hogwild: return make_hogwild(group, model, options);
+    case Preset::distributed_hogwild: return make_distributed_hogwild(group, model, options);
+    case Preset::local_sgd: return make_local_sgd(group, model, options);
+    case Preset::federated: return make_federated(group, model, options);
+    case Preset::automatic:
+    case Preset::allreduce:
+    case Preset::hybrid:
+    case Preset::reduction_server: break;
+  }
+  fail("strategy ", options.strategy, " is synchronous");
 }
 
 }  // namespace covey

@@ -9,61 +9,37 @@
 
 namespace covey {
 
-/// What all strategies share in which groups of workers do not step together.
+/// The base of all strategies in which groups of workers do not step together.
 ///
-/// Within a group, often of one worker, an `SyncStep` takes each step. The group's leader then exchanges with the
+/// Within a group, often of one worker, a `SyncStep` takes each step. The group's leader then exchanges with the
 /// servers as its strategy says, and passes on to its group whatever weights that changed. Between standing in and the
 /// next step the workers are *at rest*, with the servers' weights.
-class Asynchronous : public Strategy {
+class Asynchronous : public Resumable {
  public:
   ~Asynchronous() override { disconnect(); }
 
-  [[nodiscard]] const Arena& arena() const override { return arena_; }
-  WholeLayers& whole_layers() override { return inner_.whole_layers(); }
-  SplitLayers& split_layers() override { return inner_.split_layers(); }
-  [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if) const override { return inner_.plan(what_if); }
-  void gradient_ready(std::size_t parameter, bool known_finite) override {
-    inner_.gradient_ready(parameter, known_finite);
-  }
-  void gradient_changed(std::size_t parameter) override { inner_.gradient_changed(parameter); }
-  void gradient_dropped(std::size_t parameter) override { inner_.gradient_dropped(parameter); }
-  [[nodiscard]] bool has_gradient(std::size_t parameter) const override { return inner_.has_gradient(parameter); }
-  [[nodiscard]] bool gradient_is_in_arena(std::size_t parameter) const override {
-    return inner_.gradient_is_in_arena(parameter);
-  }
-  [[nodiscard]] bool gradient_has_factors(std::size_t parameter) const override {
-    return inner_.gradient_has_factors(parameter);
-  }
-  void hold_gradients(bool hold) override { inner_.hold_gradients(hold); }
+  Parts parts() override;
+  [[nodiscard]] Status status() const override { return {inner_.steps(), stopped_}; }
+
   void set_samples(double samples) override;
   void set_batch(double rows, double total, Sampler* sampler) override;
-  [[nodiscard]] double pass_weight() const override { return inner_.pass_weight(); }
-  void set_loss(double loss) override { inner_.set_loss(loss); }
   void set_rules(std::vector<Rule> rules) override;
   void move_buffers(std::span<const std::span<std::byte>> places) override;
-  void request_stop() override { inner_.request_stop(); }
-  [[nodiscard]] bool was_asked_to_stop() const override { return stopped_; }
 
   void reduce_gradients() override;
-  [[nodiscard]] bool gradients_are_reduced() const override { return inner_.gradients_are_reduced(); }
   StepResult step() override;
-  StepResult step_split_layers() override { return inner_.step_split_layers(); }
   std::optional<StepResult> stand_in() override;
   void retire() override;
-  void wait_for_weights(std::optional<std::size_t> /*parameter*/) override {}
 
-  [[nodiscard]] std::int64_t steps() const override { return inner_.steps(); }
   OptimizerState& optimizer_state() override { return inner_.optimizer_state(); }
   void save(const std::filesystem::path& folder, TrainingState state) override;
   std::string load(const std::filesystem::path& folder, TrainingState state) override;
 
-  /// What save() does on rank 0, on any leader.
-  void write(const std::filesystem::path& folder, TrainingState state);
-  /// For an elastic job: the state of this worker's optimizer and of the servers' own, and what else that depends on.
-  std::string copy_state_out(OptimizerState& own, OptimizerState& outer);
-  /// Collective.
-  void copy_state_in(const OptimizerState& own, const OptimizerState& outer, std::string_view settings,
-                     std::int64_t steps);
+  /// Only a group's leader may call this.
+  void write(const std::filesystem::path& folder, TrainingState state) override;
+  void copy_state_out(CarriedState& state) override;
+  void resume(const CarriedState& state, std::int64_t steps) override;
+  [[nodiscard]] StepResult outcome() const override { return inner_.outcome(); }
 
  protected:
   struct Traits {
@@ -72,13 +48,12 @@ class Asynchronous : public Strategy {
     bool saves_own_weights = false;
   };
 
-  Asynchronous(const Group& group, const ModelDescription& model, const TrainingOptions& options, Traits traits);
+  Asynchronous(const Group& group, const ModelDescription& model, const Configuration& options, Traits traits);
   /// Collective. The servers get rank 0's weights.
   void connect(server::Spec spec, const ModelDescription& model);
   void use(std::unique_ptr<server::Remote> remote);
   /// A strategy whose members the client's callbacks touch must call this in its destructor.
   void disconnect();
-  void refuse_own_optimizer(const ModelDescription& model) const;
 
   /// What the group applies itself, and what servers do with a push; by tensor.
   [[nodiscard]] virtual std::vector<Rule> local_rules() const { return rules_; }
@@ -122,6 +97,7 @@ class Asynchronous : public Strategy {
   FiniteBuffers finite_buffers_{buffers_.tensors()};
   SyncStep inner_;
   const Arena& arena_;
+  const LocalGradients& gradients_;
   Fingerprints prints_;
   std::vector<Rule> rules_;
   std::shared_ptr<net::Memory> copy_;
@@ -154,19 +130,19 @@ class Asynchronous : public Strategy {
   bool away_ = false;
 };
 
-std::unique_ptr<Strategy> make_asynchronous(const Group& group, const ModelDescription& model,
-                                            const TrainingOptions& options);
-std::unique_ptr<Strategy> make_parameter_server(const Group& group, const ModelDescription& model,
-                                                const TrainingOptions& options);
-std::unique_ptr<Strategy> make_downpour(const Group& group, const ModelDescription& model,
-                                        const TrainingOptions& options);
-std::unique_ptr<Strategy> make_hogwild(const Group& group, const ModelDescription& model,
-                                       const TrainingOptions& options);
-std::unique_ptr<Strategy> make_distributed_hogwild(const Group& group, const ModelDescription& model,
-                                                   const TrainingOptions& options);
-std::unique_ptr<Strategy> make_local_sgd(const Group& group, const ModelDescription& model,
-                                         const TrainingOptions& options);
-std::unique_ptr<Strategy> make_federated(const Group& group, const ModelDescription& model,
-                                         const TrainingOptions& options);
+std::unique_ptr<Resumable> make_asynchronous(const Group& group, const ModelDescription& model,
+                                             const Configuration& options);
+std::unique_ptr<Resumable> make_parameter_server(const Group& group, const ModelDescription& model,
+                                                 const Configuration& options);
+std::unique_ptr<Resumable> make_downpour(const Group& group, const ModelDescription& model,
+                                         const Configuration& options);
+std::unique_ptr<Resumable> make_hogwild(const Group& group, const ModelDescription& model,
+                                        const Configuration& options);
+std::unique_ptr<Resumable> make_distributed_hogwild(const Group& group, const ModelDescription& model,
+                                                    const Configuration& options);
+std::unique_ptr<Resumable> make_local_sgd(const Group& group, const ModelDescription& model,
+                                          const Configuration& options);
+std::unique_ptr<Resumable> make_federated(const Group& group, const ModelDescription& model,
+                                          const Configuration& options);
 
 }  // namespace covey

@@ -1,6 +1,5 @@
 #include "async/asynchronous.h"
 #include "base/bytes.h"
-#include "state/whole_state.h"
 
 namespace covey {
 namespace {
@@ -47,6 +46,7 @@ class OuterState {
 }  // namespace
 
 void Asynchronous::save(const std::filesystem::path& folder, TrainingState state) {
+  state.step = steps();
   if (groups_.group.rank() == 0) write(folder, std::move(state));
 }
 
@@ -54,7 +54,6 @@ void Asynchronous::write(const std::filesystem::path& folder, TrainingState stat
   inner_.prepare(state);
   state.optimizer = &optimizer_state();
   state.rules = rules_;
-  state.step = steps();
   OuterState outer(*server_state_, has_outer_state() ? server_rules() : std::vector<Rule>());
   outer.fetch();
   state.of_servers = outer.tensors;
@@ -84,29 +83,26 @@ std::string Asynchronous::load(const std::filesystem::path& folder, TrainingStat
   std::ranges::copy(outer_settings(), std::back_inserter(state.of_servers));
   load_checkpoint(folder, groups_.group, state);
   outer.store();  // Zeros, if another strategy saved it.
-  inner_.resume_from(state);
+  inner_.resume_from(state.step);
   buffers_.remember();
   finite_buffers_.remember();
   adopt_weights();
   return std::move(state.extra);
 }
 
-std::string Asynchronous::copy_state_out(OptimizerState& own, OptimizerState& outer) {
-  copy_state(optimizer_state(), own, rules_);
-  if (has_outer_state()) copy_state(*server_state_, outer, server_rules());
-  std::string settings;
-  for (const Tensor& tensor : outer_settings()) settings += as_text(tensor.span());
-  return settings;
+void Asynchronous::copy_state_out(CarriedState& state) {
+  copy_state(optimizer_state(), state.own, rules_);
+  if (has_outer_state()) copy_state(*server_state_, state.outer, server_rules());
+  for (const Tensor& tensor : outer_settings()) state.outer_settings += as_text(tensor.span());
 }
 
-void Asynchronous::copy_state_in(const OptimizerState& own, const OptimizerState& outer, std::string_view settings,
-                                 std::int64_t steps) {
-  inner_.resume_from({.step = steps});
-  Reader reader(settings);
-  for (const Tensor& tensor : settings.empty() ? std::vector<Tensor>() : outer_settings())
+void Asynchronous::resume(const CarriedState& state, std::int64_t steps) {
+  inner_.resume_from(steps);
+  Reader reader(state.outer_settings);
+  for (const Tensor& tensor : state.outer_settings.empty() ? std::vector<Tensor>() : outer_settings())
     std::memcpy(tensor.data, reader.get_raw(tensor.bytes()).data(), tensor.bytes());
-  copy_state(own, optimizer_state(), rules_);
-  if (has_outer_state()) copy_state(outer, *server_state_, server_rules());
+  copy_state(state.own, optimizer_state(), rules_);
+  if (has_outer_state()) copy_state(state.outer, *server_state_, server_rules());
   groups_.group.barrier();
 }
 

@@ -2,6 +2,9 @@
 
 #include <cstring>
 
+#include "kernels/codec.h"
+#include "kernels/reduce.h"
+
 namespace covey {
 
 server::Message pack_difference(const server::Chunk& chunk, const std::byte* from, const std::byte* to, double scale) {
@@ -22,6 +25,17 @@ void Deltas::snapshot(std::size_t index) {
 server::Message Deltas::change(std::size_t index, double scale) const {
   const server::Chunk& chunk = chunks_[index];
   return pack_difference(chunk, mirror_.data + chunk.offset, snapshots_->data() + chunk.offset, scale);
+}
+
+server::Message Deltas::encoded_change(std::size_t index, Compression codec) {
+  const server::Chunk& chunk = chunks_[index];
+  server::Message exact = change(index);
+  if (codec == Compression::none || chunk.dtype != DType::float32 ||
+      exact.text().size() <= kernels::encoded_bytes(codec, chunk.count()))
+    return exact;
+  std::byte* const residual = residuals_->data() + chunk.offset;
+  kernels::reduce(chunk.dtype, Op::sum, residual, chunk.unpack_gradient(exact).data, chunk.count());
+  return chunk.pack_encoded(codec, reinterpret_cast<float*>(residual));
 }
 
 void Deltas::merge(std::size_t chunk) { set_weights(chunks_[chunk], mirror_.data, snapshots_->data(), 1); }

@@ -11,11 +11,19 @@ namespace covey {
 class Deltas {
  public:
   Deltas(std::byte* weights, const server::Mirror& mirror, const server::Chunks& chunks)
-      : weights_(weights), mirror_(mirror), chunks_(chunks), snapshots_(net::Memory::make_private(chunks.bytes)) {}
+      : weights_(weights),
+        mirror_(mirror),
+        chunks_(chunks),
+        snapshots_(net::Memory::make_private(chunks.bytes)),
+        residuals_(net::Memory::make_private(chunks.bytes)) {}
 
   void snapshot(std::size_t index);
   /// From the snapshot back to the mirror, which is the way that a gradient points.
   [[nodiscard]] server::Message change(std::size_t index, double scale = 1) const;
+  /// The same with fewer bits, where that is smaller. Error feedback adds the rounding error to the chunk's next
+  /// change.
+  [[nodiscard]] server::Message encoded_change(std::size_t index, Compression codec);
+  void forget_residuals() { residuals_ = net::Memory::make_private(chunks_.bytes); }
   void merge(std::size_t chunk);
   /// After a merge, lets a later answer be merged with no snapshot in between.
   void rebase(std::size_t index);
@@ -29,6 +37,7 @@ class Deltas {
   const server::Mirror& mirror_;
   const server::Chunks& chunks_;
   std::shared_ptr<net::Memory> snapshots_;
+  std::shared_ptr<net::Memory> residuals_;
 };
 
 /// `scale` times `from` less `to`, as a gradient.

@@ -14,9 +14,8 @@ namespace {
 // pushes the updates themselves, and at the most gain their sum is the mean of where the groups went.
 class DistributedHogwild final : public Asynchronous {
  public:
-  DistributedHogwild(const Group& group, const ModelDescription& model, const TrainingOptions& options)
+  DistributedHogwild(const Group& group, const ModelDescription& model, const Configuration& options)
       : Asynchronous(group, model, options, {.saves_own_weights = true}), every_(options.exchange_every.value_or(0)) {
-    refuse_own_optimizer(model);
     connect({}, model);
     deltas_ = std::make_unique<Deltas>(arena_.data(Arena::weights), *mirror_, chunks());
     trips_.resize(chunks().size());
@@ -112,8 +111,8 @@ class DistributedHogwild final : public Asynchronous {
 
 }  // namespace
 
-std::unique_ptr<Strategy> make_distributed_hogwild(const Group& group, const ModelDescription& model,
-                                                   const TrainingOptions& options) {
+std::unique_ptr<Resumable> make_distributed_hogwild(const Group& group, const ModelDescription& model,
+                                                    const Configuration& options) {
   return std::make_unique<DistributedHogwild>(group, model, options);
 }
 

@@ -15,13 +15,12 @@ using server::Signal;
 // looks ahead: it keeps, on top of them, its own guess at what the servers have done since its last push.
 class Downpour final : public Asynchronous {
  public:
-  Downpour(const Group& group, const ModelDescription& model, const TrainingOptions& options)
+  Downpour(const Group& group, const ModelDescription& model, const Configuration& options)
       : Asynchronous(group, model, options, {.pushes_gradients = true}),
         n_fetch_(options.n_fetch.value_or(1)),
         n_push_(options.n_push.value_or(1)),
         warm_start_(options.warm_start.value_or(0)),
         peak_rates_(arena_.size()) {
-    refuse_own_optimizer(model);
     connect({.waiting = {.warm_start = warm_start_}}, model);
     for (Sums& sums : sums_) sums = {net::Memory::make_private(arena_.bytes()), std::vector<bool>(arena_.size())};
     landed_.resize(chunks().size());
@@ -111,7 +110,7 @@ class Downpour final : public Asynchronous {
     for (Rule& rule : rules) rule.lr *= std::min(groups, 4.0) / std::sqrt(groups);
     for_trained_chunks([&](std::size_t index) {
       const server::Chunk& chunk = chunks()[index];
-      if (!has_gradient(chunk.tensor)) return;
+      if (!gradients_.exists(chunk.tensor)) return;
       const std::array term = {kernels::Term{arena_.data(Arena::gradients) + chunk.offset, scale}};
       kernels::update(
           rules[chunk.tensor], {chunk.dtype, chunk.count(), Op::sum, term},
@@ -137,7 +136,7 @@ class Downpour final : public Asynchronous {
   void add_gradients(double scale) {
     Sums& sums = sums_[0];
     for (std::size_t index = 0; index < arena_.size(); ++index) {
-      if (!is_trained(index) || !has_gradient(index)) continue;
+      if (!is_trained(index) || !gradients_.exists(index)) continue;
       const DType dtype = arena_.parameter(index).dtype;
       const std::size_t bytes = arena_.offsets()[index + 1] - arena_.offsets()[index];
       std::byte* const sum = sums.values->data() + arena_.offsets()[index];
@@ -179,8 +178,8 @@ class Downpour final : public Asynchronous {
 
 }  // namespace
 
-std::unique_ptr<Strategy> make_downpour(const Group& group, const ModelDescription& model,
-                                        const TrainingOptions& options) {
+std::unique_ptr<Resumable> make_downpour(const Group& group, const ModelDescription& model,
+                                         const Configuration& options) {
   return std::make_unique<Downpour>(group, model, options);
 }
 

@@ -19,7 +19,7 @@ using server::Verdict;
 // to the chief alone, so any other may go.
 class Federated final : public Asynchronous {
  public:
-  Federated(const Group& group, const ModelDescription& model, const TrainingOptions& options)
+  Federated(const Group& group, const ModelDescription& model, const Configuration& options)
       : Asynchronous(group, model, options, {}),
         local_steps_(options.local_steps.value_or(32)),
         privacy_{options.dp_clip.value_or(0), options.dp_noise.value_or(0), options.dp_delta.value_or(1e-5),
@@ -237,9 +237,10 @@ class Federated final : public Asynchronous {
     resting_ = true;
   }
 
-  [[nodiscard]] double epsilon() const override {
-    if (!is_private()) return Asynchronous::epsilon();
-    return accountant_ ? accountant_->epsilon() : epsilon_;
+  [[nodiscard]] Status status() const override {
+    Status own = Asynchronous::status();
+    if (is_private()) own.epsilon = accountant_ ? accountant_->epsilon() : epsilon_;
+    return own;
   }
 
   std::int64_t local_steps_;
@@ -257,8 +258,8 @@ class Federated final : public Asynchronous {
 
 }  // namespace
 
-std::unique_ptr<Strategy> make_federated(const Group& group, const ModelDescription& model,
-                                         const TrainingOptions& options) {
+std::unique_ptr<Resumable> make_federated(const Group& group, const ModelDescription& model,
+                                          const Configuration& options) {
   return std::make_unique<Federated>(group, model, options);
 }
 

@@ -7,7 +7,7 @@ namespace {
 // Every worker steps by itself, on weights that all share. A server with no model only passes on a request to stop.
 class Hogwild final : public Asynchronous {
  public:
-  Hogwild(const Group& group, const ModelDescription& model, const TrainingOptions& options)
+  Hogwild(const Group& group, const ModelDescription& model, const Configuration& options)
       : Asynchronous(group, model, options, {.saves_own_weights = true}) {}
 
   void connect() {
@@ -23,8 +23,8 @@ class Hogwild final : public Asynchronous {
 
 }  // namespace
 
-std::unique_ptr<Strategy> make_hogwild(const Group& group, const ModelDescription& model,
-                                       const TrainingOptions& options) {
+std::unique_ptr<Resumable> make_hogwild(const Group& group, const ModelDescription& model,
+                                        const Configuration& options) {
   Communicator& communicator = *group.communicator();
   const std::vector<int>& islands = communicator.topology().islands;
   if (const auto other = std::ranges::find_if(islands, [&](int island) { return island != islands[0]; });

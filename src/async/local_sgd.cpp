@@ -10,7 +10,7 @@ using server::Signal;
 // give the groups' mean change to an outer optimizer, and its result is merged `overlap_steps` later.
 class LocalSgd final : public Asynchronous {
  public:
-  LocalSgd(const Group& group, const ModelDescription& model, const TrainingOptions& options)
+  LocalSgd(const Group& group, const ModelDescription& model, const Configuration& options)
       : Asynchronous(group, model, options, {.saves_own_weights = true}),
         local_steps_(options.local_steps.value_or(kDefaultSteps)),
         fragments_(options.fragments.value_or(std::min(local_steps_, kDefaultFragments))),
@@ -22,7 +22,7 @@ class LocalSgd final : public Asynchronous {
       fail("overlap_steps is ", overlap_steps_, "; it must be at most local_steps / fragments, ",
            local_steps_ / fragments_);
     }
-    connect({.waiting = {.kind = server::Waiting::Kind::rounds}}, model);
+    connect({.waiting = {.kind = server::Waiting::Kind::rounds}, .codec = options.compression}, model);
     deltas_ = std::make_unique<Deltas>(arena_.data(Arena::weights), *mirror_, chunks());
   }
   ~LocalSgd() override { disconnect(); }
@@ -84,7 +84,9 @@ class LocalSgd final : public Asynchronous {
     };
     remote_->set_members(verdict.members);
     for (const std::size_t chunk : own)
-      remote_->push(chunk, flight.samples, [this, chunk] { return deltas_->change(chunk); }, *mirror_, count_answer);
+      remote_->push(
+          chunk, flight.samples, [this, chunk] { return deltas_->encoded_change(chunk, options_.compression); },
+          *mirror_, count_answer);
     count_answer();
   }
 
@@ -105,6 +107,11 @@ class LocalSgd final : public Asynchronous {
   }
 
   void flush() override { land(); }
+
+  void adopt_weights() override {
+    deltas_->forget_residuals();
+    Asynchronous::adopt_weights();
+  }
 
   // What has yet to be exchanged is plainly averaged: momentum is for rounds of full length.
   void conclude() override {
@@ -131,8 +138,8 @@ class LocalSgd final : public Asynchronous {
 
 }  // namespace
 
-std::unique_ptr<Strategy> make_local_sgd(const Group& group, const ModelDescription& model,
-                                         const TrainingOptions& options) {
+std::unique_ptr<Resumable> make_local_sgd(const Group& group, const ModelDescription& model,
+                                          const Configuration& options) {
   return std::make_unique<LocalSgd>(group, model, options);
 }
 

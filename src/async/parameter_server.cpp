@@ -9,12 +9,11 @@ using server::Waiting;
 // `parameter-server` with staleness or backup workers. A step pushes the gradient and returns with the new weights.
 class ParameterServer final : public Asynchronous {
  public:
-  ParameterServer(const Group& group, const ModelDescription& model, const TrainingOptions& options)
+  ParameterServer(const Group& group, const ModelDescription& model, const Configuration& options)
       : Asynchronous(group, model, options, {.pushes_gradients = true, .mirrors_in_arena = true}),
         waiting_{.kind = options.backup_workers > 0 ? Waiting::Kind::rounds : Waiting::Kind::paced,
                  .staleness = options.staleness == kUnbounded ? 0 : options.staleness.value_or(0),
                  .backups = options.backup_workers.value_or(0)} {
-    refuse_own_optimizer(model);
     connect({.waiting = waiting_}, model);
   }
 
@@ -54,7 +53,7 @@ class ParameterServer final : public Asynchronous {
     for (std::size_t index = 0; index < chunks().size(); ++index) {
       const server::Chunk& chunk = chunks()[index];
       if (!is_trained(chunk.tensor)) continue;
-      const bool exists = counts && has_gradient(chunk.tensor);
+      const bool exists = counts && gradients_.exists(chunk.tensor);
       const auto fill = [&chunk, exists, scale, gradient = arena_.data(Arena::gradients) + chunk.offset] {
         if (!exists) return server::Message{};
         return scale == 1 ? chunk.pack_gradient(gradient)
@@ -70,8 +69,8 @@ class ParameterServer final : public Asynchronous {
 
 }  // namespace
 
-std::unique_ptr<Strategy> make_parameter_server(const Group& group, const ModelDescription& model,
-                                                const TrainingOptions& options) {
+std::unique_ptr<Resumable> make_parameter_server(const Group& group, const ModelDescription& model,
+                                                 const Configuration& options) {
   return std::make_unique<ParameterServer>(group, model, options);
 }
 

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/digest.h"
+#include "base/parallel.h"
 #include "base/text.h"
 #include "cluster/agent_folder.h"
 #include "cluster/client.h"
@@ -98,7 +99,7 @@ int run_doctor_probe(std::string_view version) {
     listeners.push_back(std::move(listener));
   }
   const auto acceptor = std::make_shared<net::Acceptor>(std::move(listeners), secret, hello_to(first));
-  net::start_background_thread([acceptor] { serve(*acceptor); }).detach();
+  start_background_thread([acceptor] { serve(*acceptor); }).detach();
   answer(found);
   while (std::getline(std::cin, line)) answer(call(json::parse(line), secret));
   std::_Exit(0);  // A thread may still be in OpenSSL, which exit() would tear down.

@@ -1,5 +1,6 @@
 #include "cluster/runner.h"
 
+#include "base/parallel.h"
 #include "base/termination.h"
 #include "base/text.h"
 #include "cluster/process.h"
@@ -16,7 +17,7 @@ constexpr int kCannotStart = 127;
 Runner::Runner(store::Store& store, const Job& job, const Task& task, std::shared_ptr<JobFolder> folder,
                const net::Waker& waker)
     : folder_(std::move(folder)), output_(job.id, task), agent_(waker), ports_(ports_from(get_variable)) {
-  thread_ = net::start_background_thread([this, &store, bundle = job.request.bundle] { run(store, bundle); });
+  thread_ = start_background_thread([this, &store, bundle = job.request.bundle] { run(store, bundle); });
 }
 
 Runner::~Runner() {

@@ -3,6 +3,7 @@
 #include "base/digest.h"
 #include "base/text.h"
 #include "config/settings.h"
+#include "exchange/compression.h"
 #include "group/on_rank.h"
 
 namespace covey {
@@ -25,7 +26,7 @@ std::string summarise(const ModelDescription& model, const TrainingOptions& opti
   std::string summary = cat("strategy ", options.strategy, ", combine ", static_cast<int>(options.combine),
                             ", clip_norm ", options.clip_norm, ", sync_batch_norm ", options.sync_batch_norm,
                             ", overlap_forward ", model.overlap_forward, ", shares [", join(options.shares),
-                            "], mesh '", options.mesh, "', compression ", static_cast<int>(options.compression));
+                            "], mesh '", options.mesh, "', compression ", kind_of(options.compression).name);
   summary += describe_settings(options);
   for (const auto& [pattern, choice] : options.layout) summary += cat("\nthe layout ", pattern, " = ", choice);
   for (const LayerDescription& layer : model.layers) summary += cat("\na layer ", layer.name);

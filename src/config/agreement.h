@@ -1,6 +1,8 @@
 #pragma once
 
-#include "worker/worker.h"
+#include "config/model_description.h"
+#include "covey/group.h"
+#include "covey/training.h"
 
 namespace covey {
 

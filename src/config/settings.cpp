@@ -53,7 +53,8 @@ const std::vector<Setting>& settings() {
       {"dp_clip", &Options::dp_clip, {federated}, kTiny},
       {"dp_noise", &Options::dp_noise, {federated}, 1e-3, 1e3},
       {"dp_delta", &Options::dp_delta, {federated}, kTiny, 0.5},
-      {"dp_epsilon", &Options::dp_epsilon, {federated}, kTiny}};
+      {"dp_epsilon", &Options::dp_epsilon, {federated}, kTiny},
+      {"compression_rank", &Options::compression_rank, {automatic, allreduce, hybrid}, 1, 256}};
   return kSettings;
 }
 
@@ -75,9 +76,8 @@ void check_setting(const Setting& setting, const std::optional<T>& value, Preset
   if (std::ranges::count(setting.presets, preset) == 0) {
     std::vector<std::string_view> names;
     names.reserve(setting.presets.size());
-    for (const Preset other : setting.presets) names.push_back(kPresetNames[static_cast<int>(other)]);
-    fail(setting.name, " is a setting of ", join(names), ", and the strategy is ",
-         kPresetNames[static_cast<int>(preset)]);
+    for (const Preset other : setting.presets) names.push_back(name_of(other));
+    fail(setting.name, " is a setting of ", join(names), ", and the strategy is ", name_of(preset));
   }
   if constexpr (!std::is_same_v<T, std::string>) {
     const auto number = static_cast<double>(*value);
@@ -87,7 +87,7 @@ void check_setting(const Setting& setting, const std::optional<T>& value, Preset
   }
 }
 
-void check_topology(const TrainingOptions& options, int workers) {
+void check_groups(const TrainingOptions& options, int workers) {
   if (options.servers) parse_choice<int>("servers", *options.servers, std::array{"beside", "apart"});
   const std::int64_t size = options.group_size.value_or(1);
   if (workers % size != 0) fail("group_size is ", size, "; it must divide the ", workers, " workers");
@@ -115,9 +115,20 @@ void check_federation(const TrainingOptions& options, int workers) {
 
 Preset parse_preset(std::string_view name) { return parse_choice<Preset>("strategy", name, kPresetNames); }
 
+std::string_view name_of(Preset preset) { return kPresetNames.at(static_cast<std::size_t>(preset)); }
+
+Combine parse_combine(std::string_view name) {
+  return parse_choice<Combine>("combine", name, std::array{"mean", "sum", "min", "max", "best"});
+}
+
+bool has_plan(const TrainingOptions& options) {
+  const Preset preset = preset_of(options);
+  return preset == Preset::automatic || preset == Preset::allreduce || preset == Preset::hybrid;
+}
+
 bool is_synchronous(const TrainingOptions& options) {
   const Preset preset = preset_of(options);
-  return preset < Preset::parameter_server ||
+  return has_plan(options) || preset == Preset::reduction_server ||
          (preset == Preset::parameter_server && !(options.staleness > 0) && !(options.backup_workers > 0));
 }
 
@@ -151,34 +162,12 @@ std::string describe_settings(const TrainingOptions& options) {
   return lines;
 }
 
-TrainingOptions without_split_layers(TrainingOptions options, std::string_view where) {
-  if (!trim(options.mesh).empty()) fail("a mesh cannot be used ", where);
-  for (const auto& [layer, choice] : options.layout) {
-    if (lower(choice).starts_with("columns") || lower(choice).starts_with("rows"))
-      fail("a split of ", layer, " cannot be used ", where);
-  }
-  if (preset_of(options) == Preset::hybrid) options.strategy = "auto";
-  return options;
-}
-
-void check_options(const TrainingOptions& options, int workers) {
+void check_settings(const TrainingOptions& options, int workers) {
   const Preset preset = preset_of(options);
   for (const Setting& setting : settings())
     std::visit([&](auto field) { check_setting(setting, options.*field, preset); }, setting.field);
-  check_topology(options, workers);
+  check_groups(options, workers);
   check_federation(options, workers);
-  const auto refuse = [&](bool given, std::string_view what, std::string_view where) {
-    if (given) fail(what, " is for ", where, ", and the strategy is ", options.strategy);
-  };
-  if (!has_plan(options)) {
-    refuse(!trim(options.mesh).empty() || !options.layout.empty(), "a mesh or a layout", "auto, hybrid and allreduce");
-    refuse(options.compression != Compression::none, "compression", "auto, hybrid and allreduce");
-  }
-  if (!is_synchronous(options)) {
-    refuse(!options.buffers.empty(), "a rule for buffers", "workers that all step together");
-    refuse(options.sync_batch_norm, "sync_batch_norm", "workers that all step together");
-    refuse(options.combine != Combine::mean, "combine", "workers that all step together");
-  }
 }
 
 }  // namespace covey

@@ -24,7 +24,10 @@ enum class Preset : std::uint8_t {
 Preset parse_preset(std::string_view name);
 inline Preset preset_of(const TrainingOptions& options) { return parse_preset(options.strategy); }
 
-inline bool has_plan(const TrainingOptions& options) { return preset_of(options) <= Preset::hybrid; }
+std::string_view name_of(Preset preset);
+
+/// Whether the workers themselves own the parameters, under a plan: `auto`, `hybrid` and `allreduce`.
+bool has_plan(const TrainingOptions& options);
 /// Whether all workers step together, and get what one process would.
 bool is_synchronous(const TrainingOptions& options);
 bool may_use_servers_apart(const TrainingOptions& options);
@@ -35,10 +38,7 @@ void set_setting(TrainingOptions& options, std::string_view name, std::string_vi
 /// A line for each one that is set.
 std::string describe_settings(const TrainingOptions& options);
 
-/// Makes `auto` of `hybrid`, and refuses a mesh or a layout that splits. `where` ends the error.
-TrainingOptions without_split_layers(TrainingOptions options, std::string_view where);
-
-/// Refuses what the strategy has no use for, and what cannot be on that many workers.
-void check_options(const TrainingOptions& options, int workers);
+/// Refuses a setting that the strategy has no use for, that is out of range, or that does not fit that many workers.
+void check_settings(const TrainingOptions& options, int workers);
 
 }  // namespace covey

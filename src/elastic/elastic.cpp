@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "async/asynchronous.h"
 #include "base/fault_point.h"
 #include "base/log.h"
 #include "base/termination.h"
@@ -23,47 +24,24 @@ Group first_of(const Group& group, int count) {
   return group.subgroup(ranks);
 }
 
-// A split layer has one copy, and a synchronous server's state too.
-TrainingOptions survivable(TrainingOptions options) {
-  constexpr std::string_view kWhere = "with --min, where the workers may change";
-  if (!options.shares.empty()) fail("shares cannot be used ", kWhere);
-  if (options.group_size > 1) fail("group_size cannot be used ", kWhere);
-  options = without_split_layers(std::move(options), kWhere);
-  if (is_synchronous(options) && preset_of(options) == Preset::parameter_server) {
-    options.strategy = "reduction-server";
-    options.staleness = options.backup_workers = options.group_size = std::nullopt;
-  }
-  return options;
-}
-
 }  // namespace
 
-bool trains_elastically(const Group& group, const ModelDescription& model, const TrainingOptions& options) {
+void mark_job_as_federated(const Group& group) {
   const std::optional<GroupOptions>& job = group.communicator()->job;
-  if (group.communicator()->is_elastic()) fail("with --min, a job has one distributed optimizer, and this is a second");
-  if (!job || !job->is_elastic()) return false;
-  if (preset_of(options) != Preset::federated && model.can_redo_steps) return true;
-  if (job->joins) fail("only a LibTorch or PyTorch loop can join a running job, and not under federated");
-  if (group.rank() != 0) return false;
-  if (preset_of(options) != Preset::federated) {
-    log("--min needs a LibTorch or PyTorch loop, which can redo a step; this job restarts as a whole if a worker "
-        "fails");
-    return false;
-  }
+  if (!job || group.rank() != 0) return;
   try {
     connect_to_store(*job)->put(store::Table::live, JobKeys(job->job).federated, "");
   } catch (const store::Unavailable& error) {
     log("this job restarts as a whole if a client fails, since its store is out of reach: ", error.what());
   }
-  return false;
 }
 
-Elastic::Elastic(const Group& world, const ModelDescription& model, TrainingOptions options)
+Elastic::Elastic(const Group& world, const ModelDescription& model, Configuration config)
     : world_(world),
       job_(world.communicator()->job.value_or(GroupOptions())),
-      options_(survivable(std::move(options))),
-      exact_(is_synchronous(options_)),
-      summary_(summarise(model, options_)),
+      config_(std::move(config)),
+      exact_(is_synchronous(config_)),
+      summary_(summarise(model, config_)),
       kept_(model),
       membership_(std::make_shared<Membership>(job_)),
       group_(first_of(world, world.size())),
@@ -102,8 +80,8 @@ void Elastic::leave() {
 }
 
 // In a later generation, the options must fit whoever is left.
-std::unique_ptr<Strategy> Elastic::build(const Group& group, bool is_later) const {
-  TrainingOptions options = options_;
+std::unique_ptr<Resumable> Elastic::build(const Group& group, bool is_later) const {
+  Configuration options = config_;
   ModelDescription model = kept_.model;
   if (is_later) {
     if (group.communicator()->engine().settings().servers.empty() && may_use_servers_apart(options))
@@ -113,8 +91,10 @@ std::unique_ptr<Strategy> Elastic::build(const Group& group, bool is_later) cons
     options.warm_start.reset();
     model.has_same_weights = exact_ && group.size() > 1;
   }
-  return exact_ ? std::make_unique<SyncStep>(group, model, options, &kept_.replication)
-                : make_asynchronous(group, model, options);
+  if (!exact_) return make_asynchronous(group, model, options);
+  return std::make_unique<SyncStep>(group, model, options, [&](Worker& worker, LocalGradients& gradients) {
+    return replicate(make_host_owners(worker, gradients, model, options), worker, gradients, kept_.replication);
+  });
 }
 
 // False if the generation is broken, or becomes so.
@@ -143,13 +123,17 @@ void Elastic::check_for_changes() {
   if (membership_->change_is_due()) throw PeerError(std::string(kChangeIsDue));
 }
 
-void Elastic::gradient_ready(std::size_t parameter, bool known_finite) {
-  if (!attempt([&] { inner_->gradient_ready(parameter, known_finite); })) inner_->gradient_changed(parameter);
+Strategy::Parts Elastic::parts() {
+  Parts own = inner_->parts();
+  own.arena = &kept_.arena;
+  own.recovery = this;
+  return own;
 }
 
-void Elastic::hold_gradients(bool hold) {
-  holds_ += hold ? 1 : -1;
-  inner_->hold_gradients(hold);
+Strategy::Status Elastic::status() const {
+  Status own = inner_->status();
+  own.steps = progress_.steps;
+  return own;
 }
 
 void Elastic::set_samples(double samples) {
@@ -170,11 +154,6 @@ void Elastic::move_buffers(std::span<const std::span<std::byte>> places) {
   kept_.move_buffers(places);
 }
 
-void Elastic::request_stop() {
-  stop_ = true;
-  inner_->request_stop();
-}
-
 void Elastic::retire() {
   retired_ = true;
   inner_->retire();
@@ -189,7 +168,7 @@ StepResult Elastic::count(StepResult result) {
   may_lack_save_ = false;
   kept_.remember_buffers();
   // Two workers keep a copy of what the servers hold, in case a server and one of them are lost together.
-  if (!exact_ && group_.rank() < 2) attempt([&] { kept_.copy_state_if_due(static_cast<Asynchronous&>(*inner_)); });
+  if (!exact_ && group_.rank() < 2) attempt([&] { kept_.copy_state_if_due(*inner_); });
   return result;
 }
 
@@ -208,8 +187,7 @@ StepResult Elastic::step() {
 
 // Returns the step's result if it counts. If not, `turn_` says how to go on.
 std::optional<StepResult> Elastic::settle_step(bool finishing) {
-  const auto outcome = [&] { return static_cast<const SyncStep&>(*inner_).outcome(); };
-  if (exact_ && inner_->steps() > progress_.steps) return count(outcome());  // It failed after the update.
+  if (exact_ && inner_->steps() > progress_.steps) return count(inner_->outcome());  // It failed after the update.
   const bool has_voted = kept_.replication.has_voted;
   turn_ = membership_->agree({progress_, has_voted, finishing});
   if (turn_ != Turn::catch_up || membership_->roster().progress.steps == progress_.steps || !exact_)
@@ -218,7 +196,7 @@ std::optional<StepResult> Elastic::settle_step(bool finishing) {
   // The others cannot have applied an update without this worker's vote.
   if (!has_voted) return count({.applied = false, .loss = kNaN, .gradient_norm = kNaN});
   kept_.replication.apply();
-  return count(outcome());
+  return count(inner_->outcome());
 }
 
 std::optional<StepResult> Elastic::stand_in() {
@@ -299,12 +277,11 @@ std::string Elastic::enter(const Group& fresh, const Describe& describe) {
   if (takers.size() > 1 && std::ranges::count(takers, group.rank()) > 0)
     kept_.hand_over(group.subgroup(takers), exact_);
   fault_point(FaultPoint::join_handed_over);
-  std::unique_ptr<Strategy> inner = build(group, true);
+  std::unique_ptr<Resumable> inner = build(group, true);
   inner->set_rules(rules_);
-  if (exact_) static_cast<SyncStep&>(*inner).resume_from({.step = roster.progress.steps});
-  if (!exact_) kept_.restore_state(static_cast<Asynchronous&>(*inner), roster.progress.steps);
-  for (int hold = 0; hold < holds_; ++hold) inner->hold_gradients(true);
-  if (stop_) inner->request_stop();
+  inner->resume(*kept_.carried, roster.progress.steps);
+  inner->gradients().hold(gradients().holds());
+  inner->requests().stop = requests().stop;
   if (retired_) inner->retire();
   group.barrier();
   fault_point(FaultPoint::join_built);

@@ -13,31 +13,24 @@ namespace covey {
 /// other survivors whether the step counts.
 class Elastic final : public Wrapper, public Recovery {
  public:
-  Elastic(const Group& world, const ModelDescription& model, TrainingOptions options);
+  Elastic(const Group& world, const ModelDescription& model, Configuration config);
   ~Elastic() override;
 
-  [[nodiscard]] const Arena& arena() const override { return kept_.arena; }
-  [[nodiscard]] std::shared_ptr<std::byte> memory(Arena::Half half) const override {
-    return {kept_.arena.memory(half), kept_.arena.data(half)};
-  }
-  void gradient_ready(std::size_t parameter, bool known_finite) override;
-  void hold_gradients(bool hold) override;
+  Parts parts() override;
+  [[nodiscard]] Status status() const override;
+
   void set_samples(double samples) override;
   void set_rules(std::vector<Rule> rules) override;
   void move_buffers(std::span<const std::span<std::byte>> places) override;
-  void request_stop() override;
 
   void reduce_gradients() override;
   StepResult step() override;
   std::optional<StepResult> stand_in() override;
   void retire() override;
-  void wait_for_weights(std::optional<std::size_t> /*parameter*/) override {}
 
-  [[nodiscard]] std::int64_t steps() const override { return progress_.steps; }
   void save(const std::filesystem::path& folder, TrainingState state) override;
   std::string load(const std::filesystem::path& folder, TrainingState state) override;
 
-  Recovery* recovery() override { return this; }
   [[nodiscard]] bool must_recover() const override { return turn_.has_value() || is_new_; }
   std::string recover(const Describe& describe) override;
   void take_part() override;
@@ -54,7 +47,7 @@ class Elastic final : public Wrapper, public Recovery {
   std::optional<StepResult> settle_step(bool finishing);
   std::optional<std::string> regroup(const Describe& describe);
   std::string enter(const Group& fresh, const Describe& describe);
-  [[nodiscard]] std::unique_ptr<Strategy> build(const Group& group, bool is_later) const;
+  [[nodiscard]] std::unique_ptr<Resumable> build(const Group& group, bool is_later) const;
   void stand_apart();
   void leave();
 
@@ -66,7 +59,7 @@ class Elastic final : public Wrapper, public Recovery {
 
   Group world_;
   GroupOptions job_;
-  TrainingOptions options_;
+  Configuration config_;
   bool exact_;
   std::string summary_;
   mutable ElasticState kept_;
@@ -74,16 +67,14 @@ class Elastic final : public Wrapper, public Recovery {
   std::shared_ptr<Membership> membership_;
   Group group_;                  // Of this generation, for the strategy alone.
   std::optional<Group> coming_;  // What the caller's group becomes in take_part().
-  std::unique_ptr<Strategy> inner_;
+  std::unique_ptr<Resumable> inner_;
   std::vector<Rule> rules_;
   Progress progress_;
   std::optional<Turn> turn_;  // Agreed, and not yet taken.
   std::optional<Clock::time_point> broken_since_;
-  int holds_ = 0;
   bool is_new_;
   bool is_current_;
   bool has_state_ = true;
-  bool stop_ = false;
   bool rests_ = false;
   bool retired_ = false;
   std::int64_t chief_since_ = 0;
@@ -92,7 +83,7 @@ class Elastic final : public Wrapper, public Recovery {
   std::string failed_save_;     // Why a deferred save failed, since the last step.
 };
 
-/// Whether make_strategy() should make one.
-bool trains_elastically(const Group& group, const ModelDescription& model, const TrainingOptions& options);
+/// For federated training under --min: tells the launcher that the job goes on when a client is lost.
+void mark_job_as_federated(const Group& group);
 
 }  // namespace covey

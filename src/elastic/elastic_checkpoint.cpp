@@ -20,13 +20,10 @@ void Elastic::save(const fs::path& folder, TrainingState state) {
 
 // False if the servers could not be asked for their part, because the generation is broken.
 bool Elastic::write(const fs::path& folder, TrainingState state) {
-  if (exact_) {
-    static_cast<SyncStep&>(*inner_).prepare(state);
-    state.step = progress_.steps;
-    save_checkpoint(folder, state);
-  } else if (!attempt([&] { static_cast<Asynchronous&>(*inner_).write(folder, std::move(state)); })) {
-    return false;
-  }
+  state.step = exact_ ? progress_.steps : inner_->steps();
+  const auto write_all = [&] { inner_->write(folder, std::move(state)); };
+  if (exact_) write_all();  // This worker has all of the state, whatever has become of the others.
+  if (!exact_ && !attempt(write_all)) return false;
   has_saved_as_chief_ = true;
   may_lack_save_ = false;
   return true;

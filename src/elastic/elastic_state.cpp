@@ -30,12 +30,10 @@ ElasticState::ElasticState(const ModelDescription& given)
     : arena(given.parameters),
       model(given),
       replication(arena),
-      buffers_(given.buffers.size()),
-      own_state_(std::make_unique<WholeState>(arena)),
-      outer_state_(std::make_unique<WholeState>(arena)) {
+      carried(std::make_unique<CarriedState>(arena)),
+      buffers_(given.buffers.size()) {
   model.shared_weights = arena.memory(Arena::weights);
   model.shared_gradients = arena.memory(Arena::gradients);
-  model.overlap_forward = false;
 }
 
 void ElasticState::move_buffers(std::span<const std::span<std::byte>> places) {
@@ -63,22 +61,16 @@ void ElasticState::prepare_for_generation() {
   replication.has_voted = false;
 }
 
-void ElasticState::copy_state_if_due(Asynchronous& strategy) {
+void ElasticState::copy_state_if_due(Resumable& strategy) {
   constexpr double kLongestInterval = 10;
   constexpr double kTimesItsCost = 20;
   if (!next_copy_.passed()) return;
   const auto began = Clock::now();
-  auto own = std::make_unique<WholeState>(arena);
-  auto outer = std::make_unique<WholeState>(arena);
-  outer_settings_ = strategy.copy_state_out(*own, *outer);
-  own_state_ = std::move(own);
-  outer_state_ = std::move(outer);
+  auto fresh = std::make_unique<CarriedState>(arena);
+  strategy.copy_state_out(*fresh);
+  carried = std::move(fresh);
   copy_interval_ = std::min(2 * copy_interval_, kLongestInterval);
   next_copy_ = Deadline(std::max(copy_interval_, kTimesItsCost * seconds_since(began)));
-}
-
-void ElasticState::restore_state(Asynchronous& strategy, std::int64_t steps) const {
-  strategy.copy_state_in(*own_state_, *outer_state_, outer_settings_, steps);
 }
 
 void ElasticState::hand_over(const Group& group, bool with_weights) {
@@ -86,9 +78,9 @@ void ElasticState::hand_over(const Group& group, bool with_weights) {
     group.broadcast(std::span(arena.data(Arena::weights), arena.bytes()));
     return broadcast_state(group, replication.state);
   }
-  broadcast_state(group, *own_state_);
-  broadcast_state(group, *outer_state_);
-  outer_settings_ = on_rank(group, 0, [&] { return outer_settings_; });
+  broadcast_state(group, carried->own);
+  broadcast_state(group, carried->outer);
+  carried->outer_settings = on_rank(group, 0, [&] { return carried->outer_settings; });
 }
 
 }  // namespace covey

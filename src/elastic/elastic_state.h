@@ -1,7 +1,7 @@
 #pragma once
 
-#include "async/asynchronous.h"
 #include "elastic/replication.h"
+#include "strategy/resumable.h"
 
 namespace covey {
 
@@ -11,7 +11,7 @@ class ElasticState {
   /// The model's `parameters` and memories become those of this arena.
   explicit ElasticState(const ModelDescription& given);
 
-  /// Where the framework's buffers are now. With none, its own copies stand in for them from now on.
+  /// Where the framework's buffers are now. After let_buffers_go(), its own copies take their place.
   void move_buffers(std::span<const std::span<std::byte>> places);
   void let_buffers_go();
   void remember_buffers();
@@ -19,20 +19,17 @@ class ElasticState {
   void prepare_for_generation();
 
   /// Copies the state of the servers, and of this worker's own optimizer, if the last copy is old enough.
-  void copy_state_if_due(Asynchronous& strategy);
-  void restore_state(Asynchronous& strategy, std::int64_t steps) const;
+  void copy_state_if_due(Resumable& strategy);
   /// Collective: all get rank 0's weights and state.
   void hand_over(const Group& group, bool with_weights);
 
   Arena arena;
   ModelDescription model;
   Replication replication;
+  std::unique_ptr<CarriedState> carried;
 
  private:
   std::vector<std::vector<std::byte>> buffers_;
-  std::unique_ptr<WholeState> own_state_;
-  std::unique_ptr<WholeState> outer_state_;
-  std::string outer_settings_;
   Deadline next_copy_{1};
   double copy_interval_ = 1;
 };

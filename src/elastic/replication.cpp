@@ -11,22 +11,27 @@ namespace {
 class Replicated final : public Owners {
  public:
   Replicated(std::unique_ptr<Owners> summers, Worker& worker, LocalGradients& gradients, Replication& replication)
-      : summers_(std::move(summers)),
-        worker_(worker),
-        gradients_(gradients),
-        replication_(replication),
-        used_(worker.arena.size()) {}
+      : summers_(std::move(summers)), worker_(worker), gradients_(gradients), replication_(replication) {
+    replication.threads = worker.threads;
+  }
 
+  void send(std::size_t parameter) override { summers_->send(parameter); }
   void describe(Report& own, std::span<const std::uint8_t> forms, std::span<const Rule> rules) override {
     summers_->describe(own, forms, rules);
   }
-
+  void hear(std::span<const Report> reports, std::span<const std::span<const std::uint8_t>> forms) override {
+    summers_->hear(reports, forms);
+  }
   void publish_gradients(const Contributions& from) override { summers_->publish_gradients(from); }
 
+  void commit(const Contributions& from) override {
+    summers_->publish_gradients(from);
+    gradients_.become_reduced(from);
+  }
+
   double gradient_norm(const Contributions& from, std::span<const Rule> rules) override {
-    gather(from);
     std::array sum = {0.0};
-    for (std::size_t parameter = 0; parameter < used_.size() && worker_.group.rank() == 0; ++parameter) {
+    for (std::size_t parameter = 0; parameter < rules.size() && worker_.group.rank() == 0; ++parameter) {
       const Tensor& tensor = worker_.arena.parameter(parameter);
       if (is_updated(from, rules, parameter))
         sum[0] += kernels::sum_of_squares(tensor.dtype, worker_.arena.gradient(parameter), tensor.count());
@@ -36,7 +41,6 @@ class Replicated final : public Owners {
   }
 
   void update(const Contributions& from, std::span<const Rule> rules, double scale) override {
-    gather(from);
     fault_point(FaultPoint::step_summed);
     replication_.before_vote();
     replication_.rules.resize(rules.size());
@@ -47,33 +51,23 @@ class Replicated final : public Owners {
     fault_point(FaultPoint::step_voting);
     worker_.fence();
     fault_point(FaultPoint::step_agreed);
+    const double began = thread_seconds();
     replication_.apply();
+    update_seconds_ = thread_seconds() - began;
     fault_point(FaultPoint::step_applied);
   }
 
-  void end_step() override {
-    gathered_ = false;
-    summers_->end_step();
-  }
-
+  void end_step() override { summers_->end_step(); }
+  void reset() override { summers_->reset(); }
   OptimizerState& state() override { return replication_.state; }
+  [[nodiscard]] double update_seconds() const override { return update_seconds_; }
 
  private:
-  void gather(const Contributions& from) {
-    if (from.reduced || std::exchange(gathered_, true)) return;
-    for (std::size_t parameter = 0; parameter < used_.size(); ++parameter)
-      used_[parameter] = Owner::is_used(from, parameter);
-    if (worker_.now().compressed) worker_.fence();  // Owners are about to overwrite what the errors are taken from.
-    summers_->publish_gradients(from);
-    gradients_.become_reduced(used_);
-  }
-
   std::unique_ptr<Owners> summers_;
   Worker& worker_;
   LocalGradients& gradients_;
   Replication& replication_;
-  std::vector<std::uint8_t> used_;
-  bool gathered_ = false;
+  double update_seconds_ = 0;
 };
 
 }  // namespace
@@ -81,7 +75,7 @@ class Replicated final : public Owners {
 void Replication::apply() {
   has_voted = false;
   for (std::size_t parameter = 0; parameter < rules.size(); ++parameter) {
-    if (rules[parameter].kind != Rule::Kind::none) state.update(parameter, rules[parameter], scale);
+    if (rules[parameter].kind != Rule::Kind::none) state.update(parameter, rules[parameter], scale, threads);
   }
 }
 

@@ -17,6 +17,7 @@ struct Replication {
   bool has_voted = false;             ///< For the update that the rest describe.
   std::vector<Rule> rules;
   double scale = 1;
+  std::size_t threads = 1;
 };
 
 /// `summers` only combine the gradients.

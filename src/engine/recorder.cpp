@@ -20,7 +20,7 @@ constexpr std::size_t kSpansInANote = 2000;
 
 // Every worker times its own steps and sends rank 0 a note twice a second. Notes go the way of the heartbeats, so
 // nobody waits for one, whatever the strategy.
-class Recorder final : public Wrapper {
+class Recorder final : public Wrapper, private RunRecord {
  public:
   Recorder(Group group, TrainingOptions options, std::int64_t earlier_steps,
            const std::function<std::unique_ptr<Strategy>()>& make)
@@ -39,9 +39,10 @@ class Recorder final : public Wrapper {
   }
   ~Recorder() override { detach(); }
 
-  void gradient_ready(std::size_t parameter, bool known_finite) override {
-    if (options_.trace && !first_gradient_) first_gradient_ = Clock::now();
-    inner_->gradient_ready(parameter, known_finite);
+  Parts parts() override {
+    Parts own = inner_->parts();
+    own.record = this;
+    return own;
   }
 
   StepResult step() override {
@@ -58,7 +59,6 @@ class Recorder final : public Wrapper {
   }
 
   void add_value(std::string_view name, double value) override {
-    Strategy::add_value(name, value);
     if (start()) journal_->add_scalar(step_number(), name, value);
   }
 
@@ -108,7 +108,7 @@ class Recorder final : public Wrapper {
   }
 
   void add_plan() {
-    if (journal_ && has_plan(options_)) journal_->add_plan(inner_->plan({}));
+    if (journal_ && has_plan(options_)) journal_->add_plan(layout().plan({}));
   }
 
   template <class Step>
@@ -142,7 +142,6 @@ class Recorder final : public Wrapper {
     note_.effort.add({.steps = 1, .waiting = lost});
     if (start(1) && !reason.empty()) journal_->add_change(step_number(), workers(), reason, lost);
     began_ = Clock::now();
-    first_gradient_.reset();
   }
 
   void measure(Clock::time_point called, bool stepped) {
@@ -156,7 +155,7 @@ class Recorder final : public Wrapper {
     const double waiting = std::min(blocked, at_gate + (moves_gradients ? std::min(in_calls, reading.lead) : in_calls));
     note_.effort.add({stepped ? 1.0 : 0, seconds - blocked, blocked - waiting, waiting});
     if (options_.trace) {
-      const auto backward = std::exchange(first_gradient_, std::nullopt).value_or(called);
+      const auto backward = std::clamp(gradients().take_first_time().value_or(called), began_, called);
       if (stepped) add_span("forward", began_, backward, false);
       if (stepped) add_span("backward", backward, called, false);
       add_span(stepped ? "step" : "join", called, now, false);
@@ -215,7 +214,6 @@ class Recorder final : public Wrapper {
   Deadline next_note_{0};
   std::size_t spans_ = 0;
   Clock::time_point began_;  // This step.
-  std::optional<Clock::time_point> first_gradient_;
   Clock::time_point curve_began_;
   std::int64_t curve_steps_ = 0;
   double losses_ = 0;

@@ -1,5 +1,6 @@
 #include "gpu/fabric.h"
 
+#include "base/parallel.h"
 #include "base/text.h"
 
 namespace covey::gpu {
@@ -13,8 +14,8 @@ constexpr std::string_view kAdvice = "; NCCL_DEBUG=INFO tells more, and COVEY_NC
 
 Fabric::Fabric(const Group& group, Gpu& gpu, void* connected)
     : communicator_(group.communicator()), gpu_(gpu), order_(LaunchOrder::of(gpu.driver())), fabric_(connected) {
-  watcher_ = net::start_background_thread([this] { watch(); });
-  counter_ = net::start_background_thread([this] { count_progress(); });
+  watcher_ = start_background_thread([this] { watch(); });
+  counter_ = start_background_thread([this] { count_progress(); });
   ++order_.fabrics;
 }
 

@@ -2,13 +2,15 @@
 
 #include <numeric>
 
+#include "base/parallel.h"
+
 namespace covey::gpu {
 
 NcclQueue::NcclQueue(const Group& group, std::atomic<int>& unfinished) : unfinished_(unfinished) {
   std::vector<int> ranks(group.size());
   std::iota(ranks.begin(), ranks.end(), 0);
   communicator_ = group.communicator()->subgroup(ranks);
-  thread_ = net::start_background_thread([this] { run(); });
+  thread_ = start_background_thread([this] { run(); });
 }
 
 NcclQueue::~NcclQueue() {

@@ -128,7 +128,7 @@ bool GpuExchange::may_send_early() {
   return false;
 }
 
-void GpuExchange::offer(std::size_t parameter) {
+void GpuExchange::send(std::size_t parameter) {
   if (!fabric_) return;
   is_offered_[parameter] = true;
   const std::vector<Piece>& pieces = pieces_.of_parameter[parameter];
@@ -192,6 +192,7 @@ void GpuExchange::describe(Report& own) const {
 }
 
 void GpuExchange::hear(std::span<const Report> reports, std::span<const std::span<const std::uint8_t>> forms) {
+  reports_ = reports;
   if (!fabric_) return;
   const auto any_has = [&](std::uint8_t flag) {
     return std::ranges::any_of(reports, [&](const Report& report) { return (report.news & flag) != 0; });
@@ -220,9 +221,9 @@ void GpuExchange::deliver(const Contributions& from) {
 
 void GpuExchange::keep_residuals(const Contributions& from) {
   const auto is_void = [](const Report& report) { return report.not_finite != 0 || report.reduced != 0; };
-  if (std::ranges::any_of(from.reports, is_void)) return;
+  if (std::ranges::any_of(reports_, is_void)) return;
   for (const Part& part : parts_) {
-    if (part.piece.owner != rank_ && from.counts(rank_, part.parameter, kInArena))
+    if (part.piece.owner != rank_ && from.has_in_arena(rank_, part.parameter))
       add_to(changes_of(part), part, {term_of(rank_, part, 1), encoded(part, -1)});
   }
   gpu_.launch(Gpu::side, Kernel::combine, jobs_);

@@ -3,7 +3,8 @@
 #include "gpu/fabric.h"
 #include "gpu/gpu_arena.h"
 #include "gpu/nccl_queue.h"
-#include "step/owner.h"
+#include "worker/report.h"
+#include "worker/worker.h"
 
 namespace covey {
 
@@ -14,7 +15,7 @@ namespace covey {
 /// A rank *releases* a stripe as soon as its gradients are there, or else after the reports, and it leaves once all
 /// have. If the reports show that something has changed since its release, or was left out, a second round follows.
 /// Where several optimizers share a GPU, every stripe waits for the reports; `gpu::LaunchOrder` says why.
-class GpuExchange final : public GradientExchange {
+class GpuExchange {
  public:
   /// A piece of a parameter, with its place when encoded: among all of the parameter's pieces, and among its owner's.
   struct Part {
@@ -34,7 +35,7 @@ class GpuExchange final : public GradientExchange {
   /// A job on that part, with no target yet.
   [[nodiscard]] gpu::KernelJob job_on(const Part& part) const;
 
-  void offer(std::size_t parameter) override;
+  void send(std::size_t parameter);
 
   /// Before each swap of reports, and after it.
   void describe(Report& own) const;
@@ -81,6 +82,7 @@ class GpuExchange final : public GradientExchange {
   std::unique_ptr<gpu::Fabric> fabric_;
   gpu::KernelJobs jobs_;
 
+  std::span<const Report> reports_;
   std::vector<bool> is_wanted_;  // Some rank has had a gradient for it.
   std::vector<bool> is_offered_;
   std::size_t held_;  // Stripes that this round has yet to release.

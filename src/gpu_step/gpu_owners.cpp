@@ -4,7 +4,7 @@
 #include "base/bytes.h"
 #include "gpu_step/gpu_exchange.h"
 #include "gpu_step/gpu_state.h"
-#include "step/owners.h"
+#include "gpu_step/on_gpu.h"
 
 namespace covey {
 namespace {
@@ -24,9 +24,10 @@ class GpuOwners final : public Owners {
                exchange_.pieces(), twin_.shared_gpu(), twin_.frozen_at_start()),
         tally_(twin_.gpu()),
         squares_(worker.group.size()) {
-    std::ranges::fill(worker.now().exchanges, &exchange_);
     worker.fence();  // From here on, any rank may read the others' state.
   }
+
+  void send(std::size_t parameter) override { exchange_.send(parameter); }
 
   // A step's one wait for the GPU: all must know whether a gradient is not finite before any weight changes.
   void describe(Report& own, std::span<const std::uint8_t> forms, std::span<const Rule> rules) override {
@@ -56,7 +57,7 @@ class GpuOwners final : public Owners {
   }
 
   void publish_gradients(const Contributions& from) override {
-    const auto is_used = [&](std::size_t parameter) { return Owner::is_used(from, parameter); };
+    const auto is_used = [&](std::size_t parameter) { return from.is_used(parameter); };
     for_each_owned(from, is_used, [&](const Part& part, gpu::KernelJob job) {
       job.target = twin_.at(Arena::gradients, part.parameter, part.piece.offset);
       jobs_.add(job, terms_);
@@ -95,7 +96,7 @@ class GpuOwners final : public Owners {
     exchange_.publish(Arena::weights, changes);
   }
 
-  void forget_residuals() override { exchange_.forget_residuals(); }
+  void reset() override { exchange_.forget_residuals(); }
   OptimizerState& state() override { return state_; }
 
  private:
@@ -113,7 +114,7 @@ class GpuOwners final : public Owners {
       terms_.clear();
       if (from.reduced) terms_.push_back(exchange_.term_of(rank(), part, 1));
       for (int other = 0; !from.reduced && other < worker_.group.size(); ++other) {
-        if (from.counts(other, part.parameter, kInArena))
+        if (from.has_in_arena(other, part.parameter))
           terms_.push_back(exchange_.term_of(other, part, from.weights[other]));
       }
       gpu::KernelJob job = exchange_.job_on(part);

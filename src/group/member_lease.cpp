@@ -2,6 +2,7 @@
 
 #include "base/digest.h"
 #include "base/log.h"
+#include "base/parallel.h"
 #include "group/probe.h"
 #include "net/control.h"
 
@@ -25,7 +26,7 @@ MemberLease::MemberLease(const GroupOptions& options)
   // The address that leads to the store is the likeliest to lead to other workers too.
   std::ranges::stable_partition(own_.member.addresses,
                                 [used = store_->own_address()](const std::string& one) { return one == used; });
-  thread_ = net::start_background_thread([this] { run(); });
+  thread_ = start_background_thread([this] { run(); });
 }
 
 Candidate MemberLease::own() {

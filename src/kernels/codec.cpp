@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/elements.h"
+#include "base/text.h"
 #include "kernels/reduce.h"
 
 #define COVEY_LANES HWY_INLINE
@@ -60,13 +61,27 @@ HWY_EXPORT(restore);
 
 constexpr std::size_t kRun = kInt8Run;
 
-// The scales follow the values.
+namespace {
+
+bool is_int8(Compression codec) {
+  switch (codec) {
+    case Compression::bfloat16: return false;
+    case Compression::int8: return true;
+    case Compression::none:
+    case Compression::powersgd: break;
+  }
+  fail("only bfloat16 and int8 encode single values");
+}
+
+}  // namespace
+
+// In int8, the scales follow the values.
 std::size_t encoded_bytes(Compression form, std::size_t count) {
-  return form == Compression::bfloat16 ? 2 * count : count + ceil_div(count, kRun) * sizeof(float);
+  return is_int8(form) ? count + ceil_div(count, kRun) * sizeof(float) : 2 * count;
 }
 
 void encode(Compression form, const float* values, std::size_t count, std::byte* to) {
-  if (form == Compression::bfloat16) return narrow(DType::bfloat16, values, to, count);
+  if (!is_int8(form)) return narrow(DType::bfloat16, values, to, count);
   auto* const scales = reinterpret_cast<float*>(to + count);
   for (std::size_t first = 0; first < count; first += kRun) {
     scales[first / kRun] = HWY_DYNAMIC_DISPATCH(quantise)(values + first, std::min(kRun, count - first),
@@ -75,7 +90,7 @@ void encode(Compression form, const float* values, std::size_t count, std::byte*
 }
 
 void decode(Compression form, const std::byte* from, std::size_t count, float* values) {
-  if (form == Compression::bfloat16) return widen(DType::bfloat16, from, values, count);
+  if (!is_int8(form)) return widen(DType::bfloat16, from, values, count);
   const auto* const scales = reinterpret_cast<const float*>(from + count);
   for (std::size_t first = 0; first < count; first += kRun) {
     HWY_DYNAMIC_DISPATCH(restore)(reinterpret_cast<const std::int8_t*>(from) + first, scales[first / kRun],

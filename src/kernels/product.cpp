@@ -273,6 +273,15 @@ void Product::compute(std::size_t first_row, const Matrix& out) const {
   HWY_DYNAMIC_DISPATCH(multiply)(terms_, panels_, fused_, skips_zeros_, first_row, out);
 }
 
+Matrix noise(std::size_t rows, std::size_t columns, DType dtype, std::uint64_t seed) {
+  Matrix matrix = Matrix::allocate(rows, columns, dtype);
+  for (std::size_t place = 0; place < matrix.count(); ++place) {
+    const float value = static_cast<float>(mix(seed, place) % 2001) / 1000 - 1;
+    dtype == DType::float64 ? void(matrix.as<double>()[place] = value) : void(matrix.as<float>()[place] = value);
+  }
+  return matrix;
+}
+
 void use_baseline_instructions() { hwy::DisableTargets(~HWY_STATIC_TARGET); }
 
 }  // namespace covey::kernels

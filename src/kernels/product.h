@@ -40,6 +40,9 @@ class Product {
   Matrix panels_;
 };
 
+/// Values from -1 to 1 that depend on the seed and their place alone.
+Matrix noise(std::size_t rows, std::size_t columns, DType dtype, std::uint64_t seed);
+
 /// Keeps this process to the instructions that every CPU of its family has.
 void use_baseline_instructions();
 

@@ -1,5 +1,6 @@
 #include "layers/whole_layers.h"
 
+#include "base/parallel.h"
 #include "base/text.h"
 #include "kernels/reduce.h"
 #include "layers/touched_rows.h"
@@ -104,7 +105,9 @@ void WholeLayers::fold(std::size_t parameter) {
   const Matrix gradient = holding.whole(worker_.arena.gradient(parameter), dtype);
   const bool adds = gradients_.is_in_arena(parameter);
   const Matrix sum = adds ? Matrix::allocate(gradient.rows, gradient.columns, dtype) : gradient;
-  kernels::Product(worker_.now().factors.own_factors(parameter), holding.columns, dtype, true).compute(0, sum);
+  const kernels::Product product(worker_.now().factors.own_factors(parameter), holding.columns, dtype, true);
+  in_blocks(worker_.threads, sum.rows, 4 * kernels::kProductRows,
+            [&](std::size_t first, std::size_t rows) { product.compute(first, sum.slice(first, rows)); });
   if (adds) kernels::reduce(dtype, Op::sum, gradient.data, sum.data, sum.count());
   gradients_.changed(parameter);
 }

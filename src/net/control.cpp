@@ -3,9 +3,9 @@
 #include <fcntl.h>
 
 #include <array>
-#include <csignal>
 
 #include "base/bytes.h"
+#include "base/parallel.h"
 
 namespace covey::net {
 namespace {
@@ -138,16 +138,6 @@ void Control::hand_over(int rank) {
     }
     peer.incoming.erase(0, kPrefixBytes + size);
   }
-}
-
-std::thread start_background_thread(std::function<void()> body) {
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, &before);
-  std::thread thread(std::move(body));
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  return thread;
 }
 
 }  // namespace covey::net

@@ -86,7 +86,4 @@ class Control {
   std::thread thread_;
 };
 
-/// Starts a thread with all signals blocked, so that they reach the program's own threads.
-std::thread start_background_thread(std::function<void()> body);
-
 }  // namespace covey::net

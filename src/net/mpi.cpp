@@ -10,6 +10,7 @@
 
 #include "base/bytes.h"
 #include "base/digest.h"
+#include "base/parallel.h"
 #include "base/text.h"
 #include "net/control.h"
 #include "net/mpi_calls.h"

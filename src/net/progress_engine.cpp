@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "base/parallel.h"
 
 namespace covey::net {
 namespace {

@@ -4,7 +4,6 @@
 #include <map>
 #include <numeric>
 
-#include "kernels/codec.h"
 #include "plan/shares.h"
 
 namespace covey::plan {
@@ -15,7 +14,6 @@ constexpr double kSharedMemoryRate = 16e9;
 constexpr double kSecondsPerByte = 0.8e-9;
 constexpr double kSecondsPerExchange = 150e-6;
 constexpr double kSecondsPerMessage = 15e-6;
-constexpr double kSecondsPerCodedWeight = 2e-9;
 // Headers and acknowledgements, and the reports and fences of a step between two workers.
 constexpr double kWireOverhead = 1.04;
 constexpr double kBytesPerPair = 600;
@@ -99,27 +97,33 @@ CostModel::Cost CostModel::cost_of(const Plan& plan, std::size_t parameter) cons
   const Use& use = profile_.uses[parameter];
   const Choice choice = plan.placements[parameter].choice;
   const bool embeds = weight.kind == Weight::Kind::embedding;
-  const bool sliced = choice == Choice::gradient || choice == Choice::sliced_factors;
-  const bool by_all = choice == Choice::mirrored || choice == Choice::factors;
+  const Compressed whole{.bytes = weight.bytes()};
+  const Compressed sent = plan.compresses(model_, parameter) ? weight.compressed.value_or(whole) : whole;
+  const bool by_all = choice == Choice::mirrored || choice == Choice::factors || sent.mirrored_rows > 0;
+  const bool sliced = !by_all && !splits(choice);
   const auto width = static_cast<double>(size_of(weight.dtype));
   Cost cost{.own_memory = 2 * weight.bytes()};
   if (use.gradient_at < 0) return cost;
 
-  double work = weight.count() / profile_.update_rate;
-  double bytes = weight.bytes();
-  if (choice == Choice::gradient && profile_.compression != Compression::none && weight.dtype == DType::float32) {
-    bytes = static_cast<double>(kernels::encoded_bytes(profile_.compression, weight.rows * weight.columns));
-    cost.update += weight.count() * kSecondsPerCodedWeight * slowest_;
-    cost.own_memory += 3 * weight.bytes();
-  }
-  double kept = weight.bytes() * (profile_.state_slots + (splits(choice) ? 1 : 0));
-  if (choice <= Choice::mirrored || use.used_elsewhere) {
-    send(cost, embeds && sends_factors(choice) ? early : backward, by_all ? to_everyone_ : to_owners_, bytes);
+  const double update = weight.count() / profile_.update_rate;
+  const double state = weight.bytes() * profile_.state_slots;
+  cost.update += sent.seconds * slowest_ + (profile_.replicates ? update * slowest_ : 0);
+  cost.own_memory += sent.copies * weight.bytes() + (profile_.replicates ? state : 0);
+  // These two are dealt among the owners, unless every worker owns the whole.
+  double work = profile_.replicates ? 0 : update;
+  double kept = (profile_.replicates ? 0 : state) + (splits(choice) ? weight.bytes() : 0);
+  if (sent.mirrored_rows > 0) {
+    send(cost, after_update, to_owners_, 2 * sent.bytes);  // The all-reduce overlaps with the update.
+  } else if (!has_factors(choice) || use.used_elsewhere) {
+    send(cost, embeds && sends_factors(choice) ? early : backward, by_all ? to_everyone_ : to_owners_, sent.bytes);
     kept += (workers_ - 1) * weight.bytes() * (by_all ? 1 : far_);
   }
-  if (sliced) send(cost, after_update, to_owners_, bytes + (profile_.reveals ? weight.bytes() : 0));
+  if (sliced) {
+    const double combined_gradient = profile_.reveals || profile_.replicates ? weight.bytes() : 0;
+    send(cost, after_update, to_owners_, (profile_.replicates ? 0 : sent.bytes) + combined_gradient);
+  }
 
-  if (choice >= Choice::factors && weight.kind != Weight::Kind::other) {
+  if (has_factors(choice) && weight.kind != Weight::Kind::other) {
     const double inputs = embeds ? use.touched * 8 : use.rows * static_cast<double>(weight.columns) * width;
     const double outputs = embeds ? use.touched * static_cast<double>(weight.columns) * width
                                   : use.rows * static_cast<double>(weight.rows) * width;

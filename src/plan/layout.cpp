@@ -18,15 +18,12 @@ Placement parse_placement(const Mesh& mesh, const std::string& text) {
   return {choice, static_cast<std::uint8_t>(mesh.axis_named(words.size() == 2 ? trim(words[1]) : Mesh::kModelAxis))};
 }
 
-void check_fits(const Weight& weight, Choice choice, const TrainingOptions& options) {
-  if (choice <= Choice::mirrored) return;
+void check_fits(const Weight& weight, Choice choice) {
+  if (!has_factors(choice)) return;
   if (weight.kind == Kind::other)
     fail(weight.name, " is not the weight of a plain linear or embedding layer in float32 or float64");
   if (weight.kind == Kind::embedding && choice == Choice::columns)
     fail(weight.label(), " is an embedding, which splits by rows");
-  if (!adds_gradients(options.combine)) fail("combine = min or max needs each worker's whole gradient");
-  if (splits(choice) && !is_hybrid(options))
-    fail("only strategy hybrid splits layers, since every rank must then call forward");
 }
 
 void apply_layout(const Model& model, const TrainingOptions& options, Plan& plan) {
@@ -45,12 +42,12 @@ void apply_layout(const Model& model, const TrainingOptions& options, Plan& plan
         const Weight& weight = model[parameter];
         if (weight.kind != Kind::other) layers.push_back(weight.label());
         // A pattern such as "blocks.*" means those parameters that can do as it says.
-        const bool by_own_name = weight.kind != Kind::other || placement.choice <= Choice::mirrored
+        const bool by_own_name = weight.kind != Kind::other || !has_factors(placement.choice)
                                      ? matches(weight.name)
                                      : weight.name == pattern || weight.name == pattern + ".weight";
         if (!by_own_name && !matches(weight.layer)) continue;
         found = true;
-        check_fits(weight, placement.choice, options);
+        check_fits(weight, placement.choice);
         if (weight.kind == Kind::other && splits(plan.placements[parameter].choice))
           continue;  // A bias stays with its layer.
         if (placed_by[parameter] != nullptr && is_wild(*placed_by[parameter]) == is_wild(pattern) &&

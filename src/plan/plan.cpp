@@ -18,6 +18,10 @@ void Plan::place(const Model& model, std::size_t parameter, Placement placement)
 
 bool Plan::splits_any() const { return std::ranges::any_of(placements, splits, &Placement::choice); }
 
+bool Plan::compresses(const Model& model, std::size_t parameter) const {
+  return shares.size() > 1 && placements[parameter].choice == Choice::gradient && model[parameter].compressed;
+}
+
 std::pair<std::size_t, std::size_t> Plan::units_of(int axis, int coordinate, std::size_t units) const {
   std::vector<double> along(mesh.size(axis));
   for (int rank = 0; rank < std::ssize(shares); ++rank) along[mesh.coordinate(axis, rank)] += shares[rank];
@@ -32,7 +36,10 @@ std::vector<Holding> Plan::holdings(const Model& model, int rank) const {
     const auto [choice, axis, paired] = placements[parameter];
     Holding& holding = result[parameter] = {.rows = weight.rows, .columns = weight.columns};
     if (choice == Choice::mirrored || choice == Choice::factors) holding.kind = Holding::Kind::mirrored;
-    if (choice >= Choice::factors) {
+    if (const std::size_t rows = weight.compressed.value_or(Compressed()).mirrored_rows;
+        rows > 0 && compresses(model, parameter))
+      holding = {.kind = Holding::Kind::mirrored, .rows = rows, .columns = weight.rows * weight.columns / rows};
+    if (has_factors(choice)) {
       holding.factors =
           weight.kind == Weight::Kind::embedding ? Holding::Factors::numbered_rows : Holding::Factors::product;
     }

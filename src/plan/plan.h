@@ -3,11 +3,22 @@
 #include <array>
 #include <optional>
 
+#include "plan/holding.h"
 #include "plan/mesh.h"
-#include "state/slices.h"
 
 /// Who sends what, for each layer. All of this folder is pure functions of a model and of measurements.
 namespace covey::plan {
+
+/// What the job's compression makes of a parameter whose choice is `gradient`.
+struct Compressed {
+  double bytes = 0;    ///< Of the compressed gradient.
+  double seconds = 0;  ///< That each worker spends on compressing it.
+  double copies = 0;   ///< Of the parameter, which each worker keeps for that.
+  /// If this is not 0, the compressed gradients are all-reduced, and every worker updates the whole parameter as a
+  /// matrix of so many rows. Otherwise owners update their slices.
+  std::size_t mirrored_rows = 0;
+  std::string_view label = "gradient";  ///< What a plan shows as the choice.
+};
 
 /// A parameter as a matrix. A linear layer's has a row for each output; any but a layer's is one column.
 struct Weight {
@@ -23,6 +34,7 @@ struct Weight {
   std::int64_t padding = -1;        ///< The row of an embedding that gets no gradient.
   bool tied = false;                ///< Several layers have it.
   bool is_meta = false;             ///< It has no values yet.
+  std::optional<Compressed> compressed;
 
   [[nodiscard]] double count() const { return static_cast<double>(rows * columns); }
   [[nodiscard]] double bytes() const { return count() * static_cast<double>(size_of(dtype)); }
@@ -42,7 +54,9 @@ inline constexpr std::array<std::string_view, 6> kChoiceNames = {"gradient",    
                                                                  "sliced-factors", "columns",  "rows"};
 
 constexpr bool sends_factors(Choice choice) { return choice == Choice::factors || choice == Choice::sliced_factors; }
-constexpr bool splits(Choice choice) { return choice >= Choice::columns; }
+constexpr bool splits(Choice choice) { return choice == Choice::columns || choice == Choice::rows; }
+/// A split layer keeps its gradient as factors too.
+constexpr bool has_factors(Choice choice) { return sends_factors(choice) || splits(choice); }
 
 struct Placement {
   Choice choice = Choice::gradient;
@@ -59,6 +73,8 @@ struct Plan {
 
   void place(const Model& model, std::size_t parameter, Placement placement);
   [[nodiscard]] bool splits_any() const;
+  /// A worker that is alone compresses nothing.
+  [[nodiscard]] bool compresses(const Model& model, std::size_t parameter) const;
   /// The first of `units` that falls to a coordinate of an axis, and how many do.
   [[nodiscard]] std::pair<std::size_t, std::size_t> units_of(int axis, int coordinate, std::size_t units) const;
   [[nodiscard]] std::vector<Holding> holdings(const Model& model, int rank) const;

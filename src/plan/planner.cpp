@@ -78,8 +78,7 @@ class Search {
 
   Plan run() {
     const Plan plain = best_;
-    std::vector<Plan> starts = {plain, fewest_bytes(plain, Choice::gradient)};
-    if (profile_.compression == Compression::none) starts.push_back(fewest_bytes(plain, Choice::mirrored));
+    std::vector<Plan> starts = {plain, fewest_bytes(plain, Choice::gradient), fewest_bytes(plain, Choice::mirrored)};
     const double plain_rating = rating_;
     for (Plan& start : starts) adopt(improve(std::move(start), false), 1);
     if (rating_ * kLeastGain > plain_rating) best_ = plain, rating_ = plain_rating;
@@ -135,9 +134,10 @@ class Search {
     return plan;
   }
 
-  [[nodiscard]] Plan fewest_bytes(Plan plan, Choice otherwise) const {
+  [[nodiscard]] Plan fewest_bytes(Plan plan, Choice if_uncompressed) const {
     for (std::size_t parameter = 0; parameter < model_.size(); ++parameter) {
       if (profile_.uses[parameter].gradient_at < 0) continue;
+      const Choice otherwise = model_[parameter].compressed ? Choice::gradient : if_uncompressed;
       plan.place(model_, parameter, {otherwise});
       if (!has_small_factors(parameter)) continue;
       const double bytes = costs_.bytes(plan, parameter);
@@ -152,7 +152,7 @@ class Search {
     const Kind kind = model_[parameter].kind;
     if (kind == Kind::other && splits(plan.placements[parameter].choice)) return {};  // A bias goes with its layer.
     std::vector<Choice> all = {Choice::gradient};
-    if (profile_.compression == Compression::none) all.push_back(Choice::mirrored);
+    if (!model_[parameter].compressed) all.push_back(Choice::mirrored);
     if (has_small_factors(parameter)) all.insert(all.end(), {Choice::factors, Choice::sliced_factors});
     if (may_split && can_split(parameter)) all.push_back(Choice::rows);
     if (may_split && can_split(parameter) && kind == Kind::linear) all.push_back(Choice::columns);
@@ -249,7 +249,10 @@ PlanSummary summarise(const Model& model, const Plan& plan, const Profile* profi
   }
   for (std::size_t parameter = 0; parameter < model.size(); ++parameter) {
     summary.layers[parameter].layer = model[parameter].label();
-    summary.layers[parameter].choice = kChoiceNames.at(static_cast<std::size_t>(plan.placements[parameter].choice));
+    summary.layers[parameter].choice =
+        plan.compresses(model, parameter)
+            ? model[parameter].compressed.value_or(Compressed()).label
+            : kChoiceNames.at(static_cast<std::size_t>(plan.placements[parameter].choice));
   }
   return summary;
 }

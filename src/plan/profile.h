@@ -2,8 +2,6 @@
 
 #include <vector>
 
-#include "covey/training.h"
-
 namespace covey::plan {
 
 /// What one step did with a parameter. Times are fractions of the forward and backward passes.
@@ -44,7 +42,7 @@ struct Profile {
   bool may_split = false;
   bool may_factor = true;
   std::vector<double> shares;  ///< If the user fixed them.
-  Compression compression = Compression::none;
+  bool replicates = false;     ///< Owners only sum, and every worker runs the whole update, as in an elastic job.
 
   [[nodiscard]] bool spans_hosts() const {
     for (const Machine& machine : machines) {

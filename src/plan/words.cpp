@@ -3,6 +3,7 @@
 #include <cmath>
 #include <iomanip>
 #include <map>
+#include <utility>
 
 #include "base/text.h"
 #include "plan/plan.h"
@@ -73,16 +74,25 @@ std::string plan::link_rate(double bytes) { return rounded(bytes * 8 / 1e6) + " 
 std::string plan::milliseconds(double seconds) { return rounded(seconds * 1e3) + " ms"; }
 
 std::string plan::in_one_line(const PlanSummary& summary) {
-  constexpr std::size_t kMaxNamed = 4;
   std::vector<std::string> parts;
-  for (auto choice = kChoiceNames.rbegin(); choice != kChoiceNames.rend(); ++choice) {
-    std::vector<std::string> names;
-    for (const LayerPlan& layer : summary.layers) {
-      if (layer.choice == *choice) names.push_back(layer.layer);
-    }
-    if (!names.empty())
-      parts.push_back(cat(*choice, " for ", names.size() > kMaxNamed ? cat(names.size(), " parameters") : join(names)));
-  }
+  std::map<std::string, std::vector<std::string>> by_choice;
+  for (const LayerPlan& layer : summary.layers) by_choice[layer.choice].push_back(cat('"', layer.layer, '"'));
+  // Layers are named where the choice is unusual and they are few.
+  const auto add = [&](const std::string& choice, std::string_view words, std::size_t most_named) {
+    const std::vector<std::string> names = std::exchange(by_choice[choice], {});
+    if (names.empty()) return;
+    parts.push_back(cat(words, ": ",
+                        names.size() > most_named ? counted(std::ssize(names), "parameter")
+                                                  : (names.size() == 1 ? "layer " : "layers ") + join(names)));
+  };
+  constexpr std::size_t kMaxNamed = 4;
+  add("rows", "split by rows", kMaxNamed);
+  add("columns", "split by columns", kMaxNamed);
+  add("factors", "sufficient factors", kMaxNamed);
+  add("sliced-factors", "sufficient factors with a sharded update", kMaxNamed);
+  add("mirrored", "mirrored", 0);
+  add("gradient", "sharded", 0);
+  for (const auto& [choice, names] : by_choice) add(choice, choice, 0);
   if (summary.seconds > 0 && summary.link_rate > 0) {
     parts.push_back(cat("a step should send ", amount(summary.bytes), " and take ", milliseconds(summary.seconds)));
   }

@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN covey ${sources})
 target_compile_definitions(_core PRIVATE COVEY_VERSION="${PROJECT_VERSION}")
-target_link_libraries(_core PRIVATE covey_strategy)
+target_link_libraries(_core PRIVATE covey_engine)
 # A framework that was imported first may have loaded an older C++ library.
 target_link_options(_core PRIVATE -static-libstdc++ -static-libgcc LINKER:--exclude-libs,ALL)
 

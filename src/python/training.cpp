@@ -12,6 +12,7 @@
 #include <map>
 
 #include "covey/privacy.h"
+#include "engine/make_strategy.h"
 #include "gpu/gpu.h"
 #include "layers/batch_norm.h"
 #include "python/bindings.h"
@@ -27,16 +28,40 @@ using Doubles = nb::ndarray<double, nb::c_contig, nb::device::cpu>;
 std::span<double> span_of(const Doubles& array) { return {array.data(), array.size()}; }
 std::byte* bytes_at(std::uintptr_t address) { return std::bit_cast<std::byte*>(address); }
 
-// Turns a method of Strategy into one of Engine.
-template <class Result, class... Arguments>
-auto forward(Result (Strategy::*method)(Arguments...)) {
-  return [method](const Engine& engine, Arguments... arguments) {
-    return (*engine.strategy.*method)(std::move(arguments)...);
+// Turns a method of the strategy, or of the part that `part_of` returns, into one of Engine.
+template <class Part, class Result, class... Arguments, class PartOf = std::identity>
+auto forward(Result (Part::*method)(Arguments...), PartOf part_of = {}) {
+  return [=](const Engine& engine, Arguments... arguments) {
+    return (std::invoke(part_of, *engine.strategy).*method)(std::move(arguments)...);
   };
 }
-template <class Result, class... Arguments>
-auto forward(Result (Strategy::*method)(Arguments...) const) {
-  return [method](const Engine& engine, Arguments... arguments) { return (*engine.strategy.*method)(arguments...); };
+template <class Part, class Result, class... Arguments, class PartOf = std::identity>
+auto forward(Result (Part::*method)(Arguments...) const, PartOf part_of = {}) {
+  return [=](const Engine& engine, Arguments... arguments) {
+    return (std::invoke(part_of, *engine.strategy).*method)(arguments...);
+  };
+}
+
+// A part that keeps its strategy alive, or None.
+template <class Part>
+auto shared(Part* Strategy::Parts::* part) {
+  return [part](const Engine& engine) -> std::optional<std::shared_ptr<Part>> {
+    Part* const own = engine.strategy->parts().*part;
+    if (own == nullptr) return std::nullopt;
+    return std::shared_ptr<Part>(engine.strategy, own);
+  };
+}
+
+// False for a model on the CPU.
+auto on_accelerator(bool (Accelerator::*method)()) {
+  return [method](const Engine& engine) {
+    Accelerator* const accelerator = engine.strategy->parts().accelerator;
+    return accelerator != nullptr && (accelerator->*method)();
+  };
+}
+
+auto learn(bool Facts::* fact) {
+  return [fact](const Engine& engine) { engine.strategy->parts().notices->learn(fact); };
 }
 
 // The array keeps the memory alive, so a model outlives its optimizer. `gpu` is its number, or negative for none.
@@ -45,7 +70,7 @@ nb::ndarray<Framework..., std::uint8_t, nb::ndim<1>> arena_bytes(const Engine& e
                                                                  bool gradient, int gpu) {
   using Shared = std::shared_ptr<std::byte>;
   const Arena& arena = engine.strategy->arena();
-  const Shared memory = memory_of(*engine.strategy, gradient ? Arena::gradients : Arena::weights, parameter);
+  const Shared memory = engine.strategy->memory(gradient ? Arena::gradients : Arena::weights, parameter);
   const nb::capsule owner(new Shared(memory), [](void* held) noexcept { delete static_cast<Shared*>(held); });
   return {memory.get(),
           {arena.parameter(parameter).bytes()},
@@ -87,6 +112,18 @@ void bind_values(nb::module_& module) {
       .def_prop_ro("is_synchronous", &is_synchronous)
       .def_prop_ro("is_federated",
                    [](const TrainingOptions& options) { return preset_of(options) == Preset::federated; });
+  nb::class_<Facts>(module, "Facts")
+      .def(nb::init<>())
+      .def_rw("workers", &Facts::workers)
+      .def_rw("is_elastic", &Facts::is_elastic)
+      .def_rw("has_own_optimizer", &Facts::has_own_optimizer)
+      .def_rw("overlap_forward", &Facts::overlap_forward)
+      .def_rw("gpu_workers", &Facts::gpu_workers)
+      .def_rw("autocast", &Facts::autocast)
+      .def_rw("compiled", &Facts::compiled)
+      .def_rw("reads_gradients", &Facts::reads_gradients);
+  module.def("resolve",
+             [](const TrainingOptions& options, const Facts& facts) { return resolve(options, facts).notes; });
   module.def("setting_names", &setting_names);
   module.def("privacy_epsilon", &privacy_epsilon, nb::arg("fraction"), nb::arg("noise"), nb::arg("rounds"),
              nb::arg("delta"), "The epsilon that so many rounds of private federated training spend.");
@@ -156,18 +193,24 @@ void bind_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def("arena_bytes", &arena_bytes<nb::numpy>, nb::arg("parameter"), nb::arg("gradient"), nb::arg("gpu") = -1)
       .def("arena_dlpack", &arena_bytes<>)
-      .def("is_on_gpu", forward(&Strategy::is_on_gpu))
+      .def("is_on_gpu", [](const Engine& engine) { return engine.strategy->parts().accelerator != nullptr; })
       .def("use_stream",
            [](const Engine& engine, std::uintptr_t stream) { engine.strategy->use_stream(bytes_at(stream)); })
-      .def("run_ahead", forward(&Strategy::run_ahead))
-      .def("was_skipped", forward(&Strategy::was_skipped), WithoutGil())
-      .def("gradient_ready", forward(&Strategy::gradient_ready))
-      .def("gradient_changed", forward(&Strategy::gradient_changed))
-      .def("gradient_dropped", forward(&Strategy::gradient_dropped))
-      .def("has_gradient", forward(&Strategy::has_gradient))
-      .def("gradient_is_in_arena", forward(&Strategy::gradient_is_in_arena))
-      .def("step_split_layers", forward(&Strategy::step_split_layers), WithoutGil())
-      .def("plan", forward(&Strategy::plan), nb::arg("what_if").none(), WithoutGil())
+      .def("run_ahead", on_accelerator(&Accelerator::run_ahead))
+      .def("was_skipped", on_accelerator(&Accelerator::was_skipped), WithoutGil())
+      .def("gradient_ready", forward(&LocalGradients::ready, &Strategy::gradients))
+      .def("gradient_changed", forward(&LocalGradients::changed, &Strategy::gradients))
+      .def("gradient_dropped", forward(&LocalGradients::dropped, &Strategy::gradients))
+      .def("has_gradient", forward(&LocalGradients::exists, &Strategy::gradients))
+      .def("gradient_is_in_arena", forward(&LocalGradients::is_in_arena, &Strategy::gradients))
+      .def("gradients_are_reduced", forward(&LocalGradients::reduced, &Strategy::gradients))
+      .def("pass_weight", forward(&LocalGradients::pass_weight, &Strategy::gradients))
+      .def("hold_gradients", [](const Engine& engine, bool hold) { engine.strategy->gradients().hold(hold ? 1 : -1); })
+      .def("step_split_layers", forward(&ModelLayout::step_split_layers, &Strategy::layout), WithoutGil())
+      .def("plan", forward(&ModelLayout::plan, &Strategy::layout), nb::arg("what_if").none(), WithoutGil())
+      .def("overlaps_forward", forward(&ModelLayout::overlaps_forward, &Strategy::layout))
+      .def("wait_for_weights", forward(&ModelLayout::wait_for_weights, &Strategy::layout),
+           nb::arg("parameter") = nb::none(), WithoutGil())
       .def("whole_layers",
            [](const Engine& engine) {
              return std::shared_ptr<WholeLayers>(engine.strategy, &engine.strategy->whole_layers());
@@ -176,31 +219,21 @@ void bind_engine(nb::module_& module) {
            [](const Engine& engine) {
              return std::shared_ptr<SplitLayers>(engine.strategy, &engine.strategy->split_layers());
            })
-      .def("recovery",
-           [](const Engine& engine) -> std::optional<std::shared_ptr<Recovery>> {
-             if (engine.strategy->recovery() == nullptr) return std::nullopt;
-             return std::shared_ptr<Recovery>(engine.strategy, engine.strategy->recovery());
-           })
-      .def("habits",
-           [](const Engine& engine) -> std::optional<std::shared_ptr<Habits>> {
-             if (engine.strategy->habits() == nullptr) return std::nullopt;
-             return std::shared_ptr<Habits>(engine.strategy, engine.strategy->habits());
-           })
-      .def("hold_gradients", forward(&Strategy::hold_gradients))
+      .def("recovery", shared(&Strategy::Parts::recovery))
+      .def("habits", shared(&Strategy::Parts::habits))
+      .def("note_autocast", learn(&Facts::autocast))
+      .def("note_compiled", learn(&Facts::compiled))
       .def("set_samples", forward(&Strategy::set_samples), WithoutGil())
       .def("set_batch", forward(&Strategy::set_batch), nb::arg("rows"), nb::arg("total"), nb::arg("sampler").none())
-      .def("set_loss", forward(&Strategy::set_loss))
+      .def("set_loss", [](const Engine& engine, double loss) { engine.strategy->requests().loss = loss; })
+      .def("request_stop", [](const Engine& engine) { engine.strategy->requests().stop = true; })
       .def("log", forward(&Strategy::add_value))
       .def("set_rules", forward(&Strategy::set_rules))
-      .def("pass_weight", forward(&Strategy::pass_weight))
-      .def("request_stop", forward(&Strategy::request_stop))
-      .def("was_asked_to_stop", forward(&Strategy::was_asked_to_stop))
-      .def("epsilon", forward(&Strategy::epsilon))
+      .def("was_asked_to_stop", [](const Engine& engine) { return engine.strategy->status().was_asked_to_stop; })
+      .def("epsilon", [](const Engine& engine) { return engine.strategy->status().epsilon; })
       .def("reduce_gradients", forward(&Strategy::reduce_gradients), WithoutGil())
-      .def("gradients_are_reduced", forward(&Strategy::gradients_are_reduced))
       .def("step", forward(&Strategy::step), WithoutGil())
       .def("stand_in", forward(&Strategy::stand_in), WithoutGil())
-      .def("wait_for_weights", forward(&Strategy::wait_for_weights), nb::arg("parameter") = nb::none(), WithoutGil())
       .def("steps", forward(&Strategy::steps))
       .def("move_buffers",
            [](const Engine& engine, const std::vector<std::pair<std::uintptr_t, std::size_t>>& places) {

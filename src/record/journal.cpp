@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "base/outputs.h"
+#include "base/parallel.h"
 #include "plan/words.h"
 #include "record/json_line.h"
 #include "record/tensorboard.h"
@@ -58,7 +59,7 @@ struct Journal::Files {
 
 Journal::Journal(std::filesystem::path folder, bool traces, bool outlives_peers)
     : folder_(std::move(folder)), traces_(traces), outlives_peers_(outlives_peers), files_(std::make_unique<Files>()) {
-  thread_ = net::start_background_thread([this] { run(); });
+  thread_ = start_background_thread([this] { run(); });
 }
 
 Journal::~Journal() {

@@ -3,8 +3,39 @@
 #include <numeric>
 
 #include "base/bytes.h"
+#include "kernels/codec.h"
 
 namespace covey::server {
+namespace {
+
+constexpr std::array<std::pair<Form, Compression>, 2> kCodecs = {
+    {{Form::bfloat16, Compression::bfloat16}, {Form::int8, Compression::int8}}};
+
+// values += sign * the change that the message holds
+void add_change(const Chunk& chunk, const Message& message, float sign, float* values) {
+  const Compression codec = codec_of(message);
+  if (chunk.dtype != DType::float32 || message.text().size() != kernels::encoded_bytes(codec, chunk.count()))
+    fail("a chunk of a form or length that cannot be");
+  std::vector<float> change(chunk.count());
+  kernels::decode(codec, message.body.data, change.size(), change.data());
+  for (std::size_t i = 0; i < change.size(); ++i) values[i] += sign * change[i];
+}
+
+}  // namespace
+
+Form form_of(Compression codec) {
+  for (const auto& [form, of_form] : kCodecs) {
+    if (of_form == codec) return form;
+  }
+  return Form::dense;
+}
+
+Compression codec_of(const Message& message) {
+  for (const auto& [form, codec] : kCodecs) {
+    if (form == form_of(message)) return codec;
+  }
+  return Compression::none;
+}
 
 Message Chunk::pack(const std::byte* values, const std::function<bool(std::size_t row)>& wanted) const {
   std::vector<std::uint8_t> flags(rows());
@@ -34,7 +65,15 @@ Message Chunk::pack_gradient(std::span<const kernels::Term> sum) const {
   return rows() == 0 ? whole : pack_gradient(whole.body.data);
 }
 
+Message Chunk::pack_encoded(Compression codec, float* residual) const {
+  Message message{{.form = static_cast<std::uint8_t>(form_of(codec))}};
+  kernels::encode(codec, residual, count(), message.make_room(kernels::encoded_bytes(codec, count())));
+  add_change(*this, message, -1, residual);
+  return message;
+}
+
 void Chunk::unpack(const Message& message, std::byte* values) const {
+  if (codec_of(message) != Compression::none) return add_change(*this, message, 1, reinterpret_cast<float*>(values));
   Reader reader(message.text());
   const auto take = [&](std::byte* to, std::size_t size) { std::memcpy(to, reader.get_raw(size).data(), size); };
   if (form_of(message) == Form::dense) {

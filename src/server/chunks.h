@@ -3,6 +3,7 @@
 #include <functional>
 #include <vector>
 
+#include "covey/training.h"
 #include "kernels/update.h"
 #include "server/protocol.h"
 
@@ -35,12 +36,19 @@ struct Chunk {
   /// Leaves zeros out.
   [[nodiscard]] Message pack_gradient(const std::byte* values) const;
   [[nodiscard]] Message pack_gradient(std::span<const kernels::Term> sum) const;
+  /// Error feedback: encodes the float32 values of `residual`, and leaves their rounding error there.
+  [[nodiscard]] Message pack_encoded(Compression codec, float* residual) const;
   static Message zeros() { return {{.form = static_cast<std::uint8_t>(Form::rows)}}; }
-  /// Overwrites what the message holds, and leaves the rest.
+  /// Overwrites what the message holds, and leaves the rest. An encoded change is added instead.
   void unpack(const Message& message, std::byte* values) const;
   /// The whole gradient; no memory if it is all zeros.
   [[nodiscard]] Matrix unpack_gradient(const Message& message) const;
 };
+
+/// `dense` for a compression that servers do not know.
+Form form_of(Compression codec);
+/// `none` unless the message holds an encoded change.
+Compression codec_of(const Message& message);
 
 /// Deals tensors to servers in stripes. The servers' shares are equal to within a cache line or a few rows.
 struct Chunks {

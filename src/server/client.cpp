@@ -1,6 +1,7 @@
 #include "server/client.h"
 
 #include "base/log.h"
+#include "base/parallel.h"
 #include "net/handshake.h"
 #include "server/server.h"
 
@@ -58,7 +59,7 @@ Client::Client(net::ProgressEngine& engine, std::span<const Endpoint> servers, b
     : engine_(engine), shares_fate_(shares_fate) {
   for (const Endpoint& server : servers)
     peers_.push_back({server.name, net::Channel(dial(engine, server, shares_fate))});
-  thread_ = net::start_background_thread([this] { run(); });
+  thread_ = start_background_thread([this] { run(); });
 }
 
 void Client::send(int server, Request request) {

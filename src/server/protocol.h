@@ -28,7 +28,9 @@ enum class Kind : std::uint8_t {
 enum class Form : std::uint8_t {
   absent,  ///< There is no gradient, or no change.
   dense,
-  rows  ///< One byte for each row that says whether it follows, and then those rows. An empty body has none.
+  rows,      ///< One byte for each row that says whether it follows, and then those rows. An empty body has none.
+  bfloat16,  ///< These two hold a change to float32 values, with fewer bits.
+  int8
 };
 
 /// Beside the slots of optimizer state.

@@ -10,7 +10,7 @@ namespace covey::server {
 
 Rounds::Rounds(const Spec& spec, const Chunks& chunks, int server, Answer answer)
     : spec_(spec), chunks_(chunks), answer_(std::move(answer)) {
-  if (spec.duty != Duty::reduce) shard_.emplace(chunks, server);
+  if (spec.duty != Duty::reduce) shard_.emplace(chunks, server, spec.codec);
 }
 
 Shard& Rounds::shard() {
@@ -22,6 +22,8 @@ void Rounds::push(int index, Message request) {
   Seat& seat = seats_[index];
   const std::size_t chunk = request.head.chunk;
   if (!std::isfinite(request.head.weight) || request.head.weight < 0) fail("a push of weight ", request.head.weight);
+  if (codec_of(request) != Compression::none && codec_of(request) != spec_.codec)
+    fail("a push with a compression that the job does not use");
   // Here, so that a bad one is blamed on its sender.
   request.body = chunks_[chunk].unpack_gradient(request);
   seat.unanswered += chunks_[chunk].bytes;

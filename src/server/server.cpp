@@ -2,6 +2,7 @@
 
 #include "base/bytes.h"
 #include "base/log.h"
+#include "base/parallel.h"
 #include "base/termination.h"
 #include "covey/serve.h"
 #include "net/control.h"
@@ -20,9 +21,9 @@ Server::Server(Settings settings) : settings_(std::move(settings)) {
   port_ = listeners[0].local_address().port();
   if (net::Socket local = net::Socket::listen(local_address(port_))) listeners.push_back(std::move(local));
   if (settings_.only_table) tables_[0] = settings_.only_table;
-  acceptor_ = net::start_background_thread(
+  acceptor_ = start_background_thread(
       [this, own = std::make_shared<std::vector<net::Socket>>(std::move(listeners))] { accept(std::move(*own)); });
-  thread_ = net::start_background_thread([this] { run(); });
+  thread_ = start_background_thread([this] { run(); });
 }
 
 Server::~Server() {

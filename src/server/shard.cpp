@@ -14,8 +14,9 @@ bool ignores_zeros(const Rule& rule) {
 
 }  // namespace
 
-Shard::Shard(const Chunks& chunks, int server)
+Shard::Shard(const Chunks& chunks, int server, Compression codec)
     : chunks_(chunks),
+      codec_(codec),
       kept_(chunks.size()),
       zeros_(Matrix::allocate(1, kMaxChunkBytes, DType::uint8)),
       before_(Matrix::allocate(1, kMaxChunkBytes, DType::uint8)) {
@@ -51,7 +52,8 @@ void Shard::update(std::size_t index, const Rule& rule, kernels::Gradient gradie
   if (is_zero) gradient.terms = nothing;
   kernels::Weights weights{.own = place(index, kValues).data(), .step = kept.updates};
   for (std::uint16_t slot = 0; slot < kStateSlots; ++slot) weights.state[slot] = place(index, slot).data();
-  const bool compares = is_zero || chunk.rows() > 0;
+  const bool encodes = codec_ != Compression::none && chunk.dtype == DType::float32;
+  const bool compares = encodes || is_zero || chunk.rows() > 0;
   if (compares) std::copy_n(weights.own, chunk.bytes, before_.data);
   kernels::update(rule, gradient, weights);
   const auto has_changed = [&](std::size_t first, std::size_t bytes) {
@@ -59,9 +61,25 @@ void Shard::update(std::size_t index, const Rule& rule, kernels::Gradient gradie
   };
   if (compares && !has_changed(0, chunk.bytes)) return;
   ++kept.version;
+  if (encodes) kept.change = round_change(index);
   for (std::size_t row = 0; row < chunk.rows(); ++row) {
     if (has_changed(row * chunk.row_bytes, chunk.row_bytes)) kept.row_versions[row] = kept.version;
   }
+}
+
+// Replaces the change that an update has just made with its encoded form.
+Message Shard::round_change(std::size_t index) {
+  const Chunk& chunk = chunks_[index];
+  std::byte* const values = place(index, kValues).data();
+  const auto* const after = reinterpret_cast<const float*>(values);
+  const auto* const before = reinterpret_cast<const float*>(before_.data);
+  std::vector<float>& residual = kept_[index].residual;
+  residual.resize(chunk.count());
+  for (std::size_t i = 0; i < residual.size(); ++i) residual[i] += after[i] - before[i];
+  Message change = chunk.pack_encoded(codec_, residual.data());
+  std::copy_n(before_.data, chunk.bytes, values);
+  chunk.unpack(change, values);
+  return change;
 }
 
 Message Shard::changes(std::size_t chunk, std::int64_t version) const {
@@ -70,6 +88,8 @@ Message Shard::changes(std::size_t chunk, std::int64_t version) const {
   if (version != kWantsNothing && version != kept.version) {
     message = chunks_[chunk].pack(place(chunk, kValues).data(),
                                   [&](std::size_t row) { return kept.row_versions[row] > version; });
+    if (kept.change && version == kept.version - 1 && kept.change->text().size() < message.text().size())
+      message = *kept.change;
   }
   message.head.number = kept.version;
   return message;
@@ -92,7 +112,10 @@ std::int64_t Shard::store(const Message& request) {
   std::ranges::copy(from, to.begin());
   // Only then, so that pages never written stay free.
   if (const auto rest = to.subspan(from.size()); !all_zero(rest)) std::ranges::fill(rest, std::byte{});
-  if (request.head.slot == kValues) std::ranges::fill(kept.row_versions, ++kept.version);
+  if (request.head.slot != kValues) return kept.version;
+  std::ranges::fill(kept.row_versions, ++kept.version);
+  kept.residual.clear();
+  kept.change.reset();
   return kept.version;
 }
 

@@ -8,7 +8,7 @@ std::string Spec::encode() const {
   Writer writer;
   writer.put(id).put(servers).put(seats).put(duty).put(op).put(privacy).put_text(terms);
   writer.put(waiting.kind).put(waiting.staleness).put(waiting.warm_start).put(waiting.backups);
-  writer.put(waiting.fraction).put(waiting.round_seconds);
+  writer.put(waiting.fraction).put(waiting.round_seconds).put(codec);
   for (const Extent& tensor : tensors) writer.put(tensor.dtype).put(tensor.bytes).put(tensor.row_bytes);
   return writer.bytes();
 }
@@ -24,9 +24,11 @@ Spec Spec::decode(std::string_view bytes) {
   spec.terms = reader.get_text();
   spec.waiting = {reader.get<Waiting::Kind>(), reader.get<std::int64_t>(), reader.get<std::int64_t>(),
                   reader.get<std::int64_t>(),  reader.get<double>(),       reader.get<double>()};
+  spec.codec = reader.get<Compression>();
   const Waiting& waiting = spec.waiting;
-  if (spec.servers < 1 || spec.servers > kMaxServers || spec.seats < 1 || spec.seats > kMaxSeats ||
-      spec.duty > Duty::update || spec.op > Op::max || waiting.kind > Waiting::Kind::sampled ||
+  if ((spec.codec != Compression::none && form_of(spec.codec) == Form::dense) || spec.servers < 1 ||
+      spec.servers > kMaxServers || spec.seats < 1 || spec.seats > kMaxSeats || spec.duty > Duty::update ||
+      spec.op > Op::max || waiting.kind > Waiting::Kind::sampled ||
       std::min({waiting.staleness, waiting.warm_start, waiting.backups}) < 0) {
     fail("settings that cannot be");
   }

@@ -45,7 +45,8 @@ struct Spec {
   Waiting waiting;
   Privacy privacy;
   std::vector<Extent> tensors;
-  std::string terms;  ///< Whatever else, in lines that an error can quote.
+  std::string terms;                      ///< Whatever else, in lines that an error can quote.
+  Compression codec = Compression::none;  ///< Of changes to float32 values, both ways.
 
   [[nodiscard]] bool survives_losses() const { return waiting.kind == Waiting::Kind::sampled; }
   [[nodiscard]] std::string encode() const;

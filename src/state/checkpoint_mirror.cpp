@@ -7,6 +7,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/outputs.h"
+#include "base/parallel.h"
 #include "group/discovery.h"
 #include "group/job_keys.h"
 #include "net/control.h"
@@ -61,7 +62,7 @@ class Mirror {
     std::erase_if(waiting_, [&](const Upload& older) { return older.folder == upload.folder; });
     if (waiting_.size() == kMaxFolders) waiting_.pop_front();
     waiting_.push_back(std::move(upload));
-    if (!thread_.joinable()) thread_ = net::start_background_thread([this] { run(); });
+    if (!thread_.joinable()) thread_ = start_background_thread([this] { run(); });
     changed_.notify_all();
   }
 

@@ -75,6 +75,19 @@ Pieces::Pieces(const Arena& arena, std::vector<Holding> by_parameter, std::span<
   }
 }
 
+void Pieces::copy_gradient_out(const Arena& arena, std::size_t parameter, const Piece& piece, std::byte* to) const {
+  const Holding& holding = holdings[parameter];
+  holding.whole(arena.gradient(parameter), arena.parameter(parameter).dtype)
+      .copy_out(holding.block(piece.owner, piece.first_row, piece.rows), to);
+}
+
+void Pieces::copy_gradient_in(const Arena& arena, std::size_t parameter, const Piece& piece,
+                              const std::byte* from) const {
+  const Holding& holding = holdings[parameter];
+  holding.whole(arena.gradient(parameter), arena.parameter(parameter).dtype)
+      .copy_in(holding.block(piece.owner, piece.first_row, piece.rows), from);
+}
+
 Piece Pieces::first_of(std::size_t parameter, int rank) const {
   const auto found = std::ranges::find(of_parameter[parameter], rank, &Piece::owner);
   return found == of_parameter[parameter].end() ? Piece{.owner = rank} : *found;

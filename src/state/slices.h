@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "base/matrix.h"
+#include "plan/holding.h"
 #include "state/arena.h"
 
 namespace covey {
@@ -32,31 +32,6 @@ struct Piece {
   std::size_t rows = 0;
 };
 
-/// Who updates a parameter, which is seen as a matrix.
-struct Holding {
-  enum class Kind : std::uint8_t {
-    sliced,    ///< Each piece has one owner, which sends the others its new weights.
-    mirrored,  ///< Every worker updates all of it.
-    split      ///< Every worker has, uses and updates one block of it.
-  };
-  enum class Factors : std::uint8_t { none, product, numbered_rows };
-
-  Kind kind = Kind::sliced;
-  Factors factors = Factors::none;  ///< With any, pieces are whole rows.
-  std::size_t rows = 0;
-  std::size_t columns = 1;
-  std::vector<Block> blocks;  ///< By rank, if it is split.
-  std::vector<int> line;      ///< The ranks, this one among them, whose blocks make up the whole.
-
-  [[nodiscard]] bool is_split() const { return kind == Kind::split; }
-  [[nodiscard]] Block block(int rank) const { return is_split() ? blocks[rank] : Block{0, rows, 0, columns}; }
-  [[nodiscard]] Block block(const Piece& piece) const {
-    const Block all = block(piece.owner);
-    return {all.first_row + piece.first_row, piece.rows, all.first_column, all.columns};
-  }
-  [[nodiscard]] Matrix whole(std::byte* data, DType dtype) const { return {data, rows, columns, dtype}; }
-};
-
 /// Every rank computes the same pieces, so each knows where any other keeps what.
 struct Pieces {
   Pieces(const Arena& arena, std::vector<Holding> by_parameter, std::span<const double> shares,
@@ -64,6 +39,9 @@ struct Pieces {
 
   /// A rank's pieces of a parameter that is not sliced lie end to end from this one on.
   [[nodiscard]] Piece first_of(std::size_t parameter, int rank) const;
+  /// These copy a piece of a split parameter between memory of its own and the whole gradient in the arena.
+  void copy_gradient_out(const Arena& arena, std::size_t parameter, const Piece& piece, std::byte* to) const;
+  void copy_gradient_in(const Arena& arena, std::size_t parameter, const Piece& piece, const std::byte* from) const;
 
   std::vector<Holding> holdings;
   std::vector<std::vector<Piece>> of_parameter;

@@ -1,7 +1,7 @@
 #include "state/whole_state.h"
 
 #include "base/bytes.h"
-#include "base/elements.h"
+#include "base/parallel.h"
 
 namespace covey {
 
@@ -30,14 +30,17 @@ void WholeState::write(std::size_t parameter, std::size_t slot, std::span<const 
   std::ranges::copy(whole, state.begin());
 }
 
-void WholeState::update(std::size_t parameter, const Rule& rule, double scale) {
+void WholeState::update(std::size_t parameter, const Rule& rule, double scale, std::size_t threads) {
   const Tensor& tensor = arena_.parameter(parameter);
-  const std::array term = {kernels::Term{arena_.gradient(parameter), 1}};
-  kernels::Weights weights{.own = tensor.data, .step = ++updates_[parameter]};
-  for (std::size_t slot = 0; slot < kStateSlots; ++slot)
-    weights.state.at(slot) = memory_->data() + slot * offsets_.back() + offsets_[parameter];
-  const std::size_t count = round_up(tensor.bytes(), kCacheLine) / size_of(tensor.dtype);
-  kernels::update(rule, {tensor.dtype, count, Op::sum, term, scale}, weights);
+  const std::size_t widening = size_of(kernels::state_dtype(tensor.dtype)) / size_of(tensor.dtype);
+  const std::int64_t step = ++updates_[parameter];
+  in_blocks(threads, round_up(tensor.bytes(), kCacheLine), kParallelBytes, [&](std::size_t first, std::size_t bytes) {
+    const std::array term = {kernels::Term{arena_.gradient(parameter) + first, 1}};
+    kernels::Weights weights{.own = tensor.data + first, .step = step};
+    for (std::size_t slot = 0; slot < kStateSlots; ++slot)
+      weights.state.at(slot) = memory_->data() + slot * offsets_.back() + offsets_[parameter] + first * widening;
+    kernels::update(rule, {tensor.dtype, bytes / size_of(tensor.dtype), Op::sum, term, scale}, weights);
+  });
 }
 
 void copy_state(const OptimizerState& from, OptimizerState& to, std::span<const Rule> rules) {

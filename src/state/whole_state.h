@@ -16,7 +16,7 @@ class WholeState final : public OptimizerState {
   [[nodiscard]] std::span<std::byte> of(std::size_t parameter, std::size_t slot) const;
 
   /// Applies `rule` to the arena's weights, from its gradient times `scale`.
-  void update(std::size_t parameter, const Rule& rule, double scale);
+  void update(std::size_t parameter, const Rule& rule, double scale, std::size_t threads);
 
  private:
   std::vector<std::size_t> offsets_;

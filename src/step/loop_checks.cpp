@@ -69,6 +69,7 @@ void LoopChecks::describe(Report& own, std::span<const std::uint8_t> forms) cons
   if (own.reduced != 0 && own.edited_gradients != 0) {
     for_each_gradient_head(worker_.arena, forms, [&](DType dtype, std::span<const std::byte> head) {
       own.edited_squares += kernels::sum_of_squares(dtype, head.data(), head.size() / size_of(dtype));
+      own.edited_hash = mix(own.edited_hash, Fingerprints::of({head.data(), round_up(head.size(), kCacheLine)}));
     });
   }
   if (compared_rows_ || own.data != 0 || own.loader != 0 || own.reduced != 0) return;
@@ -158,7 +159,7 @@ void LoopChecks::before_step(std::span<const Report> reports, std::int64_t step)
   }
 }
 
-std::optional<int> LoopChecks::gradient_editor(std::span<const Report> reports) {
+std::optional<int> LoopChecks::gradient_editor(std::span<const Report> reports, bool needs_same_bits) {
   const auto editor = std::ranges::find_if(reports, &Report::edited_gradients);
   if (editor == reports.end()) return std::nullopt;
   const int first = static_cast<int>(editor - reports.begin());
@@ -172,7 +173,10 @@ std::optional<int> LoopChecks::gradient_editor(std::span<const Report> reports) 
              " change the global gradient differently, and only the first one's change counts; to divide by a "
              "worker's own count of samples, divide its loss and call set_samples()");
   }
-  if (other == reports.end() && std::ranges::all_of(reports, &Report::edited_gradients)) return std::nullopt;
+  const auto is_alike = [&](const Report& report) {
+    return report.edited_gradients != 0 && (!needs_same_bits || report.edited_hash == editor->edited_hash);
+  };
+  if (other == reports.end() && std::ranges::all_of(reports, is_alike)) return std::nullopt;
   return first;
 }
 

@@ -24,7 +24,8 @@ class LoopChecks {
   void before_looking_back(std::span<const Report> reports, std::span<const double> weights) const;
   void before_step(std::span<const Report> reports, std::int64_t step);
   /// The worker whose changes to the combined gradients all must take, unless all have made the same ones.
-  std::optional<int> gradient_editor(std::span<const Report> reports);
+  /// Workers that each run the same update need the same bits, and others may differ in rounding.
+  std::optional<int> gradient_editor(std::span<const Report> reports, bool needs_same_bits);
 
  private:
   /// Among the workers that have this intent.

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "step/owner.h"
 #include "step/owners.h"
 
 namespace covey {
@@ -16,12 +17,17 @@ class PeerOwners final : public Owners {
         neighbours_(worker.group.subgroup(worker.replicas.near_ranks())),
         squares_(worker.group.size()) {}
 
+  void send(std::size_t parameter) override { worker_.now().exchanges.of(parameter).send(parameter); }
+
   void publish_gradients(const Contributions& from) override {
+    worker_.now().exchanges.commit(from, true);
     for (std::size_t parameter = 0; parameter < arena_.size(); ++parameter) {
-      if (Owner::is_used(from, parameter)) owner_.publish_gradient(from, parameter);
+      if (from.is_used(parameter)) owner_.publish_gradient(from, parameter);
     }
     worker_.fence();
   }
+
+  void commit(const Contributions& from) override { worker_.now().exchanges.commit(from, false); }
 
   double gradient_norm(const Contributions& from, std::span<const Rule> rules) override {
     std::array own = {0.0};
@@ -34,9 +40,8 @@ class PeerOwners final : public Owners {
 
   void update(const Contributions& from, std::span<const Rule> rules, double scale) override {
     constexpr std::size_t kStages = 16;
-    const Arrangement& now = worker_.now();
     Communicator& communicator = *worker_.communicator;
-    const bool overlap = overlap_forward_ && worker_.replicas.any_far() && !now.compressed;
+    const bool overlap = overlap_forward_ && worker_.replicas.any_far();
     const double began = thread_seconds();  // Not the clock, on which sending the new weights shows too.
     net::Regions& regions = communicator.engine().regions();
     regions.synchronise();
@@ -55,11 +60,12 @@ class PeerOwners final : public Owners {
     update_seconds_ = thread_seconds() - began;
     // Neighbours read this worker's gradients in place, so they must be done before it may write new ones.
     overlap ? neighbours_.barrier() : worker_.fence();
-    for (std::size_t parameter = 0; now.compressed && parameter < arena_.size(); ++parameter) {
-      if (now.is_compressed(parameter) && is_updated(from, rules, parameter)) now.compressed->take_changes(parameter);
+    for (std::size_t parameter = 0; parameter < arena_.size(); ++parameter) {
+      if (is_updated(from, rules, parameter)) worker_.now().exchanges.of(parameter).receive(parameter);
     }
   }
 
+  void reset() override { worker_.now().exchanges.reset(); }
   OptimizerState& state() override { return worker_.now().state; }
   [[nodiscard]] double update_seconds() const override { return update_seconds_; }
 

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "base/log.h"
+#include "base/parallel.h"
 #include "config/settings.h"
 #include "kernels/reduce.h"
 #include "step/fingerprints.h"
@@ -35,21 +36,25 @@ class Summers : public Owners {
         remote_(open(worker, model, options, duty)),
         chunks_(remote_->chunks()),
         stream_(arena_, gradients, *remote_, duty == Duty::reduce ? sums_->data() : nullptr,
-                options.combine == Combine::mean) {
-    std::ranges::fill(worker.now().exchanges, &stream_);
-  }
+                options.combine == Combine::mean) {}
   ~Summers() override { remote_->close(); }
+
+  void send(std::size_t parameter) override { stream_.send(parameter); }
 
   void describe(Report& own, std::span<const std::uint8_t> forms, std::span<const Rule> /*rules*/) override {
     remote_->client().check("step()");
     stream_.describe(own, forms);
   }
 
+  void hear(std::span<const Report> reports, std::span<const std::span<const std::uint8_t>> /*forms*/) override {
+    reports_ = reports;
+  }
+
   void publish_gradients(const Contributions& from) override {
     const double factor = complete(from);
     fetch_sums(from);
     for (const server::Chunk& chunk : chunks_.all) {
-      if (!Owner::is_used(from, chunk.tensor)) continue;
+      if (!from.is_used(chunk.tensor)) continue;
       const std::array term = {kernels::Term{sums_->data() + chunk.offset, factor}};
       kernels::combine({chunk.dtype, chunk.count(), Op::sum, term},
                        std::array{arena_.data(Arena::gradients) + chunk.offset});
@@ -74,7 +79,7 @@ class Summers : public Owners {
   void end_step() override { stream_.end_step(); }
 
  protected:
-  double complete(const Contributions& from) { return stream_.complete(from, worker_.group.rank()); }
+  double complete(const Contributions& from) { return stream_.complete(from, reports_, worker_.group.rank()); }
   virtual void fetch_sums(const Contributions& from) = 0;
 
   Worker& worker_;
@@ -83,6 +88,7 @@ class Summers : public Owners {
   std::unique_ptr<server::Remote> remote_;
   const server::Chunks& chunks_;
   SumStream stream_;
+  std::span<const Report> reports_;
 };
 
 // `reduction-server`: the sums come back, and every worker updates the whole model as they do.
@@ -105,13 +111,22 @@ class Reducers final : public Summers {
       if (!is_updated(from, rules, parameter)) continue;
       const DType dtype = arena_.parameter(parameter).dtype;
       const std::int64_t step = state.count_update(parameter);
+      owned_.clear();
       for (const Piece& piece : std::views::reverse(worker_.now().pieces.of_parameter[parameter])) {
-        if (piece.owner != worker_.group.rank()) continue;
-        while (!from.reduced && awaited > 0 && chunks_[awaited - 1].offset + chunks_[awaited - 1].bytes > piece.offset)
+        if (piece.owner == worker_.group.rank()) owned_.push_back(&piece);
+      }
+      // Each thread takes one piece at a time, as soon as the sums of all those pieces have come.
+      for (std::size_t first = 0; first < owned_.size(); first += worker_.threads) {
+        const auto batch = std::span(owned_).subspan(first, std::min(worker_.threads, owned_.size() - first));
+        while (!from.reduced && awaited > 0 &&
+               chunks_[awaited - 1].offset + chunks_[awaited - 1].bytes > batch.back()->offset)
           stream_.wait_for(--awaited);
-        const std::array term = {kernels::Term{gradients + piece.offset, scale}};
-        kernels::update(rules[parameter], {dtype, piece.bytes / size_of(dtype), Op::sum, term},
-                        {.own = arena_.data(Arena::weights) + piece.offset, .state = state.of(piece), .step = step});
+        in_parallel(worker_.threads, batch.size(), [&](std::size_t, std::size_t index) {
+          const Piece& piece = *batch[index];
+          const std::array term = {kernels::Term{gradients + piece.offset, scale}};
+          kernels::update(rules[parameter], {dtype, piece.bytes / size_of(dtype), Op::sum, term},
+                          {.own = arena_.data(Arena::weights) + piece.offset, .state = state.of(piece), .step = step});
+        });
       }
     }
     if (!from.reduced) remote_->wait_for_pushes();
@@ -121,6 +136,8 @@ class Reducers final : public Summers {
 
  private:
   void fetch_sums(const Contributions& /*from*/) override { remote_->wait_for_pushes(); }
+
+  std::vector<const Piece*> owned_;
 };
 
 // `parameter-server` with no staleness: the servers hold each sum until the workers have agreed to apply it.
@@ -150,7 +167,7 @@ class ParameterServers final : public Summers {
     if (from.reduced && std::ranges::count(rules, Rule::Kind::none, &Rule::kind) == std::ssize(rules)) return;
     state_.begin_use();
     scale *= complete(from);
-    store_edits(from.reports);
+    store_edits(reports_);
     remote_->set_rules(rules);
     for (std::size_t chunk = chunks_.size(); chunk-- > 0;) {
       stream_.wait_for(chunk);
@@ -184,7 +201,7 @@ class ParameterServers final : public Summers {
     for (std::size_t index = chunks_.size(); index-- > 0;) {
       stream_.wait_for(index);
       const server::Chunk& chunk = chunks_[index];
-      if (!Owner::is_used(from, chunk.tensor)) continue;
+      if (!from.is_used(chunk.tensor)) continue;
       std::byte* const sum = sums_->data() + chunk.offset;
       std::fill_n(sum, chunk.bytes, std::byte{});
       remote_->pull(index, server::kSum, [&chunk, sum](const server::Message& answer) { chunk.unpack(answer, sum); });

@@ -36,7 +36,7 @@ SumStream::SumStream(const Arena& arena, const LocalGradients& gradients, server
       answered_(remote.chunks().size(), 1),
       squares_(remote.chunks().size()) {}
 
-void SumStream::offer(std::size_t parameter) {
+void SumStream::send(std::size_t parameter) {
   if (!guesses_ || gradients_.reduced()) return;
   if (left_ == arena_.size()) early_weight_ = gradients_.weight();
   stale_ = stale_ || parameter >= left_;
@@ -83,12 +83,12 @@ void SumStream::begin_anew() {
   offered_.assign(offered_.size(), false);
 }
 
-double SumStream::complete(const Contributions& from, int rank) {
+double SumStream::complete(const Contributions& from, std::span<const Report> reports, int rank) {
   if (factor_) return *factor_;
   const auto any_has = [&](GradientNews flag) {
-    return std::ranges::any_of(from.reports, [&](const Report& report) { return (report.news & flag) != 0; });
+    return std::ranges::any_of(reports, [&](const Report& report) { return (report.news & flag) != 0; });
   };
-  const bool by_samples = !from.reduced && goes_by_samples(from.weights, from.reports);
+  const bool by_samples = !from.reduced && goes_by_samples(from.weights, reports);
   if (any_has(kPushedStale) || (any_has(kPushedEarly) && !by_samples)) {
     while (left_ > 0) push_next(false, 0, false);
     remote_.wait_for_pushes();
@@ -96,7 +96,7 @@ double SumStream::complete(const Contributions& from, int rank) {
   }
   // Where every arena holds the combined gradient, one copy of it is enough.
   double weight = from.reduced ? (rank == 0 ? 1 : 0) : from.weights[rank];
-  if (by_samples && weight != 0) weight = from.reports[rank].samples;
+  if (by_samples && weight != 0) weight = reports[rank].samples;
   while (left_ > 0) push_next(weight != 0 && from.forms[rank][left_ - 1] != kNoGradient, weight, false);
   if (!from.reduced) expected_ = pushed_;
   begin_anew();

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "server/remote.h"
-#include "step/owner.h"
 #include "worker/local_gradients.h"
 
 namespace covey {
@@ -11,17 +10,17 @@ namespace covey {
 /// A round sets off during the backward pass, on the guess that each gradient is final and that the workers will count
 /// by their samples. The reports show whether all guessed right. If not, they finish the round with nothing and begin
 /// anew.
-class SumStream final : public GradientExchange {
+class SumStream {
  public:
   /// With `sums`, the servers' answers go there, laid out as the arena.
   SumStream(const Arena& arena, const LocalGradients& gradients, server::Remote& remote, std::byte* sums, bool guesses);
 
-  void offer(std::size_t parameter) override;
+  void send(std::size_t parameter);
 
   void describe(Report& own, std::span<const std::uint8_t> forms);
   /// Pushes what is left, once after each swap of reports. Returns the factor that makes the servers' mean the
   /// gradient.
-  double complete(const Contributions& from, int rank);
+  double complete(const Contributions& from, std::span<const Report> reports, int rank);
   void end_step();
 
   /// These are for a round that has been completed.

@@ -17,53 +17,48 @@ namespace {
 
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 constexpr std::int64_t kStepsBetweenHashes = 256;
-constexpr std::string_view kNotFinite = " has a NaN or infinite gradient, so all skip the update";
 
 bool is_active(const Report& report) { return report.intent != Intent::finish; }
 
-std::unique_ptr<Owners> make_owners(Worker& worker, const LocalGradients& gradients, const ModelDescription& model,
-                                    const TrainingOptions& options) {
-  if (worker.is_resident) return make_gpu_owners(worker, options.compression);
-  if (has_plan(options) || !is_synchronous(options)) return make_peer_owners(worker, model.overlap_forward);
-  return make_server_owners(worker, gradients, model, options);
-}
-
 }  // namespace
 
-SyncStep::SyncStep(const Group& group, const ModelDescription& model, TrainingOptions options, Replication* replication)
+std::unique_ptr<Owners> make_host_owners(Worker& worker, const LocalGradients& gradients, const ModelDescription& model,
+                                         const Configuration& config) {
+  if (has_plan(config) || !is_synchronous(config)) return make_peer_owners(worker, config.overlap_forward);
+  return make_server_owners(worker, gradients, model, config);
+}
+
+SyncStep::SyncStep(const Group& group, const ModelDescription& model, Configuration config,
+                   const MakeOwners& make_owners)
     : group_(group),
       communicator_(group.communicator()),
-      options_(std::move(options)),
-      warn_of_batch_norm_(model.has_local_batch_norm),
+      config_(std::move(config)),
       // Local batch norm would give other results with other shares.
-      balances_(options_.combine == Combine::mean && !model.has_local_batch_norm),
-      worker_(group, model, options_),
+      balances_(config_.combine == Combine::mean && !model.has_local_batch_norm),
+      worker_(group, model, config_, first_plan(group, model, config_)),
       arena_(worker_.arena),
-      gradients_(worker_, options_.combine),
+      gradients_(worker_, config_.combine),
       whole_layers_(worker_, gradients_),
       split_layers_(worker_, gradients_),
-      owners_(make_owners(worker_, gradients_, model, options_)),
-      tuner_(worker_, options_, model.overlap_forward),
-      buffers_(group, model.buffers, options_.buffers),
+      owners_(make_owners ? make_owners(worker_, gradients_) : make_host_owners(worker_, gradients_, model, config_)),
+      tuner_(worker_, gradients_, config_),
+      buffers_(group, model.buffers, config_.buffers),
       checks_(worker_, habits_),
+      log_(*communicator_, model.has_local_batch_norm),
+      table_(worker_, buffers_.size()),
       rules_(arena_.size()),
-      loss_(kNaN),
-      reports_(group.size()),
-      per_rank_(group.size()) {
-  if (replication != nullptr) owners_ = replicate(std::move(owners_), worker_, gradients_, *replication);
-  const std::size_t length = sizeof(Report) + arena_.size() + buffers_.size();
-  messages_.resize(length * group.size());
-  for (int rank = 0; rank < group.size(); ++rank) {
-    const auto flags = std::span(messages_).subspan(rank * length + sizeof(Report), length - sizeof(Report));
-    gradient_forms_.emplace_back(flags.first(arena_.size()));
-    buffer_flags_.emplace_back(flags.last(buffers_.size()));
-  }
+      samples_(group.size()) {
+  gradients_.send_through([this](std::size_t parameter) { owners_->send(parameter); });
   worker_.observer.begin_step();
 }
 
+Strategy::Parts SyncStep::parts() {
+  return {&arena_, &gradients_, &requests_, &whole_layers_, &split_layers_, this, config_.notices.get(), &habits_};
+}
+
 PlanSummary SyncStep::plan(const std::optional<Cluster>& what_if) const {
-  if (!has_plan(options_))
-    fail("only strategies auto, hybrid and allreduce have a plan, and this is ", options_.strategy);
+  if (!has_plan(config_))
+    fail("only strategies auto, hybrid and allreduce have a plan, and this is ", config_.strategy);
   return tuner_.summary(what_if);
 }
 
@@ -78,8 +73,6 @@ void SyncStep::set_batch(double rows, double total, Sampler* sampler) {
 void SyncStep::set_samples(double samples) {
   if (!gradients_.try_set_samples(samples)) negotiate(Intent::next_pass, samples);
 }
-
-double SyncStep::pass_weight() const { return options_.combine == Combine::mean ? gradients_.weight() : 1; }
 
 void SyncStep::set_rules(std::vector<Rule> rules) {
   if (rules == rules_) return;
@@ -98,6 +91,7 @@ void SyncStep::wait_for_weights(std::optional<std::size_t> parameter) {
 
 void SyncStep::reduce_gradients() {
   looked_ = true;
+  config_.notices->learn(&Facts::reads_gradients);
   if (!gradients_.reduced()) negotiate(Intent::reduce);
   habits_.looks_back = false;
 }
@@ -124,7 +118,7 @@ std::optional<StepResult> SyncStep::negotiate(Intent intent, double next_samples
     } else if (std::ranges::any_of(reports_, &Report::looks_back)) {
       checks_.before_looking_back(reports_, weights_);
       if (!std::ranges::all_of(reports_, is_active)) {
-        if (intent == Intent::finish) reported = Intent::reduce;  // Only then does it offer its gradients.
+        if (intent == Intent::finish) reported = Intent::reduce;  // Only then does it send its gradients.
         continue;
       }
       publish_gradients(contributions(false));  // With the last step's weights.
@@ -133,7 +127,7 @@ std::optional<StepResult> SyncStep::negotiate(Intent intent, double next_samples
       hashes = true;
       continue;
     } else if (reduced > 0 && reduced < group_.size()) {
-      // Some have added to the combined gradient. The mean of all arenas is still right, once all have offered theirs.
+      // Some have added to the combined gradient. The mean of all arenas is still right, once all have sent theirs.
       checks_.before_adding_to_combined(reports_);
       gradients_.forget_reduction();
       continue;
@@ -154,52 +148,52 @@ std::optional<StepResult> SyncStep::negotiate(Intent intent, double next_samples
 }
 
 void SyncStep::swap_reports(Intent intent, double next_samples, bool hashes) {
-  const std::size_t length = messages_.size() / group_.size();
-  const auto message = std::span(messages_).subspan(group_.rank() * length, length);
   Report own;
-  const auto forms = message.subspan(sizeof own, arena_.size());
+  const std::span<std::uint8_t> forms = table_.own_forms();
   gradients_.describe(intent, own, forms, rules_);
   owners_->describe(own, forms, rules_);
   checks_.describe(own, forms);
-  own.stop = stop_ || sigterm_received();
+  own.stop = requests_.stop || sigterm_received();
   own.rules_hash = rules_hash_;
   own.edits_hash = edits_hash_;
   own.next_samples = next_samples;
-  own.loss = loss_;
+  own.loss = requests_.loss;
   own.looked = looked_ && gradients_.reduced() && intent == Intent::step;
-  if (intent >= Intent::step) buffers_.find_changed(message.last(buffers_.size()));
+  if (intent >= Intent::step) buffers_.find_changed(table_.own_buffer_flags());
   own.busy = worker_.observer.busy_seconds();
   balancer_.describe(own);
   if (hashes && group_.size() > 1) hash_weights(worker_, own);
-  FactorBuffer& factors = worker_.now().factors;
-  factors.publish_table();
-  std::memcpy(message.data(), &own, sizeof own);
-  worker_.fence(message, messages_);
-  factors.read_tables();
-  for (int rank = 0; rank < group_.size(); ++rank) {
-    reports_[rank] = Reader(as_text(std::as_bytes(std::span(messages_).subspan(rank * length)))).get<Report>();
-    if (reports_[rank].has_gradients != 0 && !factors.is_finite(rank)) reports_[rank].not_finite = 1;
-  }
-  owners_->hear(reports_, gradient_forms_);
+  table_.swap_reports(own);
+  owners_->hear(reports_, table_.forms);
+  // Error feedback would otherwise train on what is left of a batch that the loop has rejected.
+  if (std::ranges::any_of(reports_, [](const Report& report) { return (report.news & kGaveUp) != 0; }))
+    worker_.now().exchanges.reset();
 }
 
 Contributions SyncStep::contributions(bool reduced) const {
-  return {.combine = options_.combine,
-          .weights = weights_,
-          .forms = gradient_forms_,
-          .reduced = reduced,
-          .reports = reports_};
+  return {.combine = config_.combine, .weights = weights_, .forms = table_.forms, .reduced = reduced};
+}
+
+// For gradients that have not been combined yet. The result feeds back unless one that counts is not finite.
+Contributions SyncStep::weigh_own_gradients() {
+  weigh(reports_, config_.combine, weights_);
+  checks_.before_combining(reports_, weights_);
+  log_.review(steps_ + 1, reports_, weights_, looked_);
+  Contributions from = contributions(false);
+  from.feeds_back = std::ranges::equal(
+      reports_, weights_, [](const Report& report, double weight) { return report.not_finite == 0 || weight == 0; });
+  return from;
 }
 
 // Workers that looked at the combined gradient may have changed it, as clipping does. The others have not.
 Contributions SyncStep::reduced_contributions() {
-  if (const auto editor = checks_.gradient_editor(reports_)) {
+  const bool repeats_updates =
+      config_.survives_losses ||
+      std::ranges::count(worker_.now().pieces.holdings, Holding::Kind::mirrored, &Holding::kind) > 0;
+  if (const auto editor = checks_.gradient_editor(reports_, repeats_updates)) {
     publish_gradients(from_one(*editor));
     worker_.fence();  // A server drops the sum as soon as one worker asks for the update.
-    const std::size_t length = messages_.size() / group_.size();
-    for (int rank = 0; rank < group_.size(); ++rank) {
-      if (rank != *editor) std::ranges::copy(gradient_forms_[*editor], &messages_[rank * length + sizeof(Report)]);
-    }
+    table_.adopt_forms_of(*editor);
     return contributions(true);
   }
   const auto looker = std::ranges::find_if(reports_, &Report::looked);
@@ -212,27 +206,20 @@ Contributions SyncStep::reduced_contributions() {
 Contributions SyncStep::from_one(int rank) {
   std::ranges::fill(weights_, 0);
   weights_[rank] = 1;
-  if (rank == group_.rank()) gradients_.offer_all();
+  if (rank == group_.rank()) gradients_.send_all();
   worker_.fence();
-  return {.weights = weights_, .forms = gradient_forms_, .reports = reports_};
+  return {.weights = weights_, .forms = table_.forms, .source = rank};
 }
 
 void SyncStep::serve_reduce() {
-  weigh(reports_, options_.combine, weights_);
-  checks_.before_combining(reports_, weights_);
-  if (log_exceptions(false)) commit_compression_errors();
-  if (worker_.now().compressed) worker_.fence();  // Owners are about to overwrite what the errors are taken from.
-  publish_gradients(contributions(false));
+  publish_gradients(weigh_own_gradients());
   if (const double total = std::accumulate(weights_.begin(), weights_.end(), 0.0); total > 0)
     gradients_.set_share_of_reduced(weights_[group_.rank()] / total);
 }
 
 void SyncStep::publish_gradients(const Contributions& from) {
-  std::vector<std::uint8_t> used(arena_.size());
-  for (std::size_t parameter = 0; parameter < arena_.size(); ++parameter)
-    used[parameter] = Owner::is_used(from, parameter);
   owners_->publish_gradients(from);
-  gradients_.become_reduced(used);
+  gradients_.become_reduced(from);
 }
 
 StepResult SyncStep::serve_step(bool reduced) {
@@ -242,26 +229,27 @@ StepResult SyncStep::serve_step(bool reduced) {
     habits_.state.write_to(owners_->state());
     worker_.fence();  // Where servers hold the state, one worker has written for all.
   }
-  std::ranges::transform(reports_, per_rank_.begin(),
+  std::ranges::transform(reports_, samples_.begin(),
                          [](const Report& report) { return report.not_finite != 0 ? -1 : report.samples; });
   communicator_->engine().meter.add_lead(std::ranges::max(reports_, {}, &Report::busy).busy -
                                          reports_[group_.rank()].busy);
-  buffers_.merge(buffer_flags_, per_rank_);
+  buffers_.merge(table_.buffer_flags, samples_);
   StepResult result = apply(reduced);
   habits_.state.clear();
   habits_.touched_weights = false;
   habits_.uncombined.clear();
   for (std::size_t parameter = 0; !gradients_.reduced() && group_.size() > 1 && parameter < arena_.size();
        ++parameter) {
-    if (Owner::is_used(contributions(false), parameter)) habits_.uncombined.push_back(parameter);
+    if (contributions(false).is_used(parameter)) habits_.uncombined.push_back(parameter);
   }
   gradients_.end_step(weights_[group_.rank()]);
   owners_->end_step();
-  loss_ = kNaN;
+  requests_.loss = kNaN;
   looked_ = was_skipped_ = false;
   ++steps_;
   const double batch = balancer_.after_step(reports_);
   result.planned = tuner_.after_step({reports_, rules_, owners_->update_seconds(), reduced, batch});
+  if (result.planned) config_.notices->learn(&Facts::has_planned);
   worker_.observer.begin_step();
   return result;
 }
@@ -279,35 +267,25 @@ StepResult SyncStep::step_split_layers() {
 
 StepResult SyncStep::apply(bool reduced) {
   agree_on_rules();
-  weigh(reports_, reduced ? Combine::mean : options_.combine, weights_);
-  if (!reduced) checks_.before_combining(reports_, weights_);
-  const bool finite = log_exceptions(reduced);
+  if (reduced) weigh(reports_, Combine::mean, weights_);
+  const Contributions own = reduced ? contributions(true) : weigh_own_gradients();
+  const bool finite = reduced ? std::ranges::none_of(reports_, &Report::not_finite) : own.feeds_back;
   StepResult& result = outcome_;
   result = {.applied = finite && std::ranges::any_of(reports_, &Report::contributes),
             .stop = std::ranges::any_of(reports_, &Report::stop),
             .loss = mean_loss(reports_),
             .gradient_norm = kNaN};
   for (const Report& report : reports_) result.samples += report.contributes() ? report.samples_seen : 0;
-  if (result.applied) {
-    if (!reduced) commit_compression_errors();
-    const Contributions from = reduced ? reduced_contributions() : contributions(false);
-    double scale = 1;
-    if (options_.clip_norm > 0) {
-      result.gradient_norm = owners_->gradient_norm(from, rules_);
-      scale = clipping_factor(result.gradient_norm, options_.clip_norm);
-    }
-    owners_->update(from, rules_, scale);
+  if (!result.applied) return result;
+  const Contributions from = reduced ? reduced_contributions() : own;
+  if (!from.reduced) owners_->commit(from);
+  double scale = 1;
+  if (config_.clip_norm > 0) {
+    result.gradient_norm = owners_->gradient_norm(from, rules_);
+    scale = clipping_factor(result.gradient_norm, config_.clip_norm);
   }
+  owners_->update(from, rules_, scale);
   return result;
-}
-
-void SyncStep::commit_compression_errors() {
-  const Arrangement& now = worker_.now();
-  for (std::size_t parameter = 0; now.compressed && weights_[group_.rank()] != 0 && parameter < arena_.size();
-       ++parameter) {
-    if (now.is_compressed(parameter) && gradient_forms_[group_.rank()][parameter] == kInArena)
-      now.compressed->commit(parameter);
-  }
 }
 
 void SyncStep::agree_on_rules() {
@@ -321,50 +299,16 @@ void SyncStep::agree_on_rules() {
   set_rules(decode_rules(on_rank(group_, active, [&] { return encode_rules(rules_); }), arena_.size()));
 }
 
-// Returns whether every gradient that counts is finite.
-bool SyncStep::log_exceptions(bool reduced) {
-  std::vector<std::string> notes;
-  bool finite = true;
-  bool unequal = false;
-  // An optimizer that takes a closure has done its work before the step, and may have cleared the gradients.
-  const bool was_used_up = looked_ && std::ranges::none_of(reports_, &Report::has_gradients);
-  for (int rank = 0; rank < group_.size(); ++rank) {
-    const Report& report = reports_[rank];
-    const bool spoils = report.not_finite != 0 && (reduced || weights_[rank] != 0);
-    finite = finite && !spoils;
-    unequal = unequal || report.samples != reports_[0].samples;
-    if (reduced) continue;
-    if (spoils) notes.push_back(cat(communicator_->name(rank), kNotFinite));
-    if (report.samples > 0 && report.has_gradients == 0 && group_.size() > 1 && !was_used_up) {
-      notes.push_back(communicator_->name(rank) + " has no gradient and counts for nothing");
-    }
-  }
-  if (group_.rank() != 0) return finite;
-  if (!notes.empty()) log_exception(steps_ + 1, join(notes, "; "));
-  if (unequal && std::exchange(warn_of_batch_norm_, false)) {
-    log("the workers' shares differ and batch norm uses each worker's own samples; set sync_batch_norm for the result "
-        "that one process would give");
-  }
-  return finite;
-}
-
-void SyncStep::log_exception(std::int64_t step, const std::string& note) {
-  constexpr std::int64_t kAlwaysLogged = 8;
-  ++exceptions_;
-  if (exceptions_ > kAlwaysLogged && !std::has_single_bit<std::uint64_t>(exceptions_)) return;
-  log("step ", step, ": ", note, exceptions_ > kAlwaysLogged ? cat(" (", exceptions_, " such steps so far)") : "");
-}
-
 bool SyncStep::run_ahead() {
-  if (!worker_.is_resident || group_.size() > 1) return false;
-  if (options_.clip_norm == 0) owners_->run_ahead();  // Clipping waits for the norm anyway.
+  if (group_.size() > 1) return false;
+  if (config_.clip_norm == 0) owners_->run_ahead();  // Clipping waits for the norm anyway.
   return true;
 }
 
 void SyncStep::hear_of_skip() {
   if (!owners_->take_skip()) return;
   was_skipped_ = true;
-  log_exception(steps_, cat(communicator_->name(0), kNotFinite));
+  log_.note_skip(steps_);
 }
 
 void SyncStep::retire() {
@@ -387,27 +331,29 @@ void SyncStep::prepare(TrainingState& state) {
 }
 
 void SyncStep::save(const std::filesystem::path& folder, TrainingState state) {
-  if (group_.rank() != 0) return;
+  state.step = steps_;
+  if (group_.rank() == 0) write(folder, std::move(state));
+}
+
+void SyncStep::write(const std::filesystem::path& folder, TrainingState state) {
   prepare(state);
   const auto edited = habits_.state.over(*state.optimizer, arena_);
   state.optimizer = edited.get();
-  state.step = steps_;
   save_checkpoint(folder, state);
 }
 
 std::string SyncStep::load(const std::filesystem::path& folder, TrainingState state) {
   prepare(state);
   load_checkpoint(folder, group_, state);
-  resume_from(state);
+  resume_from(state.step);
   return std::move(state.extra);
 }
 
-void SyncStep::resume_from(const TrainingState& loaded) {
-  steps_ = loaded.step;
+void SyncStep::resume_from(std::int64_t steps) {
+  steps_ = steps;
   habits_.state.clear();
   buffers_.remember();
-  if (worker_.now().compressed) worker_.now().compressed->forget_residuals();
-  owners_->forget_residuals();
+  owners_->reset();
 }
 
 }  // namespace covey

@@ -2,6 +2,7 @@
 
 #include "base/bytes.h"
 #include "base/log.h"
+#include "base/parallel.h"
 #include "net/control.h"
 
 // request: verb, table, lease, key, expected, desired.  answer: a problem or none, and then what the verb returns.
@@ -138,7 +139,7 @@ Server::Server(std::shared_ptr<Store> store, net::Socket listener, net::Secret s
   std::vector<net::Socket> listeners;
   listeners.push_back(std::move(listener));
   acceptor_ = std::make_unique<net::Acceptor>(std::move(listeners), std::move(secret), net::Hello{});
-  thread_ = net::start_background_thread([this] { accept(); });
+  thread_ = start_background_thread([this] { accept(); });
 }
 
 Server::~Server() {

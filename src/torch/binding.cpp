@@ -12,6 +12,7 @@
 
 #include "base/text.h"
 #include "covey/torch.h"
+#include "engine/make_strategy.h"
 #include "gpu/gpu.h"
 #include "torch/operators.h"
 
@@ -78,9 +79,9 @@ void* current_stream(const at::Device& device) {
 }
 
 // The view keeps the memory alive, so the model outlives its optimizer.
-at::Tensor view_of(const Strategy& strategy, Arena::Half half, std::size_t index, const at::TensorOptions& options) {
+at::Tensor view_of(Strategy& strategy, Arena::Half half, std::size_t index, const at::TensorOptions& options) {
   const Tensor& like = strategy.arena().parameter(index);
-  const std::shared_ptr<std::byte> memory = memory_of(strategy, half, index);
+  const std::shared_ptr<std::byte> memory = strategy.memory(half, index);
   std::byte* const data = memory.get();
   const auto keeper = [memory](void*) {};
   return like.strides.empty() ? at::from_blob(data, like.shape, keeper, options, options.device())
@@ -206,11 +207,11 @@ Binding::Binding(const Group& group, nn::Module& model, const TrainingOptions& o
     parameters_.push_back({.tensor = tensor, .place = place});
     parameters_.back().weights = view(Arena::weights, index);
     tensor.set_data(parameters_.back().weights);
-    if (!strategy_->is_on_gpu()) gradient_of(index);
+    if (device_.is_cpu()) gradient_of(index);
   }
   for (const auto& buffer : buffers) buffers_.push_back(buffer.second);
   if (synchronise) {
-    const auto pass_weight = [strategy = strategy_] { return strategy->pass_weight(); };
+    const auto pass_weight = [strategy = strategy_] { return strategy->gradients().pass_weight(); };
     batch_norm_ = std::make_shared<SynchronisedBatchNorm>(SynchronisedBatchNorm{group, pass_weight});
     for (const auto& marker : markers) synchronise_batch_norm(marker.second, batch_norm_);
   }
@@ -222,7 +223,7 @@ at::Tensor Binding::view(Arena::Half half, std::size_t index) const {
   const at::ScalarType type = parameters_[index].tensor.scalar_type();
   const Mark mark{half == Arena::weights ? Mark::Kind::weights : Mark::Kind::gradient, parameters_[index].place};
   return intercepted(view_of(*strategy_, half, index, at::dtype(type).device(device_)),
-                     strategy_->is_on_gpu() ? Mark() : mark);
+                     device_.is_cuda() ? Mark() : mark);
 }
 
 at::Tensor& Binding::gradient_of(std::size_t index) {
@@ -262,7 +263,7 @@ void Binding::hook(std::size_t index) {
   const auto on_ready = [this, index](bool known_finite, bool from_elsewhere) {
     strategy_->use_stream(current_stream(device_));
     if (from_elsewhere) strategy_->whole_layers().note_other_use(index);
-    if (take_gradient(index)) strategy_->gradient_ready(index, known_finite);
+    if (take_gradient(index)) strategy_->gradients().ready(index, known_finite);
   };
   parameter.hook = parameter.accumulator->add_post_hook(std::make_unique<ArenaHook>(gradient_of(index), on_ready));
 }
@@ -280,7 +281,7 @@ bool Binding::take_gradient(std::size_t index) {
   if (!gradient.is_same(gradient_of(index))) {
     const at::NoGradGuard no_grad;
     const Passing passing;
-    if (strategy_->gradient_has_factors(index)) strategy_->gradient_changed(index);
+    if (strategy_->gradients().has_factors(index)) strategy_->gradients().changed(index);
     parameter.place->factored = false;
     gradient = gradient.is_sparse() ? parameter.gradient.zero_().add_(gradient) : parameter.gradient.copy_(gradient);
   }
@@ -301,12 +302,12 @@ void Binding::notice_changes() {
     }
     if (!parameter.accumulator && parameter.tensor.requires_grad()) hook(index);
     if (!parameter.tensor.grad().defined()) {
-      strategy_->gradient_dropped(index);
-    } else if (take_gradient(index) || !strategy_->has_gradient(index)) {
-      strategy_->gradient_changed(index);
+      strategy_->gradients().dropped(index);
+    } else if (take_gradient(index) || !strategy_->gradients().exists(index)) {
+      strategy_->gradients().changed(index);
     }
   }
-  if (Habits* const habits = strategy_->habits()) habits->touched_weights |= count_versions() != versions_;
+  if (Habits* const habits = strategy_->parts().habits) habits->touched_weights |= count_versions() != versions_;
   buffer_places_.clear();
   for (const at::Tensor& buffer : buffers_) {
     buffer_places_.emplace_back(static_cast<std::byte*>(buffer.data_ptr()), buffer.nbytes());
@@ -317,13 +318,13 @@ void Binding::notice_changes() {
 void Binding::show_gradients() {
   for (std::size_t index = 0; index < size(); ++index) {
     const Parameter& parameter = parameters_[index];
-    parameter.tensor.mutable_grad() = strategy_->has_gradient(index) ? gradient_of(index) : at::Tensor();
-    parameter.place->factored = strategy_->has_gradient(index) && !strategy_->gradient_is_in_arena(index);
+    parameter.tensor.mutable_grad() = strategy_->gradients().exists(index) ? gradient_of(index) : at::Tensor();
+    parameter.place->factored = strategy_->gradients().exists(index) && !strategy_->gradients().is_in_arena(index);
   }
 }
 
 void Binding::clear_gradients() {
-  for (std::size_t index = 0; index < size(); ++index) strategy_->gradient_dropped(index);
+  for (std::size_t index = 0; index < size(); ++index) strategy_->gradients().dropped(index);
   show_gradients();
 }
 

@@ -1,4 +1,5 @@
 #include <ATen/autocast_mode.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/mm.h>
@@ -34,8 +35,8 @@ void before_gradient_is_used(const Tensor& gradient, Place& place, bool clears) 
     if (place.factored) gradient.zero_();
   } else if (!clears) {
     strategy->whole_layers().fold(place.index);
-  } else if (strategy->gradient_has_factors(place.index)) {
-    strategy->gradient_changed(place.index);
+  } else if (strategy->gradients().has_factors(place.index)) {
+    strategy->gradients().changed(place.index);
   }
   place.factored = false;
 }
@@ -91,8 +92,11 @@ bool runs_split(const Tensor& weight, bool embedding) {
 
 bool trains_whole(const Tensor& input, const Tensor& weight) {
   const Place* place = place_of(weight);
-  return place != nullptr && !place->strategy.expired() && at::GradMode::is_enabled() && weight.requires_grad() &&
-         !at::autocast::is_autocast_enabled(at::kCPU) && input.layout() == at::kStrided;
+  const auto strategy = place != nullptr ? place->strategy.lock() : nullptr;
+  if (!strategy || !at::GradMode::is_enabled() || !weight.requires_grad()) return false;
+  if (!at::autocast::is_autocast_enabled(at::kCPU)) return input.layout() == at::kStrided;
+  strategy->parts().notices->learn(&Facts::autocast);
+  return false;
 }
 
 Tensor transpose(const Tensor& given) {
@@ -142,6 +146,10 @@ Tensor look_up(const Tensor& weight, const Tensor& input, c10::SymInt padding, b
 
 struct Registration {
   Registration() {
+    if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kKey)) {
+      fail("another library has taken LibTorch's dispatch key ", c10::toString(kKey),
+           ", through which Covey sees the layers' passes; the two cannot be used in one program");
+    }
     everything.fallback(::torch::CppFunction::makeFromBoxedFunction<&any_operator>());
     operators.impl("t", TORCH_FN(transpose))
         .impl("addmm", TORCH_FN(add_product))

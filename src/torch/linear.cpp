@@ -154,12 +154,13 @@ void catch_up_with_gradient(const Tensor& weight, const ArenaHook& hook) {
   const auto strategy = place.strategy.lock();
   const Tensor& gradient = weight.grad();
   if (!gradient.defined()) {
-    if (strategy->has_gradient(place.index) && (strategy->whole_layers().sends_factors(place.index) || place.lasting))
-      strategy->gradient_dropped(place.index);
+    if (strategy->gradients().exists(place.index) &&
+        (strategy->whole_layers().sends_factors(place.index) || place.lasting))
+      strategy->gradients().dropped(place.index);
   } else if (!gradient.is_same(hook.slot)) {
     weight.mutable_grad() = gradient.is_sparse() ? hook.slot.zero_().add_(gradient) : hook.slot.copy_(gradient);
     place.factored = false;
-    strategy->gradient_changed(place.index);
+    strategy->gradients().changed(place.index);
   }
 }
 

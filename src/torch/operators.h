@@ -9,7 +9,7 @@ namespace covey::torch {
 
 using OptionalTensor = std::optional<at::Tensor>;
 
-/// The one key above autograd that LibTorch leaves unclaimed.
+/// This is the one key above autograd that LibTorch leaves unclaimed. PyTorch reserves it for its own tests.
 constexpr auto kKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
 
 /// While one lives, this thread's operators are not intercepted.

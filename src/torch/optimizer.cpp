@@ -17,7 +17,7 @@ struct Optimizer::State {
         synchronous(is_synchronous(options)),
         federated(preset_of(options) == Preset::federated),
         group_of(binding.size()),
-        snapshots(strategy().recovery(), group, rules, sampler) {}
+        snapshots(strategy().parts().recovery, group, rules, sampler) {}
 
   [[nodiscard]] Strategy& strategy() const { return binding.strategy(); }
   [[nodiscard]] double factor() const { return schedule ? schedule(strategy().steps()) : 1; }
@@ -83,7 +83,8 @@ Optimizer::~Optimizer() {
   if (!state_ || std::uncaught_exceptions() > 0) return;
   try {
     net::ProgressEngine& engine = state_->group.communicator()->engine();
-    if (!engine.is_forked_copy() && (engine.usable() || state_->federated || state_->strategy().recovery() != nullptr))
+    if (!engine.is_forked_copy() &&
+        (engine.usable() || state_->federated || state_->strategy().parts().recovery != nullptr))
       join();
   } catch (const std::exception& error) {
     covey::log(error.what());
@@ -93,7 +94,7 @@ Optimizer::~Optimizer() {
 StepResult Optimizer::step(std::optional<double> loss) {
   state_->snapshots.before_step();
   state_->bring_up_to_date();
-  if (loss) state_->strategy().set_loss(*loss);
+  if (loss) state_->strategy().requests().loss = *loss;
   const StepResult result = state_->strategy().step();
   state_->after_step(result);
   return result;
@@ -101,13 +102,15 @@ StepResult Optimizer::step(std::optional<double> loss) {
 
 StepResult Optimizer::step_split_layers() {
   state_->bring_up_to_date();
-  const StepResult result = state_->strategy().step_split_layers();
+  const StepResult result = state_->strategy().layout().step_split_layers();
   state_->binding.mark_updated(true);
   state_->binding.show_gradients();
   return result;
 }
 
-PlanSummary Optimizer::plan(const std::optional<Cluster>& what_if) const { return state_->strategy().plan(what_if); }
+PlanSummary Optimizer::plan(const std::optional<Cluster>& what_if) const {
+  return state_->strategy().layout().plan(what_if);
+}
 
 void Optimizer::zero_grad() { state_->binding.clear_gradients(); }
 
@@ -123,8 +126,8 @@ void Optimizer::reduce_gradients() {
 }
 
 Optimizer::NoSync Optimizer::no_sync() {
-  state_->strategy().hold_gradients(true);
-  return {nullptr, [state = state_](void*) { state->strategy().hold_gradients(false); }};
+  state_->strategy().gradients().hold(1);
+  return {nullptr, [state = state_](void*) { state->strategy().gradients().hold(-1); }};
 }
 
 void Optimizer::join() {
@@ -147,7 +150,7 @@ std::int64_t Optimizer::steps() const { return state_->strategy().steps(); }
 
 Sampler& Optimizer::use_sampler(std::int64_t samples, SamplerOptions options) {
   if (state_->sampler) fail("this optimizer has a sampler already; for evaluation, make a covey::Sampler of your own");
-  if (state_->strategy().recovery() != nullptr &&
+  if (state_->strategy().parts().recovery != nullptr &&
       (!options.shares.empty() || options.own_data || !options.parts.empty()))
     fail("with --min any worker may get any sample, so the sampler cannot have shares, own_data or parts");
   if (options.shares.empty()) options.shares = state_->shares;
@@ -180,7 +183,8 @@ bool Optimizer::catch_up() {
 }
 
 void Optimizer::save(const std::filesystem::path& folder, const std::string& extra) {
-  if (const Recovery* recovery = state_->strategy().recovery(); recovery != nullptr && !recovery->is_current()) return;
+  if (const Recovery* recovery = state_->strategy().parts().recovery; recovery != nullptr && !recovery->is_current())
+    return;
   state_->strategy().save(folder, state_->for_checkpoint(extra));
 }
 
@@ -200,14 +204,17 @@ void Optimizer::save_on_sigterm(const std::filesystem::path& folder) {
   watch_for_sigterm();
 }
 
-void Optimizer::request_stop() { state_->strategy().request_stop(); }
+void Optimizer::request_stop() { state_->strategy().requests().stop = true; }
 
-bool Optimizer::was_asked_to_stop() const { return state_->strategy().was_asked_to_stop(); }
+bool Optimizer::was_asked_to_stop() const { return state_->strategy().status().was_asked_to_stop; }
 
 void Optimizer::log(std::string_view name, double value) { state_->strategy().add_value(name, value); }
-Pace Optimizer::pace() const { return state_->strategy().pace(); }
+Pace Optimizer::pace() const {
+  const RunRecord* const record = state_->strategy().parts().record;
+  return record != nullptr ? record->pace() : Pace{};
+}
 
-double Optimizer::epsilon() const { return state_->strategy().epsilon(); }
+double Optimizer::epsilon() const { return state_->strategy().status().epsilon; }
 
 Optimizer distribute(const Group& group, ::torch::nn::Module& model, const Rule& rule, const TrainingOptions& options) {
   return distribute(group, model, std::vector<ParameterGroup>{{model.parameters(), rule}}, options);

@@ -5,7 +5,7 @@
 #include "base/digest.h"
 #include "base/log.h"
 #include "base/termination.h"
-#include "config/settings.h"
+#include "config/resolve.h"
 #include "covey/serve.h"
 #include "group/communicator.h"
 #include "group/discovery.h"
@@ -321,7 +321,7 @@ int train(const fs::path& job_file, const fs::path& out, std::span<const std::st
     fail(job.train_place, ".shares: ", error.what());
   }
   try {
-    check_options(job.training, options.joins ? kMaxRanks : options.size);
+    resolve(job.training, {.workers = options.joins ? kMaxRanks : options.size});
   } catch (const Error& error) {
     fail(job.train_place, ": ", error.what());
   }

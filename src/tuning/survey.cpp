@@ -2,9 +2,6 @@
 
 #include <numeric>
 
-#include "base/bytes.h"
-#include "base/digest.h"
-#include "base/log.h"
 #include "base/parallel.h"
 #include "group/communicator.h"
 #include "kernels/product.h"
@@ -13,13 +10,6 @@
 
 namespace covey::survey {
 namespace {
-
-Matrix noise(std::size_t rows, std::size_t columns) {
-  Matrix matrix = Matrix::allocate(rows, columns, DType::float32);
-  for (std::uint64_t place = 0; float& value : matrix.as<float>())
-    value = static_cast<float>(mix(rows, place++) % 2001) / 1000 - 1;
-  return matrix;
-}
 
 // Collective. Workers on one host may each have a container, or share one, so they compare what they draw on.
 double own_memory(const Group& group) {
@@ -66,27 +56,14 @@ std::pair<double, double> measure_link(const Group& pair) {
 
 }  // namespace
 
-bool all_round_alike(const Group& group) {
-  const Matrix product = Matrix::allocate(16, 16, DType::float32);
-  kernels::Product({{noise(8, 16), noise(8, 16), 0.3}}, 16, DType::float32, true).compute(0, product);
-  std::array own = {checksum(as_text(product.span()))};
-  std::vector<std::uint32_t> all(group.size());
-  group.all_gather(own, all);
-  const auto other = std::ranges::find_if(all, [&](std::uint32_t hash) { return hash != all[0]; });
-  if (other != all.end() && group.rank() == 0) {
-    log(group.communicator()->name(0), " and ", group.communicator()->name(static_cast<int>(other - all.begin())),
-        " round products differently, so all multiply and add apart, which is slower and keeps their weights alike");
-  }
-  return other == all.end();
-}
-
 double product_rate(std::size_t threads, double seconds, bool best) {
   constexpr std::size_t kDepth = 128;
   constexpr std::size_t kColumns = 1024;
   const std::size_t pieces = 4 * threads;
   const Matrix out = Matrix::allocate(threads * kernels::kProductRows, kColumns, DType::float32);
-  const kernels::Product product({{noise(kDepth, kernels::kProductRows), noise(kDepth, kColumns)}}, kColumns,
-                                 DType::float32, true);
+  const kernels::Product product({{kernels::noise(kDepth, kernels::kProductRows, DType::float32, 1),
+                                   kernels::noise(kDepth, kColumns, DType::float32, 2)}},
+                                 kColumns, DType::float32, true);
   std::vector<double> times;
   for (const Deadline end(seconds); times.size() < 2 || !end.passed();) {
     const auto began = Clock::now();

@@ -6,9 +6,6 @@
 /// Measurements of workers and links.
 namespace covey::survey {
 
-/// Collective: whether a product with fused multiply-adds has the same bits on every worker.
-bool all_round_alike(const Group& group);
-
 /// Multiplications and additions a second, at their best during `seconds`, or else on average.
 double product_rate(std::size_t threads, double seconds, bool best);
 

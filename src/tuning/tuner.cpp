@@ -43,19 +43,43 @@ void merge(plan::Use& all, const plan::Use& one, std::size_t parameters) {
 
 }  // namespace
 
-Tuner::Tuner(Worker& worker, const TrainingOptions& options, bool overlap_forward)
+plan::Plan first_plan(const Group& group, const ModelDescription& description, const TrainingOptions& options) {
+  const plan::Model model = as_matrices(description);
+  plan::Plan first = plan::lay_out(model, options, group.size());
+  // Reducers return the sum to every worker, and each updates the whole.
+  if (preset_of(options) == Preset::reduction_server && group.size() > 1)
+    std::ranges::fill(first.placements, plan::Placement{plan::Choice::mirrored});
+  // Hogwild is bound by memory. From factors, a wide layer's gradient goes into the update without ever being written.
+  for (std::size_t parameter = 0; preset_of(options) == Preset::hogwild && parameter < model.size(); ++parameter) {
+    const plan::Weight& weight = model[parameter];
+    if (weight.kind == plan::Weight::Kind::linear && !weight.tied && weight.bytes() >= kMiB)
+      first.place(model, parameter, {plan::Choice::factors});
+  }
+  if (!first.splits_any() || !options.shares.empty()) return first;
+  double bytes = 0;
+  for (std::size_t parameter = 0; parameter < model.size(); ++parameter) {
+    const plan::Placement& placement = first.placements[parameter];
+    if (plan::splits(placement.choice))
+      bytes += model[parameter].bytes() * group.size() / first.mesh.size(placement.axis);
+  }
+  first.shares = survey::shares_for_split_layers(group, std::max<std::size_t>(1, description.threads), bytes);
+  return first;
+}
+
+Tuner::Tuner(Worker& worker, const LocalGradients& gradients, const Configuration& config)
     : worker_(worker),
-      plans_(has_plan(options) && !worker.is_resident &&
-             (lower(options.strategy) != "allreduce" || worker.group.size() == 1) &&
-             !plan::is_laid_out(worker.model, options)),
-      profile_{.overlaps = overlap_forward,
-               .may_choose = lower(options.strategy) != "allreduce",
-               .may_split = plan::is_hybrid(options),
-               .may_factor = plan::adds_gradients(options.combine),
-               .shares = options.shares,
-               .compression = options.compression} {
+      gradients_(gradients),
+      plans_(has_plan(config) && !config.is_resident &&
+             (preset_of(config) != Preset::allreduce || worker.group.size() == 1) &&
+             !plan::is_laid_out(worker.model, config)),
+      profile_{.overlaps = config.overlap_forward,
+               .may_choose = preset_of(config) != Preset::allreduce,
+               .may_split = preset_of(config) == Preset::hybrid,
+               .may_factor = plan::adds_gradients(config.combine),
+               .shares = config.shares,
+               .replicates = config.survives_losses} {
   worker.observer.watches = plans_;
-  if (plan::is_laid_out(worker.model, options) && worker.group.rank() == 0 && worker.group.size() > 1)
+  if (plan::is_laid_out(worker.model, config) && worker.group.rank() == 0 && worker.group.size() > 1)
     log(plan::in_one_line(summary({})));
 }
 
@@ -75,8 +99,9 @@ bool Tuner::after_step(const Step& step) {
   for (std::size_t parameter = 0; parameter < step.rules.size(); ++parameter) {
     const auto names = state_names(step.rules[parameter]);
     profile_.state_slots = std::max<double>(profile_.state_slots, std::ssize(names) - std::ranges::count(names, ""));
+    const bool is_dealt = !profile_.replicates && worker_.now().holding(parameter).kind == Holding::Kind::sliced;
     if (quickest_.uses[parameter].gradient_at >= 0)
-      owned += worker_.model[parameter].count() * worker_.now().plan.shares[worker_.group.rank()];
+      owned += worker_.model[parameter].count() * (is_dealt ? worker_.now().plan.shares[worker_.group.rank()] : 1);
   }
   if (step.update_seconds > 0) profile_.update_rate = std::max(profile_.update_rate, owned / step.update_seconds);
   const auto stands_in = [](const Report& report) { return report.intent == Intent::finish; };
@@ -92,7 +117,7 @@ bool Tuner::after_step(const Step& step) {
   for (plan::Placement& placement : plan.placements) placement = reader.get<plan::Placement>();
   normalise_shares(plan.shares, worker_.group.size());
   const auto is_unknown = [](const plan::Placement& placement) {
-    return placement.choice > plan::Choice::rows || placement.axis != 0;
+    return static_cast<std::size_t>(placement.choice) >= plan::kChoiceNames.size() || placement.axis != 0;
   };
   if (std::ranges::any_of(plan.placements, is_unknown)) fail("rank 0 sent a plan that cannot be");
   if (plan.shares != worker_.now().plan.shares || plan.placements != worker_.now().plan.placements)
@@ -153,14 +178,28 @@ std::string Tuner::choose_and_log() const {
   return answer.bytes();
 }
 
+// A layer whose passes the framework has kept to itself, as under autocast, sends its whole gradient in place of
+// factors.
+PlanSummary Tuner::summary_as_run() const {
+  plan::Model model = worker_.model;
+  plan::Plan plan = worker_.now().plan;
+  for (std::size_t parameter = 0; parameter < model.size(); ++parameter) {
+    plan::Choice& choice = plan.placements[parameter].choice;
+    if (!plan::sends_factors(choice) || !(gradients_.came_whole(parameter) || worker_.gpu)) continue;
+    choice = choice == plan::Choice::factors ? plan::Choice::mirrored : plan::Choice::gradient;
+    model[parameter].compressed.reset();
+  }
+  return plan::summarise(model, plan, profile_.machines.empty() ? nullptr : &profile_);
+}
+
 PlanSummary Tuner::summary(const std::optional<Cluster>& what_if) const {
-  const bool measured = !profile_.machines.empty();
-  if (!what_if) return plan::summarise(worker_.model, worker_.now().plan, measured ? &profile_ : nullptr);
+  if (!what_if) return summary_as_run();
   if (!plans_)
     fail(
         "only strategies auto and hybrid, with no mesh or layout and not on GPUs alone, measure what a prediction "
         "needs");
-  if (!measured) fail("a prediction needs ", kWatchedSteps, " steps to measure; there have been ", steps_);
+  if (profile_.machines.empty())
+    fail("a prediction needs ", kWatchedSteps, " steps to measure; there have been ", steps_);
   const plan::Profile imagined = plan::imagine(profile_, *what_if);
   return plan::summarise(worker_.model, plan::choose(worker_.model, imagined), &imagined);
 }

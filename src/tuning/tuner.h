@@ -1,11 +1,14 @@
 #pragma once
 
+#include "config/resolve.h"
 #include "covey/plan.h"
 #include "covey/sampler.h"
-#include "worker/report.h"
-#include "worker/worker.h"
+#include "worker/local_gradients.h"
 
 namespace covey {
+
+/// Collective: the plan that a job starts with, before any step has been measured.
+plan::Plan first_plan(const Group& group, const ModelDescription& description, const TrainingOptions& options);
 
 /// Watches the first steps of a job and then has the planner choose, once.
 class Tuner {
@@ -21,7 +24,7 @@ class Tuner {
     double batch = 0;       ///< The global batch, if it is dealt by speed.
   };
 
-  Tuner(Worker& worker, const TrainingOptions& options, bool overlap_forward);
+  Tuner(Worker& worker, const LocalGradients& gradients, const Configuration& config);
 
   /// Collective. True if it has just chosen a plan, and rearranged the worker.
   bool after_step(const Step& step);
@@ -35,9 +38,11 @@ class Tuner {
   };
 
   void gather_profile();
+  [[nodiscard]] PlanSummary summary_as_run() const;
   [[nodiscard]] std::string choose_and_log() const;
 
   Worker& worker_;
+  const LocalGradients& gradients_;
   bool plans_;
   int steps_ = 0;
   Watched quickest_;

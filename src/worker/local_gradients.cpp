@@ -1,9 +1,11 @@
 #include "worker/local_gradients.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 
 #include "base/bytes.h"
+#include "base/parallel.h"
 #include "gpu/gpu_arena.h"
 #include "kernels/reduce.h"
 
@@ -20,9 +22,11 @@ LocalGradients::LocalGradients(Worker& worker, Combine combine)
       arena_(worker.arena),
       combine_(combine),
       weighted_(combine == Combine::mean),
-      entries_(arena_.size()) {}
+      entries_(arena_.size()),
+      came_whole_(arena_.size()) {}
 
 void LocalGradients::ready(std::size_t parameter, bool known_finite) {
+  if (worker_.gpu) worker_.gpu->forget_copy(parameter);
   written(parameter);
   count_pass(parameter);
   Entry& entry = entries_[parameter];
@@ -31,17 +35,19 @@ void LocalGradients::ready(std::size_t parameter, bool known_finite) {
   // And while the planner watches, traffic would blur its timings.
   const bool held = holds_ > 0 || worker_.observer.watches;
   if (++entry.passes < entry.passes_last_step || held || samples_ == 0) return;
-  if (!worker_.gpu || worker_.is_resident) return offer(parameter);
-  worker_.gpu->stage_gradient(parameter, [this, parameter] { offer(parameter); });
+  if (!worker_.gpu || worker_.is_resident) return send(parameter);
+  worker_.gpu->stage_gradient(parameter, [this, parameter] { send(parameter); });
 }
 
 void LocalGradients::recorded(std::size_t parameter) {
-  entries_.at(parameter).exists = entries_[parameter].has_factors = true;
+  Entry& entry = entries_.at(parameter);
+  entry.exists = entry.has_factors = entry.was_recorded = true;
   count_pass(parameter);
 }
 
 void LocalGradients::count_pass(std::size_t parameter) {
   worker_.observer.saw_gradient(parameter);
+  if (!first_time_) first_time_ = Clock::now();
   reduced_ = false;
   in_progress_ = moved_on_ = true;
   if (std::exchange(pass_counted_, true)) return;
@@ -52,10 +58,15 @@ void LocalGradients::count_pass(std::size_t parameter) {
 void LocalGradients::written(std::size_t parameter) {
   Entry& entry = entries_.at(parameter);
   entry.exists = entry.in_arena = true;
-  entry.offered = entry.finite = false;
+  entry.sent = entry.finite = false;
 }
 
 void LocalGradients::changed(std::size_t parameter) {
+  if (worker_.gpu) worker_.gpu->forget_copy(parameter);
+  replaced(parameter);
+}
+
+void LocalGradients::replaced(std::size_t parameter) {
   written(parameter);
   Entry& entry = entries_[parameter];
   entry.is_leftover = entry.is_leftover && reduced_;
@@ -65,6 +76,7 @@ void LocalGradients::changed(std::size_t parameter) {
 }
 
 void LocalGradients::dropped(std::size_t parameter) {
+  if (worker_.gpu) worker_.gpu->forget_copy(parameter);
   Entry& entry = entries_.at(parameter);
   if (!entry.exists) return;
   if (entry.has_factors) worker_.now().factors.drop_passes(parameter);
@@ -72,6 +84,7 @@ void LocalGradients::dropped(std::size_t parameter) {
   edited_ = moved_on_ = true;
   if ((in_progress_ || reduced_) && std::ranges::none_of(entries_, &Entry::exists)) {
     // The step was given up, as a gradient scaler does after an overflow.
+    gave_up_ = gave_up_ || reduced_;
     in_progress_ = reduced_ = accumulated_ = pass_counted_ = false;
     samples_seen_ = rows_seen_ = 0;
     if (!declared_) adopt_batch();
@@ -82,26 +95,32 @@ void LocalGradients::check(std::size_t parameter) {
   const Tensor& tensor = arena_.parameter(parameter);
   bool& finite = entries_[parameter].finite;
   // The owners of a resident model check all of it at once.
-  finite =
-      finite || worker_.is_resident || kernels::all_finite(tensor.dtype, arena_.gradient(parameter), tensor.count());
+  finite = finite || worker_.is_resident;
+  if (finite) return;
+  std::atomic<bool> all_finite = true;
+  in_blocks(worker_.threads, tensor.bytes(), 4 * kParallelBytes, [&](std::size_t first, std::size_t bytes) {
+    if (!kernels::all_finite(tensor.dtype, arena_.gradient(parameter) + first, bytes / size_of(tensor.dtype)))
+      all_finite = false;
+  });
+  finite = all_finite;
 }
 
 // Checking here, while the gradient is still in the cache, spares the owners a second pass and names the culprit.
-void LocalGradients::offer(std::size_t parameter) {
+void LocalGradients::send(std::size_t parameter) {
   Entry& entry = entries_[parameter];
   // Beside factors, the arena often holds nothing but what zero_grad(set_to_none=False) left.
   if (entry.in_arena && entry.has_factors &&
       all_zero({arena_.gradient(parameter), arena_.parameter(parameter).bytes()}))
     entry.in_arena = false;
   if (!entry.in_arena) return;
-  worker_.now().exchanges[parameter]->offer(parameter);
+  send_(parameter);
   check(parameter);
-  entry.offered = true;
+  entry.sent = true;
 }
 
-void LocalGradients::offer_all() {
+void LocalGradients::send_all() {
   for (std::size_t parameter = 0; parameter < entries_.size(); ++parameter) {
-    if (entries_[parameter].exists) offer(parameter);
+    if (entries_[parameter].exists) send(parameter);
   }
 }
 
@@ -189,6 +208,7 @@ void LocalGradients::describe(Intent intent, Report& report, std::span<std::uint
   report = {.intent = intent,
             .reduced = reduced_,
             .accumulated = accumulated_ || repeats,
+            .news = std::exchange(gave_up_, false) ? kGaveUp : GradientNews(),
             .edited_gradients = edited_ && active,
             .moved_on = moved_on_};
   for (std::size_t parameter = 0; parameter < entries_.size(); ++parameter) {
@@ -196,7 +216,7 @@ void LocalGradients::describe(Intent intent, Report& report, std::span<std::uint
     const bool is_due = intent != Intent::step_split_layers || worker_.now().holding(parameter).is_split();
     forms[parameter] = kNoGradient;
     if (!entry.exists || !(reduced_ || (sends && is_due))) continue;
-    if (!entry.offered) reduced_ ? check(parameter) : offer(parameter);
+    if (!entry.sent) reduced_ ? check(parameter) : send(parameter);
     forms[parameter] = entry.in_arena ? kInArena : kFactorsAlone;
     report.has_gradients = 1;
     report.not_finite |= entry.in_arena && !entry.finite;
@@ -217,11 +237,11 @@ void LocalGradients::describe_leftovers(Report& report, std::span<const Rule> ru
   }
 }
 
-void LocalGradients::become_reduced(std::span<const std::uint8_t> exists) {
+void LocalGradients::become_reduced(const Contributions& from) {
   for (std::size_t parameter = 0; parameter < entries_.size(); ++parameter) {
-    changed(parameter);
+    replaced(parameter);
     Entry& entry = entries_[parameter];
-    entry.exists = entry.in_arena = exists[parameter] != 0;
+    entry.exists = entry.in_arena = from.is_used(parameter);
     // A mean, a minimum or a maximum of the workers' copies is the gradient again, but their sum is not.
     entry.is_leftover = tracks_leftovers_ && entry.exists && combine_ == Combine::sum;
   }
@@ -237,7 +257,9 @@ void LocalGradients::set_share_of_reduced(double share) {
 void LocalGradients::end_step(double weight) {
   const bool is_weighed = tracks_leftovers_ && weighted_ && !reduced_ && worker_.group.size() > 1;
   const bool weight_has_moved = is_weighed && !is_same_weight(weight, leftover_weight_);
-  for (Entry& entry : entries_) {
+  for (std::size_t parameter = 0; Entry& entry : entries_) {
+    const bool sends_factors = plan::sends_factors(worker_.now().plan.placements[parameter].choice);
+    came_whole_[parameter++] = sends_factors && entry.passes > 0 && !entry.was_recorded;
     entry = {.exists = entry.exists,
              .in_arena = entry.in_arena,
              .has_factors = entry.has_factors,

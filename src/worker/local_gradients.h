@@ -7,7 +7,8 @@
 
 namespace covey {
 
-/// One worker's gradients during a step: which exist, which have been offered, and how much they weigh.
+/// One worker's gradients during a step: which exist, which have been sent, and how much they weigh. Adapters report
+/// what happens to them here.
 ///
 /// The arena holds one sum for all passes of a step and the owners apply one weight to it. So when a pass has another
 /// share of its global batch than the pass before, the sum so far is rescaled to the new share.
@@ -17,18 +18,31 @@ class LocalGradients {
   /// Unless `combine` is `mean`, shares only tell whether a worker has samples at all.
   LocalGradients(Worker& worker, Combine combine);
 
+  using Send = std::function<void(std::size_t parameter)>;
+  /// `send` starts a gradient on its way to the owners.
+  void send_through(Send send) { send_ = std::move(send); }
+
+  /// A backward pass has finished with this parameter's gradient in the arena. Unless it is `known_finite`, it is
+  /// scanned.
   void ready(std::size_t parameter, bool known_finite);
   /// A backward pass has put factors in the factor buffer.
   void recorded(std::size_t parameter);
-  /// The arena now holds all of it.
+  /// Something else has written the gradient, and the arena now holds all of it.
   void changed(std::size_t parameter);
+  /// The gradient is gone, as after zero_grad().
   void dropped(std::size_t parameter);
   [[nodiscard]] bool exists(std::size_t parameter) const { return entries_.at(parameter).exists; }
   [[nodiscard]] bool is_in_arena(std::size_t parameter) const { return entries_.at(parameter).in_arena; }
   [[nodiscard]] bool has_factors(std::size_t parameter) const { return entries_.at(parameter).has_factors; }
+  /// Whether the plan asked for its factors in the last step, and the passes gave its whole gradient instead.
+  [[nodiscard]] bool came_whole(std::size_t parameter) const { return came_whole_.at(parameter); }
+  /// When the first gradient since the last call was made.
+  std::optional<Clock::time_point> take_first_time() { return std::exchange(first_time_, std::nullopt); }
   /// Without it, gradients that are there after a step are taken to be overwritten before the next.
   void track_leftovers(bool track) { tracks_leftovers_ = track; }
-  void hold(bool hold) { holds_ += hold ? 1 : -1; }
+  /// While the holds add up to more than 0, gradients wait for the step instead of leaving during the backward pass.
+  void hold(int change) { holds_ += change; }
+  [[nodiscard]] int holds() const { return holds_; }
 
   void set_batch(double rows, double total);
   /// False if another pass of this step has been declared: the shares of both must then be settled with all workers.
@@ -36,15 +50,18 @@ class LocalGradients {
   /// After a `next_pass` round. `own` is this worker's report in it.
   void settle_shares(std::span<const Report> reports, const Report& own);
   [[nodiscard]] double weight() const { return samples_; }
+  /// This worker's weight in the current pass, in a unit that all workers share.
+  [[nodiscard]] double pass_weight() const { return weighted_ ? samples_ : 1; }
 
-  /// Offers whatever has not been, and fills in this worker's part of a report.
+  /// Sends whatever has not been sent, and fills in this worker's part of a report.
   void describe(Intent intent, Report& report, std::span<std::uint8_t> forms, std::span<const Rule> rules);
-  /// The arena now holds the combined gradient of these parameters, and no other.
-  void become_reduced(std::span<const std::uint8_t> exists);
-  void offer_all();
+  /// The arena now holds the combination of these gradients, and no other.
+  void become_reduced(const Contributions& from);
+  void send_all();
   /// A later pass adds to the combined gradients, of which this worker's copy then counts as `share`.
   void set_share_of_reduced(double share);
   void forget_reduction() { reduced_ = false; }
+  /// Whether the arena holds the combined gradients.
   [[nodiscard]] bool reduced() const { return reduced_; }
   /// `weight` is what this worker's gradients had in the step.
   void end_step(double weight);
@@ -54,8 +71,9 @@ class LocalGradients {
     bool exists = false;
     bool in_arena = false;
     bool has_factors = false;
-    bool offered = false;
-    bool finite = false;  // Until it has been scanned or vouched for.
+    bool sent = false;
+    bool finite = false;        // Until it has been scanned or vouched for.
+    bool was_recorded = false;  // It has had factors in this step, even if they have since been multiplied out.
     bool is_leftover = false;
     bool is_misweighted = false;  // A leftover whose parts need different weights.
     int passes = 0;
@@ -63,9 +81,10 @@ class LocalGradients {
   };
 
   void written(std::size_t parameter);
+  void replaced(std::size_t parameter);
   void count_pass(std::size_t parameter);
   void check(std::size_t parameter);
-  void offer(std::size_t parameter);
+  void send(std::size_t parameter);
   void change_share(double samples, double share);
   void adopt_batch();
   void describe_leftovers(Report& report, std::span<const Rule> rules) const;
@@ -74,7 +93,10 @@ class LocalGradients {
   const Arena& arena_;
   Combine combine_;
   bool weighted_;
+  Send send_;
   std::vector<Entry> entries_;
+  std::vector<bool> came_whole_;
+  std::optional<Clock::time_point> first_time_;
   std::pair<double, double> batch_{0, 0};
   double samples_ = 1;
   std::optional<double> share_;
@@ -86,6 +108,7 @@ class LocalGradients {
   bool accumulated_ = false;
   bool reduced_ = false;
   bool edited_ = false;    // Since they were reduced.
+  bool gave_up_ = false;   // Since the last report.
   bool moved_on_ = false;  // Since the last step.
   bool tracks_leftovers_ = false;
   double leftover_weight_ = 0;

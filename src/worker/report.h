@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "covey/sampler.h"
-#include "covey/training.h"
+#include "exchange/contributions.h"
 #include "plan/mesh.h"
 
 /// Workers agree on what to do next by swapping reports. Every decision is a pure function of all the reports, so
@@ -16,14 +16,12 @@ namespace covey {
 /// What a worker wants to do. The least intent of all is served; the other workers then report again.
 enum class Intent : std::uint8_t { next_pass, reduce, step_split_layers, step, finish };
 
-/// What a worker has of one parameter's gradient. One that is in the arena may have factors too.
-enum GradientForm : std::uint8_t { kNoGradient, kFactorsAlone, kInArena };
-
-/// Where gradients go in a fixed order: to servers, or through NCCL.
+/// Flags of a report. The first two are for gradients that leave in a fixed order, as to servers and through NCCL.
 enum GradientNews : std::uint8_t {
-  kPushedEarly = 1,   ///< Some of its gradients left during the backward pass.
-  kPushedStale = 2,   ///< And they have changed since.
-  kEditedWeights = 4  ///< Its weights are no longer the servers'.
+  kPushedEarly = 1,    ///< Some of its gradients left during the backward pass.
+  kPushedStale = 2,    ///< And they have changed since.
+  kEditedWeights = 4,  ///< Its weights are no longer the servers'.
+  kGaveUp = 8          ///< Its loop has dropped the combined gradients without a step.
 };
 
 /// A gradient that the caller has not cleared since a step or a reduction, and the weight with which it must count.
@@ -50,7 +48,7 @@ struct Report {
   std::uint8_t moved_on = 0;          ///< Its gradients are no longer those of the last step.
   std::uint8_t looks_back = 0;        ///< It asks for the gradients of the last step.
   std::uint8_t touched_weights = 0;   ///< Its caller may have changed weights.
-  std::uint32_t unused = 0;           ///< In place of padding, which would travel uninitialised.
+  std::uint32_t edited_hash = 0;      ///< Of a sample of the gradients that it has changed.
   std::uint32_t rules_hash = 0;
   std::uint32_t weights_hash = 0;
   std::uint64_t edits_hash = 0;  ///< Of a sample of its weights, and of edits to split ones.

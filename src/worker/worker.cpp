@@ -5,44 +5,16 @@
 #include <cmath>
 
 #include "base/bytes.h"
+#include "base/digest.h"
+#include "base/log.h"
 #include "config/settings.h"
+#include "exchange/compression.h"
 #include "gpu/gpu_arena.h"
-#include "plan/layout.h"
-#include "tuning/survey.h"
 
 namespace covey {
 namespace {
 
 using Kind = plan::Weight::Kind;
-
-plan::Model as_matrices(const ModelDescription& description) {
-  plan::Model model;
-  for (const Tensor& tensor : description.parameters) {
-    model.push_back({.name = tensor.name,
-                     .dtype = tensor.dtype,
-                     .rows = tensor.count(),
-                     .is_meta = tensor.data == nullptr && tensor.count() > 0});
-  }
-  std::vector<int> layers_with(model.size());
-  for (const LayerDescription& layer : description.layers) {
-    const Tensor& tensor = description.parameters.at(layer.weight);
-    plan::Weight& weight = model[layer.weight];
-    weight.tied = ++layers_with[layer.weight] > 1;
-    if (layer.bias) model.at(*layer.bias).tied = ++layers_with[*layer.bias] > 1;
-    const bool is_plain =
-        !is_half(tensor.dtype) && tensor.strides.empty() && tensor.shape.size() == 2 && tensor.count() > 0;
-    // Of several layers with one weight, an embedding stands for it, or else the first.
-    if (!is_plain || weight.kind == Kind::embedding || (weight.kind == Kind::linear && !layer.is_embedding)) continue;
-    const bool has_own_bias = layer.bias && !model[*layer.bias].tied && model[*layer.bias].dtype == tensor.dtype;
-    weight.layer = layer.name;
-    weight.kind = layer.is_embedding ? Kind::embedding : Kind::linear;
-    weight.rows = tensor.shape[0];
-    weight.columns = tensor.shape[1];
-    weight.bias = has_own_bias ? layer.bias : std::nullopt;
-    weight.padding = layer.padding;
-  }
-  return model;
-}
 
 // Each value depends on the seed and its own place alone, and on no library's rounding. A linear layer's are uniform
 // within `bound`. An embedding's are the sum of twelve uniform ones, which is close to normal.
@@ -86,9 +58,36 @@ std::vector<double> bounds_of_meta(const plan::Model& model) {
   return bounds;
 }
 
+// Collective: whether a product with fused multiply-adds has the same bits on every worker.
+bool all_round_alike(const Group& group) {
+  const Matrix product = Matrix::allocate(16, 16, DType::float32);
+  const Matrix factor = kernels::noise(8, 16, DType::float32, 8);
+  kernels::Product({{factor, factor, 0.3}}, 16, DType::float32, true).compute(0, product);
+  std::array own = {checksum(as_text(product.span()))};
+  std::vector<std::uint32_t> all(group.size());
+  group.all_gather(own, all);
+  const auto other = std::ranges::find_if(all, [&](std::uint32_t hash) { return hash != all[0]; });
+  if (other != all.end() && group.rank() == 0) {
+    log(group.communicator()->name(0), " and ", group.communicator()->name(static_cast<int>(other - all.begin())),
+        " round products differently, so all multiply and add apart, which is slower and keeps their weights alike");
+  }
+  return other == all.end();
+}
+
 }  // namespace
 
-Worker::Worker(const Group& workers, const ModelDescription& description, const TrainingOptions& options)
+Arrangement::Arrangement(const Worker& worker, std::uint64_t id, plan::Plan chosen)
+    : plan(std::move(chosen)),
+      pieces(worker.arena, plan.holdings(worker.model, worker.group.rank()), plan.shares),
+      inbox(worker.communicator, mix(id, 0), pieces),
+      factors(worker.communicator, mix(id, 1), worker.arena, pieces),
+      exchanges({worker.group, mix(id, 4), worker.arena, pieces, worker.replicas, inbox, factors, worker.options_,
+                 worker.threads, worker.fuses_},
+                worker.model, plan),
+      state(worker.communicator, mix(id, 2), worker.arena, pieces),
+      shards(worker.communicator, mix(id, 3), worker.arena, pieces) {}
+
+Worker::Worker(const Group& workers, const ModelDescription& description, TrainingOptions options, plan::Plan first)
     : group(workers),
       communicator(workers.communicator()),
       number(communicator->next_optimizer()),
@@ -100,35 +99,21 @@ Worker::Worker(const Group& workers, const ModelDescription& description, const 
       replicas(communicator, mix(mix(communicator->context(), number), 0), arena),
       observer(communicator->engine(), arena.size()),
       pid_(getpid()),
-      compression_(is_resident ? Compression::none : options.compression) {
-  plan::Plan first = plan::lay_out(model, options, group.size());
-  // Reducers return the sum to every worker, and each updates the whole.
-  if (preset_of(options) == Preset::reduction_server && group.size() > 1)
-    std::ranges::fill(first.placements, plan::Placement{plan::Choice::mirrored});
-  // Hogwild is bound by memory. From factors, a wide layer's gradient goes into the update without ever being written.
-  for (std::size_t parameter = 0; preset_of(options) == Preset::hogwild && parameter < model.size(); ++parameter) {
-    if (model[parameter].kind == Kind::linear && !model[parameter].tied && model[parameter].bytes() >= kMiB)
-      first.place(model, parameter, {plan::Choice::factors});
-  }
-  if (first.splits_any() && options.shares.empty()) {
-    double bytes = 0;
-    for (std::size_t parameter = 0; parameter < model.size(); ++parameter) {
-      const plan::Placement& placement = first.placements[parameter];
-      if (plan::splits(placement.choice))
-        bytes += model[parameter].bytes() * group.size() / first.mesh.size(placement.axis);
-    }
-    first.shares = survey::shares_for_split_layers(group, threads, bytes);
-  }
+      options_(std::move(options)),
+      fuses_(all_round_alike(group)) {
+  // The servers and the step on a GPU compress for themselves.
+  for (std::size_t parameter = 0; parameter < model.size() && has_plan(options_) && !is_resident; ++parameter)
+    model[parameter].compressed = cost_of_compression(arena.parameter(parameter), options_);
   arrangement_ = arrange(std::move(first));
   if (!is_resident)
     for_whole_stretches([&](std::size_t offset, std::size_t bytes) { replicas.use_huge_pages(offset, bytes); });
-  fuses = survey::all_round_alike(group);  // Also the point after which every worker's windows are open.
+  group.barrier();  // After this, every worker's windows are open.
   if (!description.has_same_weights) start_from_rank_zero(description.seed);
 }
 
 std::unique_ptr<Arrangement> Worker::arrange(plan::Plan plan) {
   const std::uint64_t id = mix(mix(communicator->context(), number), ++arrangements_);
-  return std::make_unique<Arrangement>(communicator, id, model, std::move(plan), arena, replicas, compression_);
+  return std::make_unique<Arrangement>(*this, id, std::move(plan));
 }
 
 void Worker::start_from_rank_zero(std::uint64_t seed) {

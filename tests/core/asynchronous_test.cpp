@@ -13,7 +13,7 @@ using testing::Each;
 using testing::FloatNear;
 using testing::HasSubstr;
 
-std::vector<std::int64_t> sizes() { return {3, 40'001, 17}; }
+std::vector<Toy::Shape> sizes() { return {3, 40'001, 17}; }
 
 void pause(double milliseconds) {
   std::this_thread::sleep_for(std::chrono::duration<double, std::milli>(milliseconds));
@@ -236,7 +236,7 @@ TEST(Federated, ClipsAddsNoiseAndStopsAtABudgetThatSurvivesACrash) {
         EXPECT_FALSE(step_by(toy, 1).applied);
       }
       join(toy);
-      EXPECT_NEAR(toy.strategy->epsilon(), privacy_epsilon(1, 0.01, resumes ? 5 : 3, 1e-5), 1e-3);
+      EXPECT_NEAR(toy.strategy->status().epsilon, privacy_epsilon(1, 0.01, resumes ? 5 : 3, 1e-5), 1e-3);
       double sum = 0;
       double squares = 0;
       for (const double weight : toy.weights(0)) sum += weight, squares += weight * weight;
@@ -251,10 +251,10 @@ TEST(Asynchronous, ARequestToStopReachesAll) {
   for (const std::string strategy : {"hogwild", "downpour", "local-sgd", "federated"}) {
     run({3}, [&](const Group& group) {
       Toy toy(group, {8}, SGD{}, {.strategy = strategy});
-      if (group.rank() == 1) toy.strategy->request_stop();
+      if (group.rank() == 1) toy.strategy->requests().stop = true;
       while (group.rank() < 2 && !step_by(toy, 1).stop) continue;
       join(toy);
-      EXPECT_TRUE(toy.strategy->was_asked_to_stop());
+      EXPECT_TRUE(toy.strategy->status().was_asked_to_stop);
     });
   }
 }

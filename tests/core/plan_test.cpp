@@ -1,11 +1,11 @@
 #include <random>
 
+#include "engine/make_strategy.h"
 #include "kernels/codec.h"
 #include "kernels/product.h"
 #include "plan/balance.h"
 #include "plan/planner.h"
 #include "ranks.h"
-#include "strategy/strategy.h"
 
 namespace covey::test {
 namespace {
@@ -229,7 +229,7 @@ TEST_P(Layers, EveryChoiceGivesTheSameWeights) {
           strategy->whole_layers().leave_linear(0, strategy->whole_layers().enter_linear(0, input), gradient, false);
         }
         strategy->step();
-        strategy->gradient_dropped(0);
+        strategy->gradients().dropped(0);
       }
       split.gather(0);
       const auto* weights = reinterpret_cast<const float*>(strategy->arena().parameter(0).data);

@@ -15,7 +15,7 @@ using testing::Each;
 using testing::FloatEq;
 using testing::HasSubstr;
 
-std::vector<std::int64_t> sizes() { return {1, 70'001, 17, 4096}; }
+std::vector<Toy::Shape> sizes() { return {1, 70'001, 17, 4096}; }
 
 class Steps : public testing::TestWithParam<Job> {};
 INSTANTIATE_TEST_SUITE_P(, Steps, testing::ValuesIn(jobs({1, 2, 3, 5})));
@@ -23,7 +23,7 @@ INSTANTIATE_TEST_SUITE_P(, Steps, testing::ValuesIn(jobs({1, 2, 3, 5})));
 TEST_P(Steps, MomentumFollowsTheMeanWeightedBySamples) {
   for (const bool overlap_forward : {false, true}) {
     run(GetParam(), [&](const Group& group) {
-      Toy toy(group, sizes(), SGD{.lr = 0.1, .momentum = 0.5}, {}, overlap_forward);
+      Toy toy(group, sizes(), SGD{.lr = 0.1, .momentum = 0.5}, {}, {.overlap_forward = overlap_forward});
       const double pull = (2.0 * group.size() + 1) / 3;  // The mean of r, weighted by r, for r from 1 to size.
       double expected = 0;
       double velocity = 0;
@@ -54,7 +54,7 @@ TEST_P(Steps, GradientsCombineAsChosen) {
                                             {Combine::best, best + 1}}) {
       Toy toy(group, sizes(), SGD{.lr = 1}, {.combine = combine});
       toy.backward([&](double, std::size_t) { return group.rank() + 1; });
-      toy.strategy->set_loss(std::abs(group.rank() - best));
+      toy.strategy->requests().loss = std::abs(group.rank() - best);
       toy.step();
       EXPECT_THAT(toy.weights(3), Each(FloatEq(-expected)));
     }
@@ -70,7 +70,7 @@ TEST_P(Steps, OneRankAloneReadsTheWholeStateAfterTheOthersHaveFinished) {
     toy.step();
     if (group.rank() != 0) return;
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
-    std::vector<float> velocity(sizes()[1]);
+    std::vector<float> velocity(sizes()[1][0]);
     toy.strategy->optimizer_state().read(1, 0, std::as_writable_bytes(std::span(velocity)));
     for (std::size_t i = 0; i < velocity.size(); ++i) ASSERT_FLOAT_EQ(velocity[i], static_cast<float>(i));
   });
