@@ -53,6 +53,20 @@ def test_the_chief_dies_between_backward_and_update_and_is_replaced(start, tmp_p
     assert_as_one_process(tmp_path, output, norm=True)
 
 
+def test_powersgd_survives_a_loss_and_a_newcomer(start, tmp_path):
+    """A batch of 8 rows has gradients of rank 8 at most, so the result is still that of one process."""
+    settings = {
+        "faults": [[1, 8, "update", "SIGKILL"]],
+        "hold": [8, 3],
+        "compression": "powersgd",
+        "compression_rank": 10,
+    }
+    output = launch(start, tmp_path, "-n", 3, "--min", 2, kind="SGD", **settings).finish()
+    assert sizes(output) == [3, 2, 3]
+    assert "powersgd: 1 parameter" in output
+    assert_as_one_process(tmp_path, output, kind="SGD")
+
+
 @pytest.mark.slow
 def test_under_its_minimum_the_job_waits_for_a_fresh_worker(start, tmp_path):
     """With an optimizer that is not fused, clipping, two passes to a step, and range() for the epochs."""

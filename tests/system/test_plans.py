@@ -53,9 +53,20 @@ def python(script):
 def test_a_job_file_gives_a_mesh_and_a_layout(job):
     run(*train(job, "alone"))
     job.write_text(JOB + 'mesh = "data:2,model:2"\nlayout = { 0 = "columns", 2 = "rows", 4 = "factors" }\n')
-    assert "rows for 2; columns for 0, 0.bias; factors for 4" in run(*train(job, "mesh", "-n", 4)).stderr
+    plan = 'split by rows: layer "2"; split by columns: layers "0", "0.bias"; sufficient factors: layer "4"; sharded: 2'
+    assert plan in run(*train(job, "mesh", "-n", 4)).stderr
     torch.testing.assert_close(weights(job, "mesh"), weights(job, "alone"))
     assert "job.toml:13: train: mesh 'data:2,model:2' has 4 places" in run(*train(job, "two", "-n", 2), status=1).stderr
+
+
+def test_a_job_file_gives_powersgd_its_rank(job):
+    """A batch of 16 rows has gradients of rank 16 at most, which a rank above that loses nothing of."""
+    run(*train(job, "alone"))
+    job.write_text(JOB + 'strategy = "allreduce"\ncompression = "powersgd"\ncompression_rank = 18\n')
+    run(*train(job, "enough", "-n", 2))
+    torch.testing.assert_close(weights(job, "enough"), weights(job, "alone"))
+    run(*train(job, "few", "-n", 2, "--set", "train.compression_rank=1"))
+    assert not torch.allclose(weights(job, "few")["0.weight"], weights(job, "alone")["0.weight"], atol=1e-3)
 
 
 def test_a_variable_batch_changes_the_split_layers_steps_alone(job):
@@ -113,7 +124,7 @@ def test_the_interfaces_carry_the_bytes_of_the_plan(strategy, make_hosts, start)
         hosts.cap(index, "200mbit")
     output, _ = (process.finish() for process in hosts.start_ranks(start, *python(script), env={"OMP_NUM_THREADS": 1}))
     assert output.count("covey: plan for 2 workers") == 1
-    assert "factors for" in output or "rows for" in output
+    assert "sufficient factors" in output or "split by rows" in output
     assert float(output.split("ratio")[1].split()[0]) == pytest.approx(1, abs=0.1)
 
 
@@ -131,7 +142,33 @@ def test_hybrid_splits_no_layer_whose_gradient_the_loop_has_read(make_hosts, sta
     hosts = make_hosts(2)
     hosts.cap(1, "100mbit")
     output, _ = (process.finish() for process in hosts.start_ranks(start, *python(script), env={"OMP_NUM_THREADS": 1}))
-    assert "factors for 0, 2" in output
+    assert 'sufficient factors: layers "0", "2"' in output
+
+
+@pytest.mark.slow
+def test_local_sgd_sends_a_quarter_of_the_bytes_with_int8(make_hosts, start):
+    script = """
+    import pathlib
+    [counter] = pathlib.Path("/sys/class/net").glob("[ew]*/statistics/tx_bytes")
+    sent = []
+    for compression in (None, "bfloat16", "int8"):
+        model = nn.Linear(512, 512)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        covey.torch.distribute(model, optimizer, "local-sgd", local_steps=1, overlap_steps=0, compression=compression)
+        for steps in (2, 8):
+            before = int(counter.read_text())
+            for _ in range(steps):
+                optimizer.zero_grad()
+                model(torch.randn(32, 512)).square().mean().backward()
+                optimizer.step()
+        sent.append(int(counter.read_text()) - before)
+        optimizer.join()
+    print("ratios", sent[1] / sent[0], sent[2] / sent[0])
+    """
+    ranks = make_hosts(2).start_ranks(start, *python(script), env={"OMP_NUM_THREADS": 1})
+    for process in ranks:
+        ratios = [float(word) for word in process.finish().split("ratios")[1].split()[:2]]
+        assert ratios == pytest.approx([0.5, 0.25], abs=0.06)
 
 
 def start_two(start, script, *variables):
@@ -209,6 +246,6 @@ def test_compression_keeps_the_accuracy(tmp_path):
         )
         return json.loads((tmp_path / form / "metrics.jsonl").read_text().splitlines()[-1])["test_accuracy"]
 
-    accuracies = {form: accuracy(form) for form in ("none", "bfloat16", "int8")}
+    accuracies = {form: accuracy(form) for form in ("none", "bfloat16", "int8", "powersgd")}
     print(accuracies)
     assert accuracies == pytest.approx(dict.fromkeys(accuracies, accuracies["none"]), abs=0.005)

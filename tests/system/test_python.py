@@ -17,7 +17,7 @@ import torch
     ("rank_test", "workers", "transport"),
     [
         *per_test(PytestFiles("training", "habits", "data"), fast=[(2, "auto")], slow=[(3, "tcp")]),
-        *per_test(PytestFiles("layouts", "tuning"), fast=[(2, "auto")], slow=[(3, "tcp")]),
+        *per_test(PytestFiles("layouts", "tuning", "powersgd"), fast=[(2, "auto")], slow=[(3, "tcp")]),
         *per_test(PytestFiles("layouts"), slow=[(4, "tcp"), (4, "auto")]),
         *per_test(PytestFiles("collectives"), fast=[(3, "auto")]),
         *per_test(PytestFiles("models"), slow=[(2, "tcp"), (3, "auto")]),
