@@ -1,4 +1,4 @@
-"""Train a model faster on every machine you add, with the result that one machine would give.
+"""Train a model on several processes and machines, with the result that one process would give.
 
 `init()` joins the job. `covey.torch`, `covey.keras` and `covey.tensorflow` adapt a framework, and import it.
 """

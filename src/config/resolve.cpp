@@ -46,6 +46,8 @@ class Resolver {
     fit_compression();
     if (facts_.overlap_forward) fit_overlap();
     note_limits_of_planner();
+    if (facts_.compiled && (config_.overlap_forward || std::ranges::any_of(config_.layout, splits)))
+      fail("split layers and overlap_forward cannot be used with torch.compile");
     return std::move(config_);
   }
 
@@ -220,7 +222,13 @@ Notices::Notices(Group group, TrainingOptions options, Facts facts)
 }
 
 void Notices::learn(bool Facts::* fact) {
-  if (!std::exchange(facts_.*fact, true)) log_new_notes(group_.rank() == 0);
+  if (std::exchange(facts_.*fact, true)) return;
+  try {
+    log_new_notes(group_.rank() == 0);
+  } catch (const Error&) {
+    // The fact may hold for only a part of the model, so the adapter refuses at the layer that cannot run.
+    facts_.*fact = false;
+  }
 }
 
 void Notices::log_new_notes(bool speaks) {
