@@ -46,7 +46,7 @@ def gigabit(runs: int, workloads: Sequence[str]) -> Iterator[Row]:
 
 
 def slow_link(runs: int, workloads: Sequence[str]) -> Iterator[Row]:
-    return compare(runs, workloads or SLOW_LINK_WORKLOADS, "100mbit", AUTO, [DDP])
+    return compare(runs, workloads or SLOW_LINK_WORKLOADS, "100mbit", AUTO, [DDP, ALONE])
 
 
 def powersgd(runs: int, workloads: Sequence[str]) -> Iterator[Row]:

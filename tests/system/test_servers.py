@@ -6,8 +6,9 @@ import textwrap
 
 import numpy as np
 import pytest
-from jobs import PYTEST, ROOT, free_port, run
+from jobs import ROOT, free_port, run
 from marks import slow_but
+from rank_tests import PytestFiles, per_test
 from safetensors.numpy import load_file
 
 LOOP = """
@@ -51,11 +52,12 @@ def job(tmp_path):
     return tmp_path / "job.toml"
 
 
-@pytest.mark.parametrize(("workers", "servers"), [(3, 2), pytest.param(2, 0, marks=pytest.mark.slow)])
-def test_on_every_rank(workers, servers, tmp_path):
-    tests = ["python", *PYTEST, ROOT / "tests/ranks/test_servers.py"]
-    done = run("covey", "run", "-n", workers, "--servers", servers, "--", *tests, env={"TEST_FOLDER": tmp_path})
-    assert done.stdout.count(" passed") == workers
+@pytest.mark.parametrize(
+    ("rank_test", "workers", "servers"), per_test(PytestFiles("servers"), fast=[(3, 2)], slow=[(2, 0)])
+)
+def test_on_every_rank(workers, servers, check_on_ranks, start):
+    job = ["covey", "run", "-n", workers, "--servers", servers, "--"]
+    check_on_ranks(workers, lambda command, variables: [start(*job, *command, env=variables)])
 
 
 @pytest.mark.slow
