@@ -3,7 +3,7 @@
 #include <map>
 
 #include "base/bytes.h"
-#include "layers/linear.h"
+#include "kernels/bounds.h"
 
 namespace covey {
 namespace {
@@ -86,8 +86,8 @@ void FactorBuffer::hold(std::size_t parameter, int origin, std::uint64_t number,
                   .left = static_cast<std::uint64_t>(left.data - book),
                   .right = static_cast<std::uint64_t>(right.data - book),
                   .is_term = 1,
-                  .finite = linear::bounds_product({left.data, left.count(), left.dtype},
-                                                   {right.data, right.count(), right.dtype})};
+                  .finite = kernels::bounds_product({left.data, left.count(), left.dtype},
+                                                    {right.data, right.count(), right.dtype})};
   held_.push_back({line, std::move(left), std::move(right)});
 }
 

@@ -6,7 +6,7 @@
 
 #include "base/elements.h"
 #include "base/text.h"
-#include "kernels/reduce.h"
+#include "kernels/bounds.h"
 
 namespace covey::linear {
 
@@ -15,16 +15,9 @@ std::size_t rows_per_block(std::size_t row_bytes) {
   return std::max(kMinRows, 2 * kMiB / std::max<std::size_t>(1, row_bytes) / kMinRows * kMinRows);
 }
 
-bool bounds_product(const Buffer& left, const Buffer& right) {
-  const auto square = [](const Buffer& factor) {
-    return is_float(factor.dtype) ? kernels::sum_of_squares(factor.dtype, factor.data, factor.count) : 1;
-  };
-  // By Cauchy and Schwarz, no partial sum exceeds the product of the two norms.
-  return square(left) * square(right) < (right.dtype == DType::float64 ? 1e300 : 1e72);
-}
-
 bool product_is_finite(const Buffer& left, const Buffer& right, std::size_t elements) {
-  return 4 * (left.count + right.count) <= elements && left.dtype != DType::float16 && bounds_product(left, right);
+  return 4 * (left.count + right.count) <= elements && left.dtype != DType::float16 &&
+         kernels::bounds_product(left, right);
 }
 
 bool is_element_wise(std::string_view name) {
