@@ -26,8 +26,6 @@ Y = X[:, :3].argmax(1)
 # The last of these is about the reference's optimizer.
 NOT_NOTES = ("plan for 2 workers", "the job has no servers", "have not been through covey.torch.distribute")
 
-gc.freeze()  # So that collecting before each cell is quick.
-
 
 def net(has_batch_norm):
     """Covey runs fc2 itself, for its size. No layout names fc3, and PowerSGD can compress it."""
@@ -113,6 +111,7 @@ class Cell:
 @pytest.mark.parametrize("name", os.environ["TEST_CELLS"].split())
 def test_a_cell(name, capfd):
     gc.collect()  # An earlier cell's optimizer would share the GPU with this one's.
+    gc.freeze()  # So that the next collection is quick.
     cell, outcome = Cell(*name.split(":")), outcome_of(*name.split(":"))
     if outcome.refusal and cell.column != "compile":
         with pytest.raises(covey.Error, match=f"^{re.escape(outcome.refusal)}$"):

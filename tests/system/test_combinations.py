@@ -27,6 +27,7 @@ def test_the_cells_of_an_ordinary_job():
     walk([(row, column) for row, column in combinations.CELLS if column not in ("min", "gpu")])
 
 
+@pytest.mark.slow
 def test_the_cells_on_emulated_gpus():
     library = Path(shutil.which("covey")).parents[1] / "lib" / "libemulated_gpu.so"
     variables = {"COVEY_GPU_LIBRARY": library, "EMULATED_GPUS": "0,1"}
