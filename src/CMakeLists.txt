@@ -43,12 +43,12 @@ covey_library(record PUBLIC covey_state PRIVATE ${json})
 
 # The training layer.
 covey_library(exchange PUBLIC covey_state)
-covey_library(config PUBLIC covey_exchange)
+covey_library(config PUBLIC covey_exchange covey_server)
 covey_library(worker PUBLIC covey_config covey_gpu)
 covey_library(layers PUBLIC covey_worker)
 covey_library(tuning PUBLIC covey_worker)
 covey_library(strategy PUBLIC covey_layers)
-covey_library(step PUBLIC covey_strategy covey_tuning covey_server)
+covey_library(step PUBLIC covey_strategy covey_tuning)
 covey_library(async PUBLIC covey_step)
 covey_library(elastic PUBLIC covey_async)
 covey_library(gpu_step PUBLIC covey_step)
@@ -63,7 +63,7 @@ set(installed base kernels net store group plan state gpu server record exchange
 list(TRANSFORM installed PREPEND covey_)
 install(TARGETS ${installed} EXPORT CoveyTargets)
 
-covey_library(cluster PUBLIC covey_state PRIVATE ${json})
+covey_library(cluster PUBLIC covey_record PRIVATE ${json})
 
 # Optimising CLI11 anew for each verb takes minutes, and gains nothing. But of a template's copies the linker keeps the
 # first, so the core's objects must come before the verbs'.

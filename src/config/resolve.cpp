@@ -53,6 +53,10 @@ class Resolver {
 
  private:
   [[nodiscard]] bool is(Preset preset) const { return preset_of(config_) == preset; }
+  [[nodiscard]] std::string describe_strategy() const {
+    const bool is_stale = is(Preset::parameter_server) && !is_synchronous(config_);
+    return config_.strategy + (is_stale ? " with staleness or backup workers" : "");
+  }
   [[nodiscard]] bool has_mesh() const { return !trim(config_.mesh).empty(); }
   [[nodiscard]] bool leaves_parameters_uncompressed() const {
     return config_.compression != Compression::none &&
@@ -70,7 +74,7 @@ class Resolver {
     if (!std::isfinite(config_.clip_norm) || config_.clip_norm < 0)
       fail("clip_norm is ", config_.clip_norm, "; it must be above 0, or 0 for no clipping");
     const auto refuse = [&](bool given, std::string_view what, std::string_view where) {
-      if (given) fail(what, " is for ", where, ", and the strategy is ", config_.strategy);
+      if (given) fail(what, " is for ", where, ", and the strategy is ", describe_strategy());
     };
     if (!has_plan(config_)) {
       refuse(has_mesh() || !config_.layout.empty(), "a mesh or a layout", "auto, hybrid and allreduce");
@@ -99,7 +103,7 @@ class Resolver {
     if (!facts_.has_own_optimizer) return;
     if (is(Preset::downpour) || is(Preset::distributed_hogwild) ||
         (is(Preset::parameter_server) && !is_synchronous(config_))) {
-      fail("strategy ", config_.strategy,
+      fail("strategy ", describe_strategy(),
            " runs the optimizer itself here, so that must be SGD, Adam, AdamW, Adagrad or RMSprop");
     }
     if (is(Preset::parameter_server)) give_up("the parameter servers only sum gradients", kOwnOptimizer);
@@ -148,7 +152,7 @@ class Resolver {
     const std::string not_on_gpus = cat("compression ", compression_.name, " runs on the CPU");
     const std::string_view reason = first_reason(
         {{facts_.is_elastic, "the job is elastic"},
-         {!has_plan(config_), "the strategy works in the hosts' memory"},
+         {!has_plan(config_), "only auto, hybrid and allreduce step on the GPUs"},
          {exchanges && !facts_.nccl_obstacle.empty(), facts_.nccl_obstacle},
          {exchanges && !config_.layout.empty(), "there is a layout"},
          {exchanges && !compression_.works_between_gpus, not_on_gpus},
@@ -197,6 +201,10 @@ class Resolver {
                             {facts_.gpu_workers > 0, "the framework runs them on a GPU"},
                             {facts_.autocast, "they run under autocast"},
                             {facts_.compiled, "they run under torch.compile"}}));
+    }
+    if (std::ranges::any_of(config_.layout, splits) || (is(Preset::hybrid) && has_mesh())) {
+      give_up("split layers send their whole gradients to every worker",
+              first_reason({{facts_.has_own_optimizer, kOwnOptimizer}, {facts_.reads_gradients, kReadsGradients}}));
     }
     if (!plans || !is(Preset::hybrid) || facts_.has_planned) return;
     give_up("the planner of strategy hybrid splits no layer",
