@@ -14,7 +14,7 @@ endfunction()
 
 set(json $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
-covey_library(base PUBLIC Threads::Threads PRIVATE OpenSSL::Crypto ZLIB::ZLIB)
+covey_library(base PUBLIC Threads::Threads PRIVATE OpenSSL::Crypto ZLIB::ZLIB ${CMAKE_DL_LIBS})
 covey_library(kernels PUBLIC covey_base PRIVATE hwy::hwy)
 target_include_directories(covey_kernels PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})  # Highway includes each source again.
 target_compile_options(covey_kernels PRIVATE -ffp-contract=off)

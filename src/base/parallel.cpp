@@ -7,6 +7,7 @@
 #include <csignal>
 #include <mutex>
 
+#include "base/openmp.h"
 #include "base/time.h"
 
 namespace covey {
@@ -108,7 +109,11 @@ std::thread start_background_thread(std::function<void()> body) {
 
 void run_in_pool(std::size_t threads, std::size_t count, const std::function<void(std::size_t, std::size_t)>& body) {
   Loop loop{body, threads, count};
-  pool().run(loop);
+  std::atomic<std::size_t> next_thread = 0;
+  const bool has_run = run_on_openmp_threads([&] {
+    if (const std::size_t thread = next_thread++; thread < loop.threads) loop.work(thread);
+  });
+  if (!has_run) pool().run(loop);
   if (loop.failure) std::rethrow_exception(loop.failure);
 }
 

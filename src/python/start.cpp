@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "base/log.h"
+#include "base/openmp.h"
 #include "base/termination.h"
 #include "group/communicator.h"
 #include "group/discovery.h"
@@ -59,10 +60,12 @@ void bind_start(nb::module_& module) {
       "leave_at_exit",
       [](const Group& group, const Engine* last_trained) {
         if (group.communicator()->engine().is_forked_copy()) return;
+        use_openmp_threads(false);  // OpenMP may shut down before the last steps.
         if (last_trained != nullptr) last_trained->strategy->retire();
         on_exit(leave, new Leaving{group, last_trained != nullptr ? last_trained->strategy : nullptr});
       },
       nb::arg("group"), nb::arg("last_trained").none());
+  module.def("use_openmp_threads", [] { use_openmp_threads(true); });
   module.def("log", &log_line);
   module.def("keep_freed_memory", &net::keep_freed_memory);
   module.def("watch_for_sigterm", &watch_for_sigterm);

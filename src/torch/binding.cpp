@@ -10,6 +10,7 @@
 
 #include <set>
 
+#include "base/openmp.h"
 #include "base/text.h"
 #include "covey/torch.h"
 #include "engine/make_strategy.h"
@@ -184,6 +185,7 @@ Binding::Binding(const Group& group, nn::Module& model, const TrainingOptions& o
 #if TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 209  // Before that, only CUDA's headers have it.
   if (device_.is_cuda()) gpu::when_out_of_memory([] { at::accelerator::emptyCache(); });
 #endif
+  use_openmp_threads(true);
   std::vector<bool> is_frozen;
   for (const auto& [name, tensor] : parameters) is_frozen.push_back(!tensor.requires_grad());
   strategy_ = make_strategy(

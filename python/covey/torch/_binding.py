@@ -47,6 +47,7 @@ class Binding(Gradients):
         seed = int(torch.randint(1 << 62, (), device="cpu")) if any(parameter.is_meta for _, parameter in named) else 0
         self.device = device_of(named)
         self.gpu = self.device.index if self.device.type == "cuda" else -1
+        _core.use_openmp_threads()
         _core.when_gpu_is_full(torch.cuda.empty_cache)
         self.engine = _core.engine(
             group._core,
