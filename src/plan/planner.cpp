@@ -237,7 +237,10 @@ Plan choose(const Model& model, const Profile& profile) {
   Plan plan = plain_plan(model, profile);
   if (!profile.may_choose) return plan;
   if (profile.spans_hosts()) return Search(model, profile, std::move(plan)).run();
-  if (profile.machines.size() > 1) choose_for_one_host(model, profile, plan);
+  // A worker that is alone gains nothing from factors if their product must be written to its arena after all.
+  const bool writes_gradients =
+      profile.reveals || profile.replicates || std::ranges::any_of(profile.uses, &Use::is_read);
+  if (profile.machines.size() > 1 || !writes_gradients) choose_for_one_host(model, profile, plan);
   return plan;
 }
 

@@ -4,6 +4,7 @@ import json
 import os
 import textwrap
 
+import covey.torch
 import numpy as np
 import pytest
 from jobs import ROOT, free_port, rank_variables, run
@@ -57,6 +58,27 @@ def test_a_job_file_gives_a_mesh_and_a_layout(job):
     assert plan in run(*train(job, "mesh", "-n", 4)).stderr
     torch.testing.assert_close(weights(job, "mesh"), weights(job, "alone"))
     assert "job.toml:13: train: mesh 'data:2,model:2' has 4 places" in run(*train(job, "two", "-n", 2), status=1).stderr
+
+
+@pytest.mark.parametrize(("clips", "choice"), [(False, "sliced-factors"), (True, "gradient")])
+def test_a_worker_alone_updates_a_wide_layer_from_its_factors_unless_the_loop_reads_gradients(clips, choice):
+    def train(distributes):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(700, 900).double()
+        optimizer = torch.optim.AdamW(model.parameters())
+        if distributes:
+            covey.torch.distribute(model, optimizer)
+        for step in range(7):
+            optimizer.zero_grad()
+            model(torch.randn(5, 700).double()).square().mean().backward()
+            if clips or step == 5:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        return optimizer, [model.weight, model.weight.grad.clone()]
+
+    (optimizer, actual), (_, expected) = train(distributes=True), train(distributes=False)
+    assert optimizer.plan().layers[0].choice == choice
+    torch.testing.assert_close(actual, expected)
 
 
 def test_a_job_file_gives_powersgd_its_rank(job):
