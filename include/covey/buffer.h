@@ -71,7 +71,7 @@ struct Buffer {
 
   template <std::ranges::contiguous_range Range>
     requires std::ranges::borrowed_range<Range>
-  Buffer(Range&& range)  // Implicit, so that vectors, arrays and spans can be passed as they are.
+  Buffer(Range&& range)  // It is implicit, so that vectors, arrays and spans can be passed as they are.
       : Buffer(std::ranges::data(range), std::ranges::size(range), dtype_of<std::ranges::range_value_t<Range>>()) {}
 
   [[nodiscard]] std::size_t bytes() const { return count * size_of(dtype); }

@@ -4,7 +4,7 @@
 
 namespace covey {
 
-/// Anything Covey refuses or cannot finish. The message names the cause.
+/// Covey throws this when it refuses something or cannot finish it. The message names the cause.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

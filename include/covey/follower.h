@@ -7,12 +7,12 @@
 
 namespace covey {
 
-/// For an evaluator: the checkpoints that a chief saves to one folder, as they come. In a cluster's job they come
-/// through the store; elsewhere both must see the folder.
+/// Lets an evaluator follow the checkpoints that a chief saves to one folder. In a cluster's job they arrive through
+/// the store; elsewhere both processes must see the folder.
 class Follower {
  public:
   struct Checkpoint {
-    std::filesystem::path folder;  ///< A private copy, which lasts until the next one.
+    std::filesystem::path folder;  ///< It is a private copy, which lasts until the next checkpoint.
     std::int64_t step = 0;
   };
 
@@ -21,11 +21,11 @@ class Follower {
   Follower(Follower&&) noexcept;
   ~Follower();
 
-  /// Waits for the newest that it has not returned yet. Nothing once the workers have ended; or, where no launcher says
-  /// so, after `patience` seconds.
+  /// Waits for a checkpoint that it has not returned yet, and returns the newest. It returns nothing once the workers
+  /// have ended or, if no launcher reports that, after `patience` seconds.
   std::optional<Checkpoint> next(double patience);
 
-  /// Copies the last one to `folder` unless that holds one with a score as high. Returns whether it did.
+  /// Copies the last checkpoint to `folder`, unless the one there has a score as high. Returns whether it did.
   bool export_if_best(double score, const std::filesystem::path& folder);
 
  private:

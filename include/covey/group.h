@@ -17,7 +17,7 @@ namespace net {
 class Operation;
 }
 
-/// What a cluster description makes of this process. Only workers train; any other gets a group of one.
+/// The role that a cluster description gives this process. Only workers train; any other role gets a group of one.
 enum class Role : std::uint8_t { worker, evaluator, server };
 
 /// `automatic` uses shared memory between the ranks of one host and TCP between hosts.
@@ -26,37 +26,37 @@ enum class Transport : std::uint8_t { automatic, tcp, mpi };
 /// Where ranks first swap addresses: at rank 0's port, in the store that torchrun's agent holds there, or through MPI.
 enum class Meeting : std::uint8_t { rank_zero, torchrun, mpi };
 
-/// For all-reduce. `automatic` chooses by size and by how ranks lie on hosts.
+/// The all-reduce algorithm. `automatic` chooses by the message's size and by how ranks are spread over hosts.
 enum class Algorithm : std::uint8_t { automatic, ring, doubling, two_level };
 
 struct GroupOptions {
   int rank = 0;
   int size = 1;
   Role role = Role::worker;
-  std::string address;    ///< Of rank 0's host.
+  std::string address;    ///< The address of rank 0's host.
   int port = 0;           ///< Where rank 0 waits for the others, or a server for its workers.
   bool one_host = false;  ///< The launcher says that all ranks are on this host.
   std::string key;        ///< The job's secret. Without one, the job stays on one host.
   std::string host;       ///< This host's name in messages; by default its own. Only equal names share memory.
-  int first_port = 0;     ///< With `last_port`, the range that all other listeners keep to; 0 for any.
+  int first_port = 0;     ///< With `last_port`, it bounds the ports of all other listeners; 0 allows any.
   int last_port = 0;
   double timeout = 30;         ///< Seconds of silence after which a rank counts as lost.
   double start_timeout = 300;  ///< Seconds that ranks wait for each other at the start.
   Transport transport = Transport::automatic;
   Algorithm algorithm = Algorithm::automatic;
-  std::shared_ptr<Rendezvous> rendezvous;  ///< Stands in for `address`, `port` and `key`.
-  std::function<void()> interrupt;         ///< Called ten times a second during waits; throws to end one.
+  std::shared_ptr<Rendezvous> rendezvous;  ///< If set, it replaces `address`, `port` and `key`.
+  std::function<void()> interrupt;         ///< Waits call it ten times a second; it throws to end one.
   std::vector<std::string> servers;        ///< "HOST:PORT" of each server that runs apart from the workers.
   Meeting meeting = Meeting::rank_zero;
   bool tls = false;  ///< Encrypts every connection, with keys that come from `key`.
 
   // Covey's launchers set the rest.
   std::string store;        ///< The address of the store that holds the job's membership and copies of its checkpoints.
-  std::string store_key;    ///< By default `key`.
-  std::string job = "job";  ///< Its name in the store.
+  std::string store_key;    ///< The store's secret; by default `key`.
+  std::string job = "job";  ///< The job's name in the store.
   std::string task;         ///< The launcher's name for this process.
-  int min_workers = 0;      ///< Above 0, training goes on while so many are left.
-  bool joins = false;       ///< The job is running. This process is a group of one until its first batch.
+  int min_workers = 0;      ///< If above 0, training goes on while at least this many workers are left.
+  bool joins = false;       ///< This process joins a running job, and is a group of one until its first batch.
 
   [[nodiscard]] bool is_elastic() const { return !store.empty() && (min_workers > 0 || joins); }
 };
@@ -92,7 +92,7 @@ class Group {
   [[nodiscard]] int size() const;
   [[nodiscard]] Role role() const;
 
-  /// In place; every rank ends with the same bits.
+  /// Reduces `values` in place. Every rank ends with the same bits.
   void all_reduce(Buffer values, Op op = Op::sum) const;
   /// `input` holds size() blocks as long as `output`; rank r gets the reduction of all blocks r.
   void reduce_scatter(Buffer input, Buffer output, Op op = Op::sum) const;
@@ -115,7 +115,7 @@ class Group {
   [[nodiscard]] Work send_async(Buffer values, int to, int tag = 0) const;
   [[nodiscard]] Work receive_async(Buffer values, int from, int tag = 0) const;
 
-  /// The group of `ranks`, numbered in that order. Only they call it, and it sends nothing.
+  /// Returns the group of `ranks`, numbered in that order. Only those ranks call it, and it sends nothing.
   [[nodiscard]] Group subgroup(const std::vector<int>& ranks) const;
   /// Collective: ranks with the same `color` form a group, in their present order.
   [[nodiscard]] Group split(int color) const;
@@ -131,7 +131,7 @@ class Group {
   std::shared_ptr<Communicator> communicator_;
 };
 
-/// What the environment says about this process's job. With no launcher's variables it is a group of one.
+/// Reads this process's job from the environment. Without a launcher's variables, the job is a group of one.
 GroupOptions discover();
 
 /// Joins the job, and returns once all its ranks are connected.

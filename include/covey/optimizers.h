@@ -112,10 +112,10 @@ struct Schedule {
   enum class Kind : std::uint8_t { constant, cosine, linear, step };
 
   Kind kind = Kind::constant;
-  std::int64_t total_steps = 0;   ///< cosine, linear: where the factor reaches `final_factor`.
+  std::int64_t total_steps = 0;   ///< The step at which `cosine` and `linear` reach `final_factor`.
   std::int64_t warmup_steps = 0;  ///< The factor first rises linearly to 1 over this many steps.
   double final_factor = 0;
-  std::int64_t step_size = 1;  ///< step: multiply by `gamma` this often.
+  std::int64_t step_size = 1;  ///< `step` multiplies the factor by `gamma` once in this many steps.
   double gamma = 0.1;
 
   double operator()(std::int64_t steps_taken) const;

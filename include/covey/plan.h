@@ -6,23 +6,23 @@
 
 namespace covey {
 
-/// Machines like this one, which need not exist.
+/// A hypothetical cluster of machines like this one, for which a plan can be predicted.
 struct Cluster {
   int workers = 2;
   double link_rate = 125e6;  ///< Bytes a second, each way.
   double delay = 1e-4;       ///< Seconds from one host to another.
 };
 
-/// Bytes a second, from a rate such as "1gbit" or "100 Mbit/s".
+/// Converts a rate such as "1gbit" or "100 Mbit/s" to bytes a second.
 double parse_link_rate(std::string_view text);
 
-/// Bytes are what all workers together send to other hosts in a step. Memory is in bytes, on the worker that needs
-/// most.
+/// One layer's part of a plan. `bytes` is what all workers together send to other hosts in a step. `memory` is in
+/// bytes, on the worker that needs most.
 struct LayerPlan {
   std::string layer;
   std::string choice;
   double bytes = 0;
-  double seconds = 0;  ///< On the link and in the update, some of which overlaps other work.
+  double seconds = 0;  ///< Time on the link and in the update, some of which overlaps other work.
   double memory = 0;
 };
 
@@ -30,12 +30,12 @@ struct LayerPlan {
 struct PlanSummary {
   std::vector<LayerPlan> layers;
   int workers = 1;
-  double link_rate = 0;  ///< Of the slowest link.
+  double link_rate = 0;  ///< The slowest link's rate, in bytes a second.
   double delay = 0;
   double bytes = 0;
   double seconds = 0;
   double memory = 0;
-  double seconds_alone = 0;  ///< For the fastest worker, on the same global batch.
+  double seconds_alone = 0;  ///< How long the fastest worker alone would take for the same global batch.
   std::vector<int> slowing;  ///< Ranks without which the job would be faster.
   double seconds_without = 0;
 

@@ -11,7 +11,7 @@ struct Card {
   std::string seen_at;  ///< A numeric address that is known to lead to that rank, or empty.
 };
 
-/// How ranks first swap addresses and the job's key. Covey has its own; a store or MPI can stand in for it.
+/// The way in which ranks first swap addresses and the job's key. Covey has its own; a store or MPI can replace it.
 class Rendezvous {
  public:
   virtual ~Rendezvous() = default;

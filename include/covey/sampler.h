@@ -15,8 +15,8 @@ struct SamplerOptions {
   bool drop_last = false;
   std::vector<double> shares;  ///< Each worker's part of a batch, in any unit; if empty, equal until reshare().
   bool own_data = false;       ///< Each worker has a data set of its own, and takes the whole of every batch.
-  /// If each worker has its own part of the data set, their sizes. It then gives its part's share of every batch, and
-  /// indices count within that part.
+  /// If each worker has its own part of the data set, these are the parts' sizes. A worker's share of every batch then
+  /// follows the size of its part, and indices count within that part.
   std::vector<std::int64_t> parts;
   /// Each share is a multiple of this. What is left over of a short last batch goes to the last worker that has a
   /// share.
@@ -32,7 +32,7 @@ struct Position {
 
 /// One worker's share of a global batch.
 struct Share {
-  std::vector<std::int64_t> indices;  ///< May be empty.
+  std::vector<std::int64_t> indices;  ///< It may be empty.
   std::int64_t total = 0;             ///< Samples in the global batch.
 };
 
@@ -42,9 +42,9 @@ class Sampler {
  public:
   Sampler(int rank, int size, std::int64_t samples, SamplerOptions options);
 
-  /// The next share; or nothing at the end of an epoch, after which the next epoch begins.
+  /// Returns the next share, or nothing at the end of an epoch. The call after that begins the next epoch.
   std::optional<Share> next();
-  /// The share of the batch that begins at `position`, without moving.
+  /// Returns the share of the batch that begins at `position`, without advancing the sampler.
   std::optional<Share> at(Position position);
 
   [[nodiscard]] Position position() const { return position_; }
@@ -57,7 +57,7 @@ class Sampler {
 
   /// Changes the shares of the batches from `from` on, which no worker may have dealt yet.
   void reshare(Position from, std::vector<double> shares);
-  /// Past the start of every batch that has been dealt, by at() too.
+  /// Returns a position past the start of every batch that next() or at() has dealt.
   [[nodiscard]] Position dealt() const { return dealt_; }
   [[nodiscard]] const std::vector<double>& latest_shares() const { return shares_.rbegin()->second; }
   void fix_shares() { fixed_ = true; }

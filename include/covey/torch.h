@@ -28,7 +28,7 @@ class Optimizer {
  public:
   struct State;
 
-  /// While one lives, backward passes send nothing. It only saves traffic: passes add up without it too.
+  /// While a NoSync lives, backward passes send nothing. It only saves traffic: gradients accumulate without it too.
   using NoSync = std::shared_ptr<void>;
 
   explicit Optimizer(std::shared_ptr<State> state);
@@ -43,38 +43,38 @@ class Optimizer {
   /// Updates the split layers alone, from the passes since their last update. Called after each of a step's backward
   /// passes, it gives them a smaller batch than the other layers, which is no longer what one process would compute.
   StepResult step_split_layers();
-  /// How each layer is exchanged, and what a step should cost; or the same for other machines. The planner chooses
-  /// after the third step.
+  /// Tells how each layer is exchanged and what a step should cost, in this job or on the cluster `what_if`. The
+  /// planner chooses after the third step.
   [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if = std::nullopt) const;
 
-  /// The next backward pass is a mean over this many samples. Without it, a sampler's rows count, else all workers
-  /// count equally. A second call within one step waits for the other workers.
+  /// Declares that the next backward pass is a mean over this many samples. By default the sampler's rows count, and
+  /// without a sampler all workers count equally. A second call within one step waits for the other workers.
   void set_samples(double samples);
   /// Replaces each parameter's grad(), which is this worker's own, with the combined gradient.
   void reduce_gradients();
   [[nodiscard]] NoSync no_sync();
-  /// For a worker that has no batches left: takes part in the others' steps until all have called it. Under every
-  /// strategy, all then have the same weights.
+  /// A worker that has no batches left calls this, to take part in the others' steps until all have called it. Under
+  /// every strategy, all workers then have the same weights.
   void join();
 
-  /// May be changed between steps, alike on all workers.
+  /// The rule may be changed between steps, if all workers change it alike.
   Rule& rule(std::size_t group = 0);
   /// Multiplies every learning rate by `schedule(steps())`.
   void set_schedule(std::function<double(std::int64_t)> schedule);
-  /// Of the next step.
+  /// Returns the learning rate that the next step will use.
   [[nodiscard]] double learning_rate(std::size_t group = 0) const;
   [[nodiscard]] std::int64_t steps() const;
 
-  /// Makes the sampler whose position checkpoints hold and whose rows weigh this worker's gradients.
+  /// Makes the optimizer's sampler. Checkpoints hold its position, and its rows weight this worker's gradients.
   Sampler& use_sampler(std::int64_t samples, SamplerOptions options);
-  /// That sampler's next share; nothing at the end of an epoch.
+  /// Returns that sampler's next share, or nothing at the end of an epoch.
   std::optional<Share> next_share();
 
-  /// In an elastic job, whatever `save` returns before a step's first batch is handed to `restore` if that step is
-  /// redone, and to that of a worker who joins. The rules and the sampler's position need no such call.
+  /// Registers the loop's own state with an elastic job. What `save` returns before a step's first batch goes to
+  /// `restore` if that step is redone, and on a worker that joins. Covey tracks the rules and the sampler itself.
   void track(std::function<std::string()> save, std::function<void(const std::string&)> restore);
-  /// In an elastic job: goes to where the job stands, after a step that was not committed or in a worker that joins.
-  /// Returns whether it did. next_share() does so too, but ends each epoch that it skips.
+  /// Restores an elastic job's current state, after a step that was not committed or on a worker that joins. Returns
+  /// whether that was needed. next_share() does the same, but reports the end of each epoch that it skips.
   bool catch_up();
 
   /// Rank 0 writes the model, the optimizer's state, the sampler's position and the JSON `extra`; other ranks need not
@@ -82,19 +82,19 @@ class Optimizer {
   void save(const std::filesystem::path& folder, const std::string& extra = "{}");
   /// Collective. Returns the saved `extra`. Only rank 0 needs the folder.
   std::string load(const std::filesystem::path& folder);
-  /// Collective: load() if rank 0 finds a checkpoint there.
+  /// Collective. Calls load() if rank 0 finds a checkpoint in `folder`.
   std::optional<std::string> resume(const std::filesystem::path& folder);
   /// After any worker gets SIGTERM, the next step() saves to `folder` and ends every process with status 143.
   void save_on_sigterm(const std::filesystem::path& folder);
   /// Makes StepResult::stop true on all workers.
   void request_stop();
-  /// What the last step() or join() found.
+  /// Tells whether the last step() or join() learned that some worker was asked to stop.
   [[nodiscard]] bool was_asked_to_stop() const;
   /// Adds rank 0's value, such as an accuracy, to the record of the run. With no record it does nothing.
   void log(std::string_view name, double value);
-  /// On rank 0 of a recorded run.
+  /// The result is meaningful only on rank 0 of a recorded run.
   [[nodiscard]] Pace pace() const;
-  /// Spent so far in private federated training; NaN otherwise.
+  /// Returns the privacy budget that private federated training has spent so far, and NaN for any other training.
   [[nodiscard]] double epsilon() const;
 
  private:
@@ -109,7 +109,7 @@ Optimizer distribute(const Group& group, ::torch::nn::Module& model, const Rule&
 Optimizer distribute(const Group& group, ::torch::nn::Module& model, const std::vector<ParameterGroup>& groups,
                      const TrainingOptions& options = {});
 
-/// Layers that take no memory until distribute(), which under `hybrid` makes only this worker's part of each.
+/// These make meta layers, which take no memory until distribute(). Under `hybrid`, a worker gets only its shard.
 ::torch::nn::Linear unmade_linear(std::int64_t inputs, std::int64_t outputs, bool bias = true);
 ::torch::nn::Embedding unmade_embedding(std::int64_t rows, std::int64_t width);
 
@@ -141,7 +141,7 @@ class Loader {
 
   Iterator begin() { return Iterator(*this); }
   static std::default_sentinel_t end() { return {}; }
-  /// Epochs finished, those before a resume included.
+  /// Returns how many epochs are finished, including those before a resume.
   [[nodiscard]] std::int64_t epoch() const { return sampler_->position().epoch; }
 
  private:

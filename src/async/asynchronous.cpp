@@ -65,7 +65,8 @@ void Asynchronous::use(std::unique_ptr<server::Remote> remote) {
   server_state_ = std::make_unique<ServerState>(arena_, *remote_);
   changed_.resize(chunks().size());
   if (!groups_.leads()) return;
-  // A worker in a barrier or an evaluation's all-reduce may be waiting for the very ones that the servers keep for it.
+  // A worker in a barrier or an evaluation's all-reduce may be waiting for workers that the servers hold back for it.
+  // It tells the servers that it is away, so that they stop waiting.
   remote_->client().set_tick([this, &engine = team_.communicator()->engine()] {
     const bool away = !busy_ && engine.is_inside_call();
     if (std::exchange(away_, away) != away) remote_->tell(away ? Signal::away : Signal::back);

@@ -12,8 +12,8 @@ namespace covey {
 /// The base of all strategies in which groups of workers do not step together.
 ///
 /// Within a group, often of one worker, a `SyncStep` takes each step. The group's leader then exchanges with the
-/// servers as its strategy says, and passes on to its group whatever weights that changed. Between standing in and the
-/// next step the workers are *at rest*, with the servers' weights.
+/// servers as its strategy says, and passes any changed weights on to its group. From the end of stand_in() until the
+/// next step, the workers are *at rest* and hold the servers' weights.
 class Asynchronous : public Resumable {
  public:
   ~Asynchronous() override { disconnect(); }
@@ -43,7 +43,7 @@ class Asynchronous : public Resumable {
 
  protected:
   struct Traits {
-    bool pushes_gradients = false;  ///< Otherwise changes of weights, or nothing.
+    bool pushes_gradients = false;  ///< If false, it pushes changes of weights, or nothing.
     bool mirrors_in_arena = false;  ///< The servers' values land in the arena itself.
     bool saves_own_weights = false;
   };
@@ -52,27 +52,28 @@ class Asynchronous : public Resumable {
   /// Collective. The servers get rank 0's weights.
   void connect(server::Spec spec, const ModelDescription& model);
   void use(std::unique_ptr<server::Remote> remote);
-  /// A strategy whose members the client's callbacks touch must call this in its destructor.
+  /// A subclass must call this in its destructor if the client's callbacks touch its members.
   void disconnect();
 
-  /// What the group applies itself, and what servers do with a push; by tensor.
+  /// These return each tensor's rule: the one that the group applies itself, and the one that servers apply to a push.
   [[nodiscard]] virtual std::vector<Rule> local_rules() const { return rules_; }
   [[nodiscard]] virtual std::vector<Rule> server_rules() const = 0;
   /// Whether the servers' rules have state that `optimizer_state()` does not hold.
   [[nodiscard]] virtual bool has_outer_state() const { return true; }
 
-  /// What else those rules depend on.
+  /// Returns any other state on which the servers' rules depend.
   virtual std::vector<Tensor> outer_settings() { return {}; }
 
-  /// These run on leaders: around the group's step, when it has no batches left, and when no group has.
+  /// Leaders call these: the first two around the group's step, flush() when the group has no batches left, and
+  /// conclude() when no group has any.
   virtual void before_step() {}
   virtual void exchange(StepResult& result) = 0;
   virtual void flush() {}
   virtual void conclude();
 
-  /// Collective, at rest: the servers and all workers take rank 0's weights.
+  /// Collective. While the workers are at rest, it gives them and the servers rank 0's weights.
   virtual void adopt_weights();
-  /// Before the first step after a rest.
+  /// This runs before the first step after a rest.
   virtual void wake();
   virtual void come_to_rest();
 
@@ -83,9 +84,9 @@ class Asynchronous : public Resumable {
   [[nodiscard]] bool is_trained(std::size_t parameter) const { return rules_[parameter].kind != Rule::Kind::none; }
   /// Copies the mirror's chunk into the arena.
   void take(std::size_t chunk);
-  /// The factor that `clip_norm` asks for, for a gradient that the group does not apply itself.
+  /// Returns the factor that `clip_norm` asks for, for a gradient that the group does not apply itself.
   double clip(StepResult& result) const;
-  /// Servers that apply gradients would undo such a change.
+  /// Throws if the loop has changed weights, since servers that apply gradients would undo the change.
   void refuse_edits() const;
   void note_weights();
 
@@ -104,8 +105,8 @@ class Asynchronous : public Resumable {
   std::unique_ptr<server::Mirror> mirror_;
   std::unique_ptr<server::Remote> remote_;
   std::unique_ptr<ServerState> server_state_;
-  std::vector<std::uint8_t> changed_;  ///< By chunk: what the leader has yet to pass on.
-  double gain_ = 1;                    ///< The leader's is passed on too.
+  std::vector<std::uint8_t> changed_;  ///< It marks the chunks that the leader has yet to pass on to its group.
+  double gain_ = 1;                    ///< The leader passes its value on to its group too.
   std::int64_t round_ = 0;
   bool resting_ = true;
   bool retired_ = false;
@@ -125,8 +126,8 @@ class Asynchronous : public Resumable {
   void merge_buffers();
 
   int number_;
-  double samples_ = 0;  // Since the last rest.
-  bool busy_ = false;   // These two under the client's lock.
+  double samples_ = 0;  // The samples since the last rest.
+  bool busy_ = false;   // The client's lock guards these two.
   bool away_ = false;
 };
 

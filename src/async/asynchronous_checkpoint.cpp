@@ -73,7 +73,7 @@ void Asynchronous::write(const std::filesystem::path& folder, TrainingState stat
 }
 
 std::string Asynchronous::load(const std::filesystem::path& folder, TrainingState state) {
-  // Nothing may be on its way. Federated clients that have yet to begin need not be waited for.
+  // No push may still be on its way. Federated clients that have not begun need not be waited for.
   while ((!resting_ || preset_of(options_) != Preset::federated) && stand_in()) continue;
   inner_.prepare(state);
   state.optimizer = &optimizer_state();
@@ -82,7 +82,7 @@ std::string Asynchronous::load(const std::filesystem::path& folder, TrainingStat
   state.of_servers = outer.tensors;
   std::ranges::copy(outer_settings(), std::back_inserter(state.of_servers));
   load_checkpoint(folder, groups_.group, state);
-  outer.store();  // Zeros, if another strategy saved it.
+  outer.store();  // It is all zeros if another strategy saved the checkpoint.
   inner_.resume_from(state.step);
   buffers_.remember();
   finite_buffers_.remember();

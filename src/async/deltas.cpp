@@ -8,7 +8,7 @@
 namespace covey {
 
 server::Message pack_difference(const server::Chunk& chunk, const std::byte* from, const std::byte* to, double scale) {
-  // Compared first, since a constant may be infinite, as a mask is.
+  // They are compared first, since a constant such as a mask may be infinite, and its difference would be NaN.
   if (scale == 0 || std::memcmp(from, to, chunk.bytes) == 0) return server::Chunk::zeros();
   return chunk.pack_gradient(std::array{kernels::Term{from, scale}, kernels::Term{to, -scale}});
 }

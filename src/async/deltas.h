@@ -4,7 +4,7 @@
 
 namespace covey {
 
-/// What a group that takes its own steps has to tell the servers: how its weights differ from their last answer.
+/// Tracks how the weights of a group that takes its own steps differ from the servers' last answer.
 ///
 /// A chunk's *snapshot* is the weights as they were pushed. When the answer has landed in the mirror, the weights
 /// become that plus whatever they have gained since the snapshot, so no step is lost or counted twice.
@@ -18,10 +18,10 @@ class Deltas {
         residuals_(net::Memory::make_private(chunks.bytes)) {}
 
   void snapshot(std::size_t index);
-  /// From the snapshot back to the mirror, which is the way that a gradient points.
+  /// Returns the mirror minus the snapshot, which has the sign of a gradient.
   [[nodiscard]] server::Message change(std::size_t index, double scale = 1) const;
-  /// The same with fewer bits, where that is smaller. Error feedback adds the rounding error to the chunk's next
-  /// change.
+  /// Returns the change in fewer bits, where that is smaller. Error feedback adds the rounding error to the chunk's
+  /// next change.
   [[nodiscard]] server::Message encoded_change(std::size_t index, Compression codec);
   void forget_residuals() { residuals_ = net::Memory::make_private(chunks_.bytes); }
   void merge(std::size_t chunk);
@@ -40,10 +40,10 @@ class Deltas {
   std::shared_ptr<net::Memory> residuals_;
 };
 
-/// `scale` times `from` less `to`, as a gradient.
+/// Packs `scale` * (`from` - `to`) as a gradient.
 server::Message pack_difference(const server::Chunk& chunk, const std::byte* from, const std::byte* to, double scale);
 
-/// For servers, by tensor: adding the changes as they are, or with an outer optimizer.
+/// Returns the servers' rule for each tensor. By default it adds the changes as they are; otherwise it is an outer SGD.
 std::vector<Rule> outer_rules(std::size_t tensors, double lr = 1, double momentum = 0);
 
 }  // namespace covey

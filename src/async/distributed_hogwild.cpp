@@ -70,7 +70,7 @@ class DistributedHogwild final : public Asynchronous {
     remote_->push(chunk, 1, fill, *mirror_, [this, chunk] { trips_[chunk].stage = Stage::landed; });
   }
 
-  // Powers of two, which change no bit but the exponent's.
+  // The gain is a power of two, so that scaling by it rounds nothing.
   void choose_gain() {
     const auto lock = remote_->client().lock();
     double age = 0;
@@ -106,7 +106,7 @@ class DistributedHogwild final : public Asynchronous {
   std::int64_t every_;
   std::int64_t taken_ = 0;
   std::unique_ptr<Deltas> deltas_;
-  std::vector<Trip> trips_;  // By chunk, under the client's lock.
+  std::vector<Trip> trips_;  // Each chunk has one, and the client's lock guards them.
 };
 
 }  // namespace

@@ -102,8 +102,8 @@ class Downpour final : public Asynchronous {
     if (steps() == warm_start_ && remote_->seat() == 0) remote_->tell(Signal::done, warm_start_);
   }
 
-  // As if up to three other groups had the same gradient. This group's squares are a part of the servers' sum of
-  // squares.
+  // Updates the weights as if up to three other groups had the same gradient. This group's squares stand for its part
+  // of the servers' sum of squares.
   void look_ahead(double scale) {
     const double groups = groups_.groups();
     std::vector<Rule> rules = adagrad_rules(++guesses_);
@@ -172,8 +172,8 @@ class Downpour final : public Asynchronous {
   std::shared_ptr<net::Memory> squares_;
   std::size_t spread_ = 1;  // Half-precision weights have squares twice their size.
   std::vector<double> peak_rates_;
-  std::array<Sums, 2> sums_;          // One that fills, and one on its way.
-  std::vector<std::uint8_t> landed_;  // By chunk, under the client's lock.
+  std::array<Sums, 2> sums_;          // One is being filled while the other is sent.
+  std::vector<std::uint8_t> landed_;  // Each chunk has a flag, and the client's lock guards them.
 };
 
 }  // namespace

@@ -39,7 +39,7 @@ class Federated final : public Asynchronous {
   }
 
   void save(const std::filesystem::path& folder, TrainingState state) override {
-    if (accountant_) keep_record_in(folder);  // First: no checkpoint may be found without it.
+    if (accountant_) keep_record_in(folder);  // No checkpoint may exist without the privacy record.
     Asynchronous::save(folder, std::move(state));
   }
 
@@ -146,7 +146,7 @@ class Federated final : public Asynchronous {
     });
   }
 
-  // True if the chief's weights are not those that this client last had from it.
+  // Returns true if the chief's weights have changed since this client last fetched them.
   bool fetch() {
     const std::span values(mirror_->data, chunks().bytes);
     const std::uint64_t before = Fingerprints::of(values);

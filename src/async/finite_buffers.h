@@ -11,7 +11,7 @@ class FiniteBuffers {
   /// `tensors` must outlive this object, and may move in memory.
   explicit FiniteBuffers(const std::vector<Tensor>& tensors);
 
-  /// Takes the present values as good.
+  /// Keeps a copy of the present values, to restore later.
   void remember();
   /// Puts back each buffer that has gained a NaN. A program may fill a mask with infinities on purpose, so those count
   /// only in a running variance, or if the step's gradient was not finite either.

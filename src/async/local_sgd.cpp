@@ -35,7 +35,7 @@ class LocalSgd final : public Asynchronous {
     std::int64_t fragment = 0;
     std::int64_t due = 0;
     double samples = 0;
-    bool late = false;  // The rest under the client's lock.
+    bool late = false;  // The client's lock guards these two.
     std::optional<std::size_t> unanswered;
   };
 
@@ -71,7 +71,7 @@ class LocalSgd final : public Asynchronous {
     remote_->ask(Signal::arrive, round_, [this](const server::Verdict& verdict) { push(verdict); });
   }
 
-  // On the client's thread, so that a round needs nothing more of this worker, whatever it turns to.
+  // This runs on the client's thread, so that a round goes on whatever the worker does meanwhile.
   void push(const server::Verdict& verdict) {
     Flight& flight = *flight_;
     flight.late = verdict.members.empty();
@@ -113,7 +113,7 @@ class LocalSgd final : public Asynchronous {
     Asynchronous::adopt_weights();
   }
 
-  // What has yet to be exchanged is plainly averaged: momentum is for rounds of full length.
+  // The changes that remain are plainly averaged, since the outer momentum is meant for rounds of full length.
   void conclude() override {
     remote_->set_rules(outer_rules(arena_.size()));
     remote_->set_members(groups_.all_seats());
@@ -130,7 +130,7 @@ class LocalSgd final : public Asynchronous {
   std::int64_t local_steps_;
   std::int64_t fragments_;
   std::int64_t overlap_steps_;
-  std::vector<double> samples_;  // By fragment, since its last round.
+  std::vector<double> samples_;  // Each fragment's samples since its last round.
   std::int64_t taken_ = 0;
   std::unique_ptr<Deltas> deltas_;
   std::unique_ptr<Flight> flight_;

@@ -12,15 +12,15 @@ class GpuArena;
 struct LayerDescription {
   std::string name;
   bool is_embedding = false;
-  std::size_t weight = 0;  ///< Which parameter that is.
+  std::size_t weight = 0;  ///< The weight's index among the parameters.
   std::optional<std::size_t> bias;
   std::int64_t padding = -1;
 };
 
 /// What an adapter tells the core about a model.
 struct ModelDescription {
-  /// Each once, in the order of the forward pass as far as it is known. A layer's may have no `data`, and is then drawn
-  /// from `seed`, as PyTorch's layers draw theirs.
+  /// Each parameter appears once, in the order of the forward pass as far as that is known. A layer's parameter may be
+  /// meta, with no `data`; it is then drawn from `seed`, as PyTorch's layers initialise theirs.
   std::vector<Tensor> parameters;
   std::vector<Tensor> buffers;  ///< State that no gradient changes, such as running statistics.
   bool has_local_batch_norm = false;
@@ -33,14 +33,14 @@ struct ModelDescription {
   std::shared_ptr<net::Memory> shared_gradients;
   bool has_same_weights = false;   ///< All workers have the same weights, so none need be sent.
   bool can_redo_steps = false;     ///< The adapter does what `Recovery` asks of it.
-  std::int64_t earlier_steps = 0;  ///< For the record: those that the framework's own optimizer has taken.
-  Device device;                   ///< Of all parameters. Buffers may lie anywhere.
+  std::int64_t earlier_steps = 0;  ///< Steps that the framework's own optimizer has taken, for the run's record.
+  Device device;                   ///< All parameters lie on this device. Buffers may lie anywhere.
   void* stream = nullptr;          ///< The GPU's stream on which the framework computes.
-  std::vector<bool> is_frozen;     ///< By parameter, or empty. On a GPU these take room for their weights alone.
-  std::shared_ptr<GpuArena> gpu;   ///< Set by the core, in the description of such a model's copy on the host.
+  std::vector<bool> is_frozen;     ///< It is by parameter, or empty. On a GPU a frozen one gets no gradient memory.
+  std::shared_ptr<GpuArena> gpu;   ///< The core sets this when it describes a GPU model's copy on the host.
 };
 
-/// The parameters as the planner sees them.
+/// Returns the parameters as the planner sees them.
 plan::Model as_matrices(const ModelDescription& description);
 
 }  // namespace covey

@@ -18,7 +18,7 @@ bool splits(const Entry& entry) {
 
 bool sends_factors(const Entry& entry) { return lower(trim(entry.second)).ends_with("factors"); }
 
-// The reason of the first case that holds, or nothing.
+// Returns the reason of the first case that holds, or an empty string.
 std::string_view first_reason(std::initializer_list<std::pair<bool, std::string_view>> cases) {
   const auto* found = std::ranges::find(cases, true, &std::pair<bool, std::string_view>::first);
   return found == cases.end() ? "" : found->second;
@@ -63,7 +63,7 @@ class Resolver {
            (facts_.has_half || (facts_.has_float64 && !compression_.takes_float64));
   }
 
-  // Nothing is given up if there is no `reason`, or nobody to exchange anything with.
+  // Adds a note, unless `reason` is empty or the worker has nobody to exchange anything with.
   void give_up(std::string_view what, std::string_view reason) {
     if (!reason.empty() && (facts_.workers > 1 || facts_.is_elastic))
       config_.notes.push_back(cat(what, ", since ", reason));

@@ -14,7 +14,7 @@ struct Facts {
   int workers = 1;
   bool is_elastic = false;  ///< The job was started with --min, or this worker joins one that was.
   bool joins = false;
-  bool can_redo_steps = true;      ///< The adapter can, as an elastic job needs.
+  bool can_redo_steps = true;      ///< The adapter can redo a step, as an elastic job needs.
   bool has_own_optimizer = false;  ///< The framework runs the update, which is therefore not fused.
   bool overlap_forward = false;    ///< The user asked for it.
   bool has_half = false;           ///< Some parameters are float16 or bfloat16.
@@ -23,7 +23,7 @@ struct Facts {
   int gpu_workers = 0;              ///< How many workers have their model on a GPU.
   std::string nccl_obstacle;        ///< Why the GPUs cannot talk to each other, if they cannot.
 
-  // These show only once the loop runs, and they change nothing but the notes.
+  // These facts show only once the loop runs, and they change nothing but the notes.
   bool autocast = false;
   bool compiled = false;
   bool reads_gradients = false;  ///< The loop asks for the global gradient, as clip_grad_norm_ does.
@@ -37,11 +37,11 @@ struct Configuration : TrainingOptions {
   bool survives_losses = false;  ///< Training goes on in a new generation when a worker is lost.
   bool is_resident = false;      ///< Steps run on the GPUs, and not in the hosts' memory.
   bool overlap_forward = false;
-  std::vector<std::string> notes;    ///< One for each thing that was asked for and is given up.
+  std::vector<std::string> notes;    ///< Each note names something that the user asked for and does not get.
   std::shared_ptr<Notices> notices;  ///< resolve() leaves this to its caller.
 };
 
-/// A pure function. It throws for what cannot be done, and adds a note for what is done only in part.
+/// This is a pure function. It throws for what cannot be done, and adds a note for what is done only in part.
 Configuration resolve(const TrainingOptions& options, const Facts& facts);
 
 /// Logs each of resolve()'s notes once: at the start, or as soon as the fact behind it is known.

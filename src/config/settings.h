@@ -33,9 +33,9 @@ bool is_synchronous(const TrainingOptions& options);
 bool may_use_servers_apart(const TrainingOptions& options);
 
 std::vector<std::string_view> setting_names();
-/// From text, as Python and job files give it.
+/// Parses the value from text, as Python and job files give it.
 void set_setting(TrainingOptions& options, std::string_view name, std::string_view text);
-/// A line for each one that is set.
+/// Returns one line for each setting that is set.
 std::string describe_settings(const TrainingOptions& options);
 
 /// Refuses a setting that the strategy has no use for, that is out of range, or that does not fit that many workers.

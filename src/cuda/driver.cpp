@@ -30,8 +30,8 @@ cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream);
 cudaEvent_t as_event(void* event) { return static_cast<cudaEvent_t>(event); }
 ncclComm_t as_communicator(void* fabric) { return static_cast<ncclComm_t>(fabric); }
 
-// The current device is the thread's, and the framework counts on its own. But making device 0 current again on a
-// thread that never chose one would take memory on it, so there a choice stays.
+// The current device belongs to the thread, and the framework relies on it, so this guard restores it. The exception is
+// a thread that never chose one, since making device 0 current there would take memory on it.
 class OnDevice {
  public:
   explicit OnDevice(int index) : index_(index) {
@@ -99,7 +99,7 @@ class Cuda final : public Driver {
     on_device([&] { return cudaHostUnregister(memory); });
   }
 
-  // Ahead of the framework's kernels, so that gradients leave during the backward pass. CUDA clamps the priority.
+  // The stream has priority over the framework's, so gradients leave during the backward pass. CUDA clamps it.
   Fault make_stream(void** stream) override {
     return on_device([&] {
       return cudaStreamCreateWithPriority(reinterpret_cast<cudaStream_t*>(stream), cudaStreamNonBlocking, -1);

@@ -6,7 +6,7 @@
 
 namespace covey::gpu {
 
-/// By default CUDA loads each at its first launch, and may then wait for the whole device.
+/// Loads all kernels at once. By default CUDA loads each at its first launch, and may then wait for the whole device.
 cudaError_t load_kernels();
 cudaError_t launch_kernel(cudaStream_t stream, const Launch& launch);
 

@@ -97,7 +97,7 @@ std::unique_ptr<Resumable> Elastic::build(const Group& group, bool is_later) con
   });
 }
 
-// False if the generation is broken, or becomes so.
+// Returns false if the generation is broken, or breaks during `action`.
 bool Elastic::attempt(const std::function<void()>& action) {
   if (broken_since_ || is_new_) return false;
   try {
@@ -226,7 +226,7 @@ std::string Elastic::recover(const Describe& describe) {
   end_process(0);
 }
 
-// Nothing if this worker is left out.
+// Returns nothing if this worker is left out of the next generation.
 std::optional<std::string> Elastic::regroup(const Describe& describe) {
   if (!broken_since_) broken_since_ = Clock::now();
   while (true) {
@@ -299,7 +299,7 @@ std::string Elastic::enter(const Group& fresh, const Describe& describe) {
         fixed(seconds_since(broken_since_.value_or(Clock::now())), 2), " s");
   }
   broken_since_.reset();
-  // One who joins is further up in its program than those who have just come from a step.
+  // A worker that joins is at an earlier point of its program than those that have just come from a step.
   if (holds_state && !is_new_) {
     world_.communicator()->follow(*first_of(fresh, roster.holders).communicator());
   } else {

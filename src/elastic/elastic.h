@@ -66,11 +66,11 @@ class Elastic final : public Wrapper, public Recovery {
   DeferredSaves deferred_{kept_.arena, kept_.replication.state};
   std::shared_ptr<Membership> membership_;
   Group group_;                  // Of this generation, for the strategy alone.
-  std::optional<Group> coming_;  // What the caller's group becomes in take_part().
+  std::optional<Group> coming_;  // It becomes the caller's group in take_part().
   std::unique_ptr<Resumable> inner_;
   std::vector<Rule> rules_;
   Progress progress_;
-  std::optional<Turn> turn_;  // Agreed, and not yet taken.
+  std::optional<Turn> turn_;  // The workers have agreed on it, and recover() has yet to take it.
   std::optional<Clock::time_point> broken_since_;
   bool is_new_;
   bool is_current_;
@@ -83,7 +83,7 @@ class Elastic final : public Wrapper, public Recovery {
   std::string failed_save_;     // Why a deferred save failed, since the last step.
 };
 
-/// For federated training under --min: tells the launcher that the job goes on when a client is lost.
+/// Tells the launcher that federated training under --min goes on when a client is lost.
 void mark_job_as_federated(const Group& group);
 
 }  // namespace covey

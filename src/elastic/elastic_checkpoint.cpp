@@ -18,7 +18,7 @@ void Elastic::save(const fs::path& folder, TrainingState state) {
   if (!write(folder, state)) deferred_.add(folder, std::move(state));
 }
 
-// False if the servers could not be asked for their part, because the generation is broken.
+// Returns false if the generation is broken, so that the servers cannot be asked for their part.
 bool Elastic::write(const fs::path& folder, TrainingState state) {
   state.step = exact_ ? progress_.steps : inner_->steps();
   const auto write_all = [&] { inner_->write(folder, std::move(state)); };
@@ -67,7 +67,7 @@ void Elastic::follow_chief() {
   may_lack_save_ = !is_new_ && group_.rank() == 0;
 }
 
-// At the end of the job. Returns why its last save is missing, or nothing.
+// At the end of the job, returns why its last save is missing, or an empty string.
 std::string Elastic::find_missing_save() {
   const Roster& roster = membership_->roster();
   if (!failed_save_.empty()) return failed_save_;

@@ -8,19 +8,20 @@ namespace covey {
 /// What one worker of an elastic job keeps from generation to generation: enough for the job to go on from it alone.
 class ElasticState {
  public:
-  /// The model's `parameters` and memories become those of this arena.
+  /// Moves the parameters into `arena`, at which `model` then points.
   explicit ElasticState(const ModelDescription& given);
 
-  /// Where the framework's buffers are now. After let_buffers_go(), its own copies take their place.
+  /// Tells where the framework's buffers are. After let_buffers_go(), private copies take their place.
   void move_buffers(std::span<const std::span<std::byte>> places);
   void let_buffers_go();
   void remember_buffers();
-  /// Before a generation's strategy is made. A worker that was left out may still write to memory that it has attached.
+  /// This runs before a generation's strategy is made, since a worker that was left out may still write to shared
+  /// memory.
   void prepare_for_generation();
 
   /// Copies the state of the servers, and of this worker's own optimizer, if the last copy is old enough.
   void copy_state_if_due(Resumable& strategy);
-  /// Collective: all get rank 0's weights and state.
+  /// Collective. Gives all workers rank 0's state and, with `with_weights`, its weights.
   void hand_over(const Group& group, bool with_weights);
 
   Arena arena;

@@ -36,7 +36,7 @@ class Replicated final : public Owners {
       if (is_updated(from, rules, parameter))
         sum[0] += kernels::sum_of_squares(tensor.dtype, worker_.arena.gradient(parameter), tensor.count());
     }
-    worker_.group.broadcast(sum);  // Another processor might round it otherwise.
+    worker_.group.broadcast(sum);  // Another processor might round it differently.
     return std::sqrt(sum[0]);
   }
 

@@ -25,7 +25,7 @@ void refuse_aliases(std::span<const Tensor> parameters) {
   }
 }
 
-// Those that this worker knows by itself.
+// Returns the facts that this worker knows without asking the others.
 Facts facts_of(const Group& group, const ModelDescription& model, const TrainingOptions& options) {
   const auto is_compressed = [&](const Tensor& tensor) { return cost_of_compression(tensor, options).has_value(); };
   const std::optional<GroupOptions>& job = group.communicator()->job;

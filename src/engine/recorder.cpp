@@ -69,7 +69,7 @@ class Recorder final : public Wrapper, private RunRecord {
 
   [[nodiscard]] std::int64_t step_number() const { return earlier_steps_ + steps(); }
 
-  // To the engine of this generation.
+  // Attaches to the progress engine of the current generation.
   void attach() {
     engine_ = group_.communicator()->shared_engine();
     engine_->meter.set_mode(options_.trace ? Meter::Mode::trace : Meter::Mode::totals);
@@ -99,7 +99,8 @@ class Recorder final : public Wrapper, private RunRecord {
     return names;
   }
 
-  // No sooner than there is something to write, so that the steps of a checkpoint count. False except on rank 0.
+  // The journal starts only when there is something to write, so that a loaded checkpoint's steps count. Returns true
+  // on rank 0 alone.
   bool start(std::int64_t new_steps = 0) {
     if (!journal_ || std::exchange(has_started_, true)) return static_cast<bool>(journal_);
     journal_->start(step_number() - new_steps, lower(options_.strategy), workers());
@@ -213,7 +214,7 @@ class Recorder final : public Wrapper, private RunRecord {
   double pause_ = 0.05;
   Deadline next_note_{0};
   std::size_t spans_ = 0;
-  Clock::time_point began_;  // This step.
+  Clock::time_point began_;  // When this step began.
   Clock::time_point curve_began_;
   std::int64_t curve_steps_ = 0;
   double losses_ = 0;

@@ -4,8 +4,8 @@
 
 namespace covey {
 
-/// Collective. What `make` gives, with a record of its run if the options or the environment ask for one. Of several
-/// optimizers, the first has it.
+/// Collective. Returns the strategy that `make` gives, wrapped in a recorder if the options or the environment ask for
+/// a record. Of several optimizers, only the first is recorded.
 std::unique_ptr<Strategy> recorded(const Group& group, const ModelDescription& model, const TrainingOptions& options,
                                    const std::function<std::unique_ptr<Strategy>()>& make);
 

@@ -5,7 +5,7 @@
 
 namespace covey {
 
-/// What a kind of compression costs for a parameter of a type that it takes; nothing if the parameter travels whole.
+/// Returns the cost of compressing a parameter of a supported type, or nothing if the parameter travels whole.
 using CostOfCompression = std::optional<plan::Compressed>(const Tensor& parameter, const TrainingOptions& options);
 using MakeExchange = std::unique_ptr<Exchange>(ExchangeContext context);
 
@@ -16,7 +16,7 @@ struct CompressionKind {
   MakeExchange* make = nullptr;
   bool takes_float64 = false;
   bool works_between_gpus = false;  ///< Otherwise a model on a GPU is staged through the hosts' memory.
-  bool works_with_servers = false;  ///< They can decode it, as `local-sgd` needs.
+  bool works_with_servers = false;  ///< Servers can decode it, as `local-sgd` needs.
   bool encodes_updates = false;     ///< The return trip is compressed only if owners run the update.
   bool only_adds = false;           ///< It cannot take a minimum or a maximum.
   bool has_rank = false;
@@ -24,7 +24,7 @@ struct CompressionKind {
 
 const CompressionKind& kind_of(Compression compression);
 
-/// Nothing if the parameter travels whole.
+/// Returns nothing if the parameter travels uncompressed.
 std::optional<plan::Compressed> cost_of_compression(const Tensor& parameter, const TrainingOptions& options);
 
 }  // namespace covey

@@ -9,7 +9,7 @@
 
 namespace covey {
 
-/// What a worker has of one parameter's gradient. One that is in the arena may have factors too.
+/// The form in which a worker has one parameter's gradient. A gradient that is in the arena may have factors too.
 enum GradientForm : std::uint8_t { kNoGradient, kFactorsAlone, kInArena };
 
 /// Says whose gradients go into a step, and with which weights. It is the same on all workers.

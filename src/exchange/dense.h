@@ -4,7 +4,7 @@
 
 namespace covey {
 
-/// Sends the gradient itself to the owners of its pieces. The owner of a slice reads a neighbour's in place.
+/// Sends the dense gradient to the owners of its pieces. An owner on the same host reads a slice of it in place.
 class DenseExchange : public Exchange {
  public:
   using Exchange::Exchange;

@@ -11,7 +11,7 @@ namespace covey {
 /// The memory and the transport that an exchange may use. All of it outlives the exchange.
 struct ExchangeContext {
   Group group;
-  std::uint64_t id;  ///< For a window of its own.
+  std::uint64_t id;  ///< The exchange may open a window of its own under this id.
   const Arena& arena;
   const Pieces& pieces;
   const Replicas& replicas;
@@ -26,7 +26,7 @@ struct ExchangeContext {
 /// What one thread uses while it works on a piece.
 class Scratch {
  public:
-  /// The step keeps room 0 for itself. The gap after the piece's last row holds zeros.
+  /// Returns scratch memory for the piece, with zeros in the padding after its last row. `Owner` reserves index 0.
   std::byte* room(std::size_t index, const Piece& piece);
 
   std::vector<kernels::Term> terms;
@@ -62,7 +62,7 @@ class Exchange {
   /// Updates a piece, and starts sending the result to the workers that do not compute it themselves.
   virtual void update(std::size_t parameter, const Piece& piece, const Rule& rule, const kernels::Gradient& gradient,
                       kernels::Weights weights, Scratch& scratch);
-  /// What the other owners sent for an updated parameter has arrived.
+  /// This is called once the other owners' results for an updated parameter have arrived.
   virtual void receive(std::size_t /*parameter*/) {}
 
   /// Forgets what it has kept from earlier steps, since the weights were replaced or a batch was rejected.

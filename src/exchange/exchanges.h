@@ -8,7 +8,7 @@ namespace covey {
 /// The exchange of each parameter under one plan.
 class Exchanges {
  public:
-  /// `context` has no parameters yet.
+  /// `context.parameters` must be empty: each exchange gets a copy with its own parameters.
   Exchanges(const ExchangeContext& context, const plan::Model& model, const plan::Plan& plan);
 
   [[nodiscard]] Exchange& of(std::size_t parameter) const { return *by_parameter_[parameter]; }

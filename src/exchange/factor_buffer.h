@@ -6,7 +6,7 @@
 
 namespace covey {
 
-/// Gradients that are kept as factors until the step, when their weights are known.
+/// Keeps gradients as sufficient factors until the step, when the weight of each worker is known.
 ///
 /// A *term* is the two factors of one worker's rows in one backward pass through a layer. That worker, its *origin*,
 /// decides whether the pass still counts and how much. Another may *hold* the term: in a split layer, each worker holds
@@ -15,7 +15,7 @@ namespace covey {
 class FactorBuffer {
  public:
   static constexpr std::size_t kMaxEntries = 32768;
-  /// What the passes of a step may fill, unless the model is larger.
+  /// The passes of a step may fill this many bytes, or the model's size if that is larger.
   static constexpr std::size_t kLeastCapacity = 1024 * kMiB;
 
   FactorBuffer(std::shared_ptr<Communicator> communicator, std::uint64_t id, const Arena& arena, const Pieces& pieces);
@@ -23,11 +23,11 @@ class FactorBuffer {
   FactorBuffer& operator=(const FactorBuffer&) = delete;
   ~FactorBuffer();
 
-  /// Room that is free again when the last copy of the matrix goes. Nothing if the buffer is full.
+  /// Reserves memory, which is freed when the last copy of the matrix goes. Returns nothing if the buffer is full.
   std::optional<Matrix> reserve(std::size_t rows, std::size_t columns, DType dtype);
   void send(std::size_t parameter, const Matrix& reserved) const;
 
-  /// This worker is the origin of a pass. Numbers rise, and all workers give a split layer's pass the same one.
+  /// Registers a pass whose origin is this worker. Numbers rise, and all workers agree on a split layer's.
   void open_pass(std::size_t parameter, std::uint64_t number);
   void hold(std::size_t parameter, int origin, std::uint64_t number, Matrix left, Matrix right);
   void scale_passes(std::size_t parameter, double ratio);
@@ -35,13 +35,13 @@ class FactorBuffer {
   /// The number of this worker's oldest pass through a split layer that still counts, or `otherwise`.
   [[nodiscard]] std::uint64_t oldest_split_pass(std::uint64_t otherwise) const;
   void forget_split_passes(int origin, std::uint64_t before);
-  /// Of a parameter that is not split.
+  /// Returns this worker's own factors of a parameter that is not split.
   [[nodiscard]] std::vector<kernels::Factors> own_factors(std::size_t parameter) const;
 
-  /// Before the reports and after them, on every worker.
+  /// Every worker calls the first before each swap of reports, and the second after it.
   void publish_table();
   void read_tables();
-  /// The rest are for the tables last read. `weights` is by origin.
+  /// These two use the tables that were last read. `weights` is indexed by origin.
   [[nodiscard]] std::vector<kernels::Factors> factors(std::size_t parameter, std::span<const double> weights) const;
   [[nodiscard]] bool is_finite(int origin) const { return finite_[origin]; }
 
@@ -82,7 +82,7 @@ class FactorBuffer {
   std::uint64_t id_;
   const Arena& arena_;
   const Pieces& pieces_;
-  std::vector<std::shared_ptr<net::Memory>> books_;  // By holder; none if no parameter has factors.
+  std::vector<std::shared_ptr<net::Memory>> books_;  // Each holder has one, unless no parameter has factors.
   std::vector<Lease> leases_;
   std::vector<Line> passes_;
   std::vector<Held> held_;

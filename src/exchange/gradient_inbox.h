@@ -14,9 +14,9 @@ class GradientInbox {
   GradientInbox& operator=(const GradientInbox&) = delete;
   ~GradientInbox();
 
-  /// Room in which to prepare what goes to the piece's owner.
+  /// Returns memory in which to prepare the message for the piece's owner.
   [[nodiscard]] std::byte* draft(const Piece& piece) const;
-  /// `bytes` must stay as they are until the reports.
+  /// `bytes` must stay unchanged until the reports have been swapped.
   void post(const Piece& piece, std::span<const std::byte> bytes) const;
   [[nodiscard]] const std::byte* received(int sender, const Piece& piece) const;
 

@@ -32,7 +32,7 @@ class PowerSgd final : public Exchange {
     PowerSgd::reset();
   }
 
-  // Nothing can leave before the workers' weights are known.
+  // Nothing can be sent before the factor on each worker's gradient is known.
   void send(std::size_t /*parameter*/) override {}
 
   // Each bucket travels while the next is computed, and the last right factors travel during the update.
@@ -73,7 +73,7 @@ class PowerSgd final : public Exchange {
 
  private:
   struct State {
-    Matrix left;  // These two lie in the parameter's bucket.
+    Matrix left;  // These two point into the parameter's bucket.
     Matrix right;
     std::size_t bucket = 0;
     bool is_whole = false;  // The arena holds this step's gradient, in place of the factors.
@@ -87,7 +87,7 @@ class PowerSgd final : public Exchange {
   struct Bucket {
     std::vector<std::size_t> parameters;
     DType dtype = DType::float32;
-    std::size_t rows = 0;  // Of all its parameters together.
+    std::size_t rows = 0;  // These two are sums over the bucket's parameters.
     std::size_t columns = 0;
     Matrix lefts;
     Matrix rights;

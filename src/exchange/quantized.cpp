@@ -1,4 +1,5 @@
-// `bfloat16` and `int8`: gradients go to the owners, and the weights' changes come back, with fewer bits.
+// Quantization to `bfloat16` or `int8`. It applies to gradients on their way to the owners, and to the weights' changes
+// on their way back.
 #include "base/parallel.h"
 #include "exchange/compression.h"
 #include "kernels/codec.h"

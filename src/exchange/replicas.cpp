@@ -10,7 +10,7 @@ constexpr std::array kHalves = {Arena::weights, Arena::gradients};
 Replicas::Replicas(std::shared_ptr<Communicator> communicator, std::uint64_t id, const Arena& arena)
     : communicator_(std::move(communicator)), id_(id), arenas_(communicator_->size()) {
   const int own = communicator_->rank();
-  // Starting after the own rank, so that no rank is everyone's first.
+  // Each rank starts after itself, so that not all send to the same rank first.
   for (int distance = 0; distance < communicator_->size(); ++distance) {
     const int rank = (own + distance) % communicator_->size();
     (communicator_->shares_memory_with(rank) ? near_ : far_).push_back(rank);

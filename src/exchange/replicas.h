@@ -16,16 +16,16 @@ class Replicas {
   Replicas& operator=(const Replicas&) = delete;
   ~Replicas();
 
-  /// Null for a rank on another host.
+  /// Returns null for a rank on another host.
   [[nodiscard]] std::byte* of(int rank, Arena::Half half) const;
   /// Appends the piece's place in every other arena on this host.
   void add_nearby(Arena::Half half, const Piece& piece, std::vector<std::byte*>& places) const;
-  /// For a stretch of every arena on this host, which then takes up its memory.
+  /// Moves this stretch of every arena on this host to huge pages, which commits its memory.
   void use_huge_pages(std::size_t offset, std::size_t bytes) const;
   /// Starts sending this rank's copy of the piece to every other host.
   void send_far(Arena::Half half, const Piece& piece) const;
   [[nodiscard]] bool any_far() const { return !far_.empty(); }
-  /// Ranks of this host, this one among them.
+  /// Returns the ranks on this host, including this one.
   [[nodiscard]] const std::vector<int>& near_ranks() const { return near_; }
 
  private:

@@ -5,7 +5,7 @@
 namespace covey::gpu {
 
 int choose_gpu(int visible, const Environment& environment) {
-  // The innermost launcher first, as in discovery.
+  // The innermost launcher comes first, as in discover().
   for (const char* name : {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"}) {
     const auto text = environment(name);
     if (!text) continue;

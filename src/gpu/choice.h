@@ -4,7 +4,7 @@
 
 namespace covey::gpu {
 
-/// Which of the `visible` GPUs is this worker's, by its rank among its host's workers under any launcher.
+/// Chooses one of the `visible` GPUs by this worker's local rank, under any launcher.
 int choose_gpu(int visible, const Environment& environment = get_variable);
 
 }  // namespace covey::gpu

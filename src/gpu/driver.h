@@ -8,7 +8,7 @@
 /// libraries, so only plain values cross, and no exception.
 namespace covey::gpu {
 
-/// Null, or what went wrong.
+/// An error message, or null on success.
 using Fault = const char*;
 
 using Identity = std::array<char, 16>;
@@ -21,7 +21,7 @@ struct Transfer {
   bool sends = false;
 };
 
-/// One GPU, for as long as the process lives. Any thread may call it. What takes a stream only queues work there.
+/// One GPU, for as long as the process lives. Any thread may call it. Methods that take a stream only queue work there.
 class Driver {
  public:
   static constexpr int kVersion = 3;
@@ -29,17 +29,17 @@ class Driver {
 
   virtual Fault identify(Identity* identity) = 0;
 
-  /// Zeroed. A failure leaves the GPU usable.
+  /// The memory is zeroed. A failure leaves the GPU usable.
   virtual Fault allocate(Place place, std::size_t bytes, void** memory) = 0;
   virtual void release(Place place, void* memory) = 0;
   virtual Fault pin(void* memory, std::size_t bytes) = 0;
   virtual void unpin(void* memory) = 0;
 
-  /// Its work is ordered with no other stream's, but through events.
+  /// The new stream synchronises with other streams only through events.
   virtual Fault make_stream(void** stream) = 0;
   virtual void destroy_stream(void* stream) = 0;
   virtual Fault synchronise(void* stream) = 0;
-  /// Between any two kinds of memory.
+  /// Copies between any two kinds of memory.
   virtual Fault copy(void* stream, void* to, const void* from, std::size_t bytes) = 0;
   virtual Fault launch(void* stream, const Launch& launch) = 0;
 
@@ -54,16 +54,16 @@ class Driver {
   virtual Fault connect(const FabricAddress& address, int rank, int size, void** fabric) = 0;
   virtual Fault exchange(void* fabric, void* stream, const Transfer* transfers, std::size_t count) = 0;
   virtual Fault poll(void* fabric, bool* ready) = 0;
-  /// Ends its kernels, and frees it.
+  /// Ends the fabric's kernels, and frees it.
   virtual void abort(void* fabric) = 0;
-  /// As 22903 for NCCL 2.29.3.
+  /// Gives NCCL's version as one number, such as 22903 for 2.29.3.
   virtual Fault fabric_version(int* version) = 0;
 
  protected:
   ~Driver() = default;
 };
 
-/// For `index`: a model in the host's memory. Only an emulator gives a driver for that.
+/// As an `index`, it stands for a model in the host's memory. Only an emulator gives a driver for that.
 constexpr int kHostModel = -1;
 
 extern "C" Fault covey_open_gpu(int version, int index, Driver** driver);

@@ -9,7 +9,7 @@
 
 namespace covey::gpu {
 
-/// NCCL between the ranks of a group, on their side lanes.
+/// NCCL between the ranks of a group, on Covey's side stream of each GPU.
 ///
 /// NCCL's kernels wait for ever, and so would a framework whose stream follows them. So a thread watches: when the
 /// job fails it ends them, and when they fail or stall it fails the job.
@@ -48,7 +48,7 @@ class Fabric {
   bool is_in_call_ = false;
   std::deque<Pending> pending_;
   Clock::time_point progressed_;
-  std::thread counter_;  // Apart, since a query can block behind a call that waits for the very kernel to be ended.
+  std::thread counter_;  // It is a second thread, since a query can block until watch() has aborted a kernel.
   std::thread watcher_;
 };
 

@@ -13,7 +13,7 @@
 namespace covey::gpu {
 namespace {
 
-// One for the process, like the framework's cache.
+// The process has one, as it has one cache in the framework.
 class CacheEmptier {
  public:
   static CacheEmptier& get() {
@@ -26,7 +26,7 @@ class CacheEmptier {
     action_ = std::move(action);
   }
 
-  // False if there is no framework to ask.
+  // Returns false if there is no framework to ask.
   bool run() {
     std::unique_lock lock(mutex_);
     const std::function<void()> action = action_;

@@ -9,7 +9,7 @@
 
 namespace covey::gpu {
 
-/// The table of one launch.
+/// The jobs of one kernel launch.
 class KernelJobs {
  public:
   /// Empty jobs take no block. `job.scale` goes into the weights of the terms, as the CPU's kernels have it.
@@ -30,12 +30,12 @@ class KernelJobs {
 /// One optimizer's use of a GPU. Nothing here waits for the whole device.
 class Gpu {
  public:
-  /// The `caller` is the framework's stream, and Covey works on the `side`.
+  /// A lane is a stream: `caller` is the framework's, and `side` is the one that Covey works on.
   enum Lane : std::uint8_t { caller, side };
-  /// An event: all that its lane held when it was made.
+  /// A CUDA event, which is done when all the work that was queued on its lane before it is done.
   using Mark = std::shared_ptr<void>;
 
-  /// Null for a model on the CPU. `while_waiting` is called during long waits, and throws to end one.
+  /// Returns null for a model on the CPU. `while_waiting` is called during long waits, and throws to end one.
   static std::shared_ptr<Gpu> open(const Device& device, std::function<void()> while_waiting);
   Gpu(Driver& driver, std::function<void()> while_waiting);
 
@@ -58,7 +58,7 @@ class Gpu {
 
   [[nodiscard]] Mark mark(Lane lane) const;
   [[nodiscard]] bool is_done(const Mark& mark) const;
-  /// What `lane` is given from now on comes after what the other has so far.
+  /// Makes later work on `lane` wait for all work that is queued on the other lane so far.
   void follow_other(Lane lane) const { follow(lane, mark(lane == side ? caller : side)); }
   void follow(Lane lane, const Mark& mark) const;
   void wait_for(const Mark& mark) const {
@@ -86,13 +86,13 @@ class Gpu {
   std::array<Tables, 2> tables_;
 };
 
-/// Runs the kernels that add up, and reads their results later.
+/// Runs the reduction kernels, and reads their results later.
 class Tally {
  public:
   explicit Tally(Gpu& gpu) : gpu_(gpu) {}
 
   void start(Gpu::Lane lane, Kernel kernel, KernelJobs& jobs, std::uint32_t* skip_flag = nullptr);
-  /// By job, of the last start().
+  /// Waits for the last start(), and returns each job's sums.
   [[nodiscard]] std::vector<Sums> wait() const;
   [[nodiscard]] Sums wait_for_total() const;
   Sums total(Gpu::Lane lane, Kernel kernel, KernelJobs& jobs) { return start(lane, kernel, jobs), wait_for_total(); }
@@ -109,7 +109,7 @@ class Tally {
 /// and the allocation is tried once more.
 void when_out_of_memory(std::function<void()> empty_cache);
 
-/// Throws it.
+/// Throws an Error unless `fault` is null.
 void check(Fault fault);
 
 }  // namespace covey::gpu

@@ -109,10 +109,10 @@ void GpuArena::take_fingerprints(gpu::Tally& tally, Gpu::Lane lane) {
   tally.start(lane, gpu::Kernel::fingerprint, jobs_);
 }
 
-// Version counters would miss a write through `.data`.
+// It compares fingerprints, since version counters would miss a write through `.data`.
 void GpuArena::fetch_weights() {
   if (resident_) {
-    // Not on the side lane, where gradients may be on their way.
+    // It avoids the side lane, where gradients may be on their way.
     gpu_->finish(Gpu::caller);
     return gpu_->copy_now(host_[Arena::weights]->data(), weights_.get(), offsets_.back());
   }

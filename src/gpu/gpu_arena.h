@@ -20,7 +20,7 @@ class GpuArena {
   /// `is_frozen` must be the same on all workers. A resident model has a `fabric`, unless its worker is alone.
   GpuArena(std::shared_ptr<gpu::Gpu> device, std::span<const Tensor> parameters, std::vector<bool> is_frozen,
            bool resident, std::unique_ptr<gpu::Fabric> fabric);
-  /// Before anything is copied.
+  /// Call this before anything is copied.
   void attach(const Arena& host);
 
   [[nodiscard]] bool is_resident() const { return resident_; }
@@ -33,20 +33,20 @@ class GpuArena {
   /// `offset` is in the host's arena, within that parameter.
   [[nodiscard]] std::byte* at(Arena::Half half, std::size_t parameter, std::size_t offset);
 
-  /// Something has written this gradient, or dropped it, so no copy of it counts.
+  /// Invalidates the host's copy of a gradient that something has written or dropped.
   void forget_copy(std::size_t parameter);
   void scale_gradient(std::size_t parameter, double ratio);
-  /// Starts copying it. A later call of this or of fetch_gradients() calls `landed` once it has come down.
+  /// Starts copying the gradient to the host. A later call of this or of fetch_gradients() then calls `landed`.
   void stage_gradient(std::size_t parameter, std::function<void()> landed);
 
   /// The copies that these two start are done when the side lane is.
   void fetch_gradients(const Chosen& exists);
-  /// Of a staged model, only those that have changed on the GPU since they were put there.
+  /// For a staged model, it fetches only the weights that have changed on the GPU since put().
   void fetch_weights();
   /// `is_due` may wait for the parameter. The caller's stream follows these copies. A resident model takes all of its
   /// weights, and never gradients.
   void put(Arena::Half half, const Chosen& is_due);
-  /// Before the host's arena moves to other pages.
+  /// Call this before the host's arena moves to other pages.
   void unpin();
 
   [[nodiscard]] std::uint32_t hash_of_weights();
@@ -71,7 +71,7 @@ class GpuArena {
   std::vector<DType> dtypes_;
   std::array<std::shared_ptr<net::Memory>, 2> host_;
   std::array<std::shared_ptr<void>, 2> pins_;
-  std::vector<bool> is_copied_;  // Or on its way.
+  std::vector<bool> is_copied_;  // The gradient has been copied to the host, or is on its way.
   std::deque<Download> under_way_;
   gpu::KernelJobs jobs_;
   gpu::Tally as_put_;

@@ -11,7 +11,7 @@ namespace covey::gpu {
 constexpr unsigned kBlockThreads = 256;
 constexpr unsigned kBlockElements = 4096;
 
-/// Each works on the combination of a job's terms. The last three only add up `Sums`.
+/// Each kernel works on the combination of a job's terms. The last three only add up `Sums`.
 enum class Kernel : std::uint8_t { update, combine, encode, squares, count_not_finite, fingerprint };
 
 struct Term {
@@ -26,7 +26,7 @@ struct KernelJob {
   DType dtype = DType::float32;
   Op op = Op::sum;
   double scale = 1;
-  Compression form = Compression::none;  ///< To encode in.
+  Compression form = Compression::none;  ///< The form that `encode` produces.
   std::byte* state[kStateSlots] = {};
   std::byte* changes = nullptr;  ///< If given, an update adds its change here and leaves the weights alone.
   kernels::Coefficients<float> narrow;
@@ -54,7 +54,7 @@ struct Launch {
   std::uint32_t job_count = 0;
   const KernelJob* jobs = nullptr;
   const Term* terms = nullptr;
-  Sums* sums = nullptr;  ///< By block.
+  Sums* sums = nullptr;  ///< Each block has one.
   /// If given, a count that finds anything sets it, and an update does nothing once it is set.
   std::uint32_t* skip_flag = nullptr;
 };

@@ -7,9 +7,9 @@
 
 namespace covey::gpu {
 
-/// What the fabrics on one GPU know of each other. NCCL can deadlock unless all ranks run the exchanges of their
-/// several communicators in one order. Only the steps have such an order, so where fabrics share a GPU no gradient
-/// leaves during a backward pass.
+/// Orders the launches of all fabrics on one GPU. NCCL can deadlock unless all ranks run the exchanges of their several
+/// communicators in one order. Only the steps have such an order, so where fabrics share a GPU no gradient leaves
+/// during a backward pass.
 class LaunchOrder {
  public:
   static LaunchOrder& of(const Driver& driver);
@@ -19,7 +19,7 @@ class LaunchOrder {
   void set_last(const Gpu& gpu, Gpu::Mark done);
 
   std::atomic<int> fabrics = 0;
-  std::atomic<int> unlaunched = 0;  ///< Exchanges that couriers hold, and may launch at any moment.
+  std::atomic<int> unlaunched = 0;  ///< Exchanges that an `NcclQueue` holds, and may launch at any moment.
 
  private:
   std::mutex mutex_;

@@ -27,7 +27,7 @@ bool is_configured(const std::string& setting) {
   return get_variable(setting).has_value();
 }
 
-// The address from which this host reaches `peer`. Nothing is sent.
+// Returns the address from which this host reaches `peer`, without sending anything.
 std::optional<net::Address> own_address_towards(const std::string& peer) {
   const net::Address target = net::resolve(peer, 1).front();
   const net::Fd route(socket(target.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));

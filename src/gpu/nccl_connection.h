@@ -8,7 +8,7 @@ namespace covey::gpu {
 /// NCCL's communicator, or why there is none.
 struct NcclConnection {
   void* fabric = nullptr;
-  std::string failure;  ///< The same on every rank.
+  std::string failure;  ///< It is the same on every rank.
 };
 
 /// Collective. It succeeds on all ranks or on none, and a failure leaves the group and the GPU usable.

@@ -8,20 +8,20 @@
 
 namespace covey::gpu {
 
-/// Runs errands in order on a thread of its own, each once every rank has added its own.
+/// Runs *errands*, which launch NCCL exchanges, in order on its own thread. Each waits until every rank has added it.
 ///
-/// An exchange that a rank began by itself would hold up whatever then waits for its whole GPU, as CUDA does by itself
-/// to load a kernel or free memory, for as long as another rank is elsewhere; and that one may be waiting for it.
+/// An exchange that one rank launched alone would block anything that waits for its whole GPU, as CUDA does to load a
+/// kernel or free memory. If the other ranks were waiting for that rank meanwhile, the job would deadlock.
 class NcclQueue {
  public:
-  /// `unfinished` counts its errands.
+  /// The queue counts its unfinished errands in `unfinished`.
   NcclQueue(const Group& group, std::atomic<int>& unfinished);
   NcclQueue(const NcclQueue&) = delete;
   NcclQueue& operator=(const NcclQueue&) = delete;
   ~NcclQueue();
 
   void add(std::function<void()> errand);
-  /// Throws what an errand has thrown.
+  /// Rethrows any exception that an errand has thrown.
   [[nodiscard]] bool is_idle();
 
  private:
@@ -32,7 +32,7 @@ class NcclQueue {
 
   void run();
 
-  std::shared_ptr<Communicator> communicator_;  // Of its own, so that its calls are in no order with others.
+  std::shared_ptr<Communicator> communicator_;  // It is private, so its calls need no order with other collectives.
   std::atomic<int>& unfinished_;
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -9,10 +9,10 @@ namespace covey::gpu {
 /// until its own first use, and then gets a block to itself.
 class ParameterMemory {
  public:
-  /// Both are by parameter.
+  /// `bytes` and `is_frozen` have one entry for each parameter.
   ParameterMemory(const Gpu& gpu, std::vector<std::size_t> bytes, std::vector<bool> is_frozen);
 
-  /// Other threads may meanwhile use the room of parameters that have theirs.
+  /// Allocates the parameter's memory on first use. Other threads may meanwhile use memory that is allocated already.
   const std::shared_ptr<std::byte>& of(std::size_t parameter);
   [[nodiscard]] bool has(std::size_t parameter) const { return rooms_[parameter] != nullptr; }
   [[nodiscard]] std::size_t bytes(std::size_t parameter) const { return bytes_[parameter]; }

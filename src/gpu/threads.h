@@ -56,7 +56,7 @@ struct BFloat16 {
   std::uint16_t bits;
 };
 
-/// What one instruction loads.
+/// The values that one instruction loads.
 template <class T>
 struct alignas(sizeof(T) * kPack < 16 ? sizeof(T) * kPack : 16) Pack {
   T lane[kPack];
@@ -133,7 +133,7 @@ struct Task {
     return load<Stored>(term.values, at);
   }
 
-  /// In the order of the terms, and with the roundings of kernels::combine().
+  /// Combines the terms in order, with the same rounding as kernels::combine().
   template <class Stored, class T = Wide<Stored>>
   [[nodiscard]] COVEY_LANES Pack<T> combined(std::uint64_t at) const {
     const Op op = job->op;

@@ -11,13 +11,13 @@ class GpuBuffers {
   GpuBuffers(gpu::Gpu& gpu, std::vector<Tensor> tensors);
 
   [[nodiscard]] const std::vector<Tensor>& copies() const { return copies_; }
-  /// Null unless one of the tensors begins there.
+  /// Returns null unless one of the tensors begins at `place`.
   [[nodiscard]] std::byte* copy_of(const std::byte* place) const;
   void move(std::span<const std::span<std::byte>> places) { move_tensors(tensors_, places); }
 
-  /// It waits for the caller's stream.
+  /// Copies the tensors to the host, after the work on the caller's stream.
   void fetch();
-  /// Those whose copies have changed since then.
+  /// Writes back the copies that have changed since fetch().
   void put_changed();
 
  private:

@@ -86,7 +86,7 @@ GpuExchange::GpuExchange(Worker& worker, Compression form)
   queue_ = std::make_unique<gpu::NcclQueue>(worker.group, order_.unlaunched);
 }
 
-// Before the NCCL queue needs it, since that thread must not allocate.
+// This runs before the NCCL queue needs the memory, since the queue's thread must not allocate.
 void GpuExchange::make_room(std::size_t parameter) {
   static_cast<void>(twin_.memory(Arena::gradients, parameter));
   for (int rank = 0; rank < std::ssize(inboxes_); ++rank) {

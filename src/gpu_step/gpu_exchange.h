@@ -24,7 +24,7 @@ class GpuExchange {
     std::size_t encoded_offset = 0;
     std::size_t encoded_bytes = 0;
     std::size_t inbox_offset = 0;
-    bool adjoins_previous = false;  ///< In every kind of memory, on every rank.
+    bool adjoins_previous = false;  ///< It directly follows the previous part in every kind of memory, on every rank.
   };
 
   /// Collective.
@@ -32,21 +32,21 @@ class GpuExchange {
 
   [[nodiscard]] const Pieces& pieces() const { return pieces_; }
   [[nodiscard]] const std::vector<Part>& parts() const { return parts_; }
-  /// A job on that part, with no target yet.
+  /// Returns a kernel job on that part, with no target yet.
   [[nodiscard]] gpu::KernelJob job_on(const Part& part) const;
 
   void send(std::size_t parameter);
 
-  /// Before each swap of reports, and after it.
+  /// The first is called before each swap of reports, and the second after it.
   void describe(Report& own) const;
   void hear(std::span<const Report> reports, std::span<const std::span<const std::uint8_t>> forms);
-  /// After this, what the side lane is given may use the terms.
+  /// After this call, work on the side lane may read the terms.
   void deliver(const Contributions& from);
   [[nodiscard]] gpu::Term term_of(int rank, const Part& part, double weight);
 
-  /// Where an update of this rank's part leaves its change, if that is compressed.
+  /// Returns where an update of this rank's part leaves its change, if changes are compressed.
   [[nodiscard]] std::byte* changes_of(const Part& part);
-  /// Every owner's results go to all, and the caller's stream follows.
+  /// Sends every owner's results to all ranks, and makes the caller's stream wait for them.
   void publish(Arena::Half half, const GpuArena::Chosen& is_new);
   void forget_residuals();
 
@@ -57,7 +57,7 @@ class GpuExchange {
   void send_stripe(std::size_t stripe);
   void finish_round();
   void spread(Arena::Half half, bool is_encoded, const GpuArena::Chosen& is_new);
-  /// These two add a job.
+  /// These two add a job to `jobs_`.
   void encode(const Part& part, std::initializer_list<gpu::Term> terms);
   void add_to(std::byte* target, const Part& part, std::initializer_list<gpu::Term> terms);
   void keep_residuals(const Contributions& from);
@@ -73,7 +73,7 @@ class GpuExchange {
   std::size_t slice_bytes_;
   Pieces pieces_;
   std::vector<Part> parts_;
-  std::vector<std::size_t> borders_;           // Each stripe's first part, and last the end.
+  std::vector<std::size_t> borders_;           // Each stripe's first part, followed by the number of parts.
   std::vector<gpu::ParameterMemory> inboxes_;  // By sender.
   std::optional<gpu::ParameterMemory> encoded_;
   std::optional<gpu::ParameterMemory>
@@ -90,7 +90,7 @@ class GpuExchange {
   bool has_arrived_ = false;
   bool has_kept_residuals_ = false;
   bool has_told_of_holding_ = false;
-  std::unique_ptr<gpu::NcclQueue> queue_;  // The side lane and `jobs_` are its own until the round is finished.
+  std::unique_ptr<gpu::NcclQueue> queue_;  // It owns the side lane and `jobs_` until the round is finished.
 };
 
 }  // namespace covey

@@ -29,7 +29,7 @@ class GpuOwners final : public Owners {
 
   void send(std::size_t parameter) override { exchange_.send(parameter); }
 
-  // A step's one wait for the GPU: all must know whether a gradient is not finite before any weight changes.
+  // This is a step's only wait for the GPU: all must know whether a gradient is not finite before any weight changes.
   void describe(Report& own, std::span<const std::uint8_t> forms, std::span<const Rule> rules) override {
     exchange_.describe(own);
     for (const Part& part : exchange_.parts()) {

@@ -36,7 +36,8 @@ DeviceReport own_device(const Communicator& communicator, const Gpu* gpu) {
           gpu->identity()};
 }
 
-// Both ends of a transfer must agree on where gradients lie, so it is frozen if it is on any worker.
+// Both ends of a transfer must agree on where gradients lie, so a parameter that is frozen on any worker counts as
+// frozen on all.
 std::vector<bool> agree_on_frozen(const Group& group, const ModelDescription& model) {
   std::vector<std::uint8_t> is_frozen(model.is_frozen.begin(), model.is_frozen.end());
   is_frozen.resize(model.parameters.size());
@@ -44,7 +45,7 @@ std::vector<bool> agree_on_frozen(const Group& group, const ModelDescription& mo
   return {is_frozen.begin(), is_frozen.end()};
 }
 
-// Empty if nothing stands in the way.
+// Returns why NCCL cannot be used, or an empty string.
 std::string find_nccl_obstacle(const Communicator& communicator, std::span<const DeviceReport> devices) {
   std::set<gpu::Identity> gpus;
   for (const DeviceReport& device : devices) gpus.insert(device.identity);

@@ -12,7 +12,7 @@ class GpuSetup {
 
   /// If NCCL cannot connect the GPUs, it adds the reason to `facts` and returns false.
   bool connect(Facts& facts);
-  /// Returns what `make` makes if this worker's model is on the CPU, and otherwise what make_on_gpu() does.
+  /// Calls `make` if this worker's model is on the CPU, and make_on_gpu() otherwise.
   std::unique_ptr<Strategy> make_strategy(const ModelDescription& model, const Configuration& config,
                                           const MakeOnHost& make);
 

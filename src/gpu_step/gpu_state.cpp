@@ -32,9 +32,9 @@ struct GpuState::Slots {
 
   std::shared_ptr<Gpu> gpu;
   std::size_t stride;
-  std::vector<std::size_t> borders;  // Where each parameter's state begins in a slot on the host, and last the end.
+  std::vector<std::size_t> borders;  // Where each parameter's state begins in a slot on the host, and then the end.
   std::vector<gpu::ParameterMemory> memory;  // By slot.
-  std::mutex mutex;                          // For the rest, which other ranks' reads use.
+  std::mutex mutex;                          // It guards the rest, which other ranks' reads use.
   std::array<std::vector<std::byte*>, kStateSlots> places;
   Gpu::Mark updated;
 };

@@ -14,7 +14,7 @@ class GpuState final : public OptimizerState {
 
   std::byte* of(std::size_t parameter, const Piece& piece, std::size_t slot);
   std::int64_t count_update(std::size_t parameter) { return on_host_.count_update(parameter); }
-  /// Readers wait for what the side lane holds now.
+  /// Makes later reads of the state wait for the work that is queued on the side lane.
   void note_update();
 
   void read(std::size_t parameter, std::size_t slot, std::span<std::byte> whole) const override;
@@ -28,7 +28,7 @@ class GpuState final : public OptimizerState {
   int rank_;
   const Pieces& pieces_;
   std::shared_ptr<Slots> slots_;  // Other ranks may read them after this has gone.
-  OwnedState on_host_;            // What is read of it is first fetched.
+  OwnedState on_host_;            // State is fetched into this copy before it is read.
 };
 
 }  // namespace covey

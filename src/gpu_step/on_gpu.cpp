@@ -10,7 +10,7 @@ namespace {
 
 using gpu::Gpu;
 
-// The strategy within sees a model in the host's memory. Before each of its collective calls that gets what has
+// The inner strategy sees a model in the host's memory. Before each of its collective calls, that copy gets what has
 // changed on the GPU, and afterwards the GPU gets what the call has changed.
 class OnGpu final : public Wrapper, private Accelerator, private Recovery {
  public:
@@ -96,7 +96,7 @@ class OnGpu final : public Wrapper, private Accelerator, private Recovery {
     // In an elastic job the other workers keep the request, in case the chief is lost before it has saved.
     if (group_.rank() != 0 && recovery_ == nullptr) return;
     fetch_everything();
-    // NCCL's kernels leave anything behind when they are ended.
+    // Aborted NCCL kernels may leave garbage in the weights, which must not be saved.
     if (twin_->is_resident() && group_.size() > 1) group_.communicator()->engine().check("save()");
     const GpuBuffers others = point_to_host(state.model);
     inner_->save(folder, std::move(state));
@@ -148,7 +148,7 @@ class OnGpu final : public Wrapper, private Accelerator, private Recovery {
     twin_->gpu().finish(Gpu::side);
   }
 
-  // The caller may then change them in ways that nobody sees, so they are fetched again.
+  // The caller may then change the gradients unseen, so they must be fetched again.
   void put_gradients() {
     twin_->put(Arena::gradients, [&](std::size_t parameter) { return gradients().exists(parameter); });
     forget_gradients();
@@ -174,7 +174,8 @@ class OnGpu final : public Wrapper, private Accelerator, private Recovery {
     twin_->gpu().finish(Gpu::caller);
   }
 
-  // Returns copies of those that are neither in the arena nor buffers, such as another optimizer's parameters.
+  // Points the tensors at host memory. Returns the copies of those that are neither in the arena nor buffers, such as
+  // another optimizer's parameters.
   GpuBuffers point_to_host(std::vector<Tensor>& tensors) {
     const std::byte* const weights = twin_->at(Arena::weights, 0, 0);
     const auto is_in_arena = [&](const Tensor& tensor) {
@@ -202,7 +203,7 @@ class OnGpu final : public Wrapper, private Accelerator, private Recovery {
   bool retired_ = false;
   std::unique_ptr<Strategy> inner_;
   SyncStep* resident_ = nullptr;  // The inner strategy, if it steps on the GPU.
-  Recovery* recovery_ = nullptr;  // The inner strategy's.
+  Recovery* recovery_ = nullptr;  // It belongs to the inner strategy, and is null unless the job is elastic.
 };
 
 }  // namespace

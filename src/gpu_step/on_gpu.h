@@ -14,7 +14,7 @@ using MakeOnHost = std::function<std::unique_ptr<Strategy>(const ModelDescriptio
 std::unique_ptr<Strategy> make_on_gpu(const Group& group, const ModelDescription& model, const Configuration& config,
                                       std::shared_ptr<GpuArena> twin, const MakeOnHost& make);
 
-/// Collective: the owners of a resident model.
+/// Collective. Makes the owners of a resident model.
 std::unique_ptr<Owners> make_gpu_owners(Worker& worker, Compression compression);
 
 }  // namespace covey

@@ -13,7 +13,7 @@ COVEY_LANES V subtract_product(V left, V right, V from) {
   return Sub(from, Mul(left, right));
 }
 
-// As `with.uses`, of which the compiler then knows the most.
+// It equals `with.uses[slot]`, but most cases are known at compile time.
 template <Rule::Kind kKind, class T>
 COVEY_LANES bool uses(const Coefficients<T>& with, int slot) {
   if (kKind == Rule::Kind::adam) return slot < 2 || with.uses[slot];
@@ -21,7 +21,7 @@ COVEY_LANES bool uses(const Coefficients<T>& with, int slot) {
   return slot == 0 && with.uses[slot];
 }
 
-// It also advances the three slots of state. AdamW counts as Adam.
+// Returns the updated weight, and advances the three slots of state. AdamW counts as Adam.
 template <Rule::Kind kKind, class T, class V>
 COVEY_LANES V next_weight(const Coefficients<T>& with, V gradient, V weight, V& first, V& second, V& third) {
   if (with.decay != 0) gradient = add_product(weight, splat(with.decay), gradient);

@@ -2,7 +2,7 @@
 
 #include "covey/training.h"
 
-/// Lossy forms of float32 values. Counts are whole cache lines of floats.
+/// Lossy encodings of float32 values. Every count must fill whole cache lines of floats.
 ///
 /// In `int8`, each run of 256 values shares one scale, which maps the largest to 127. A run that is not finite decodes
 /// to NaN.

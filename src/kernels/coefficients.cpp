@@ -5,7 +5,7 @@
 namespace covey::kernels {
 namespace {
 
-// The bits of pow() depend on the machine.
+// It replaces pow(), whose bits depend on the machine.
 constexpr double power(double base, std::int64_t exponent) {
   double result = 1;
   for (; exponent > 0; exponent /= 2, base *= base) result *= exponent % 2 == 1 ? base : 1;

@@ -4,11 +4,11 @@
 
 namespace covey::kernels {
 
-/// A rule's settings as one update uses them, for arithmetic in `T`. The numbered ones belong to the slots of state.
+/// A rule's settings as one update uses them, for arithmetic in `T`. A number in a name refers to a slot of state.
 template <class T>
 struct Coefficients {
   Rule::Kind kind = Rule::Kind::none;
-  bool uses[kStateSlots] = {};  // No std::array, whose methods a GPU cannot call.
+  bool uses[kStateSlots] = {};  // A GPU cannot call the methods of std::array.
   bool nesterov = false;
   T decay = 0;
   T shrink = 1;
@@ -21,7 +21,7 @@ struct Coefficients {
   T initial = 0;
 };
 
-/// `step` counts this update.
+/// `step` is the number of this update, counted from 1.
 template <class T>
 Coefficients<T> coefficients_of(const Rule& rule, std::int64_t step);
 

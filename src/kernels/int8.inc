@@ -5,7 +5,7 @@ COVEY_LANES float scale_for(float largest, float poison) {
   return (largest > 1e-30F ? largest : 1e-30F) / 127 + poison;
 }
 
-// To be rounded to the nearest integer.
+// The caller rounds the result to the nearest integer.
 template <class V>
 COVEY_LANES V in_steps(V values, float scale) {
   return Mul(values, splat(1 / scale));

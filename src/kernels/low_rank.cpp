@@ -46,7 +46,7 @@ HWY_INLINE void add_sources(T* HWY_RESTRICT target, std::size_t columns, const S
   }
 }
 
-// Rows `first` to `first + kSources` of `matrix`. Past its end, the first of them is repeated with weight zero.
+// Takes `kSources` rows of `matrix` from `first` on. Past the matrix's end, it repeats the first with weight zero.
 template <class T, class Weight>
 Sources<T, kSources> sources_from(const Matrix& matrix, std::size_t first, std::size_t first_column, Weight weight) {
   Sources<T, kSources> sources;
@@ -162,7 +162,7 @@ double dot(std::span<const double> first, std::span<const double> second) {
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
-// What is left of a row below `tolerance` times its length is rounding error.
+// A row that shrinks below `tolerance` times its length is only rounding error, and becomes zeros.
 template <class T>
 void orthonormalise_as(const Matrix& factor, double tolerance) {
   std::vector<double> values(factor.as<T>().begin(), factor.as<T>().end());

@@ -13,15 +13,15 @@ namespace covey::kernels {
 void add_rows(const Matrix& rows, const Matrix& from, double weight);
 /// rows -= their part of the product of `left` and `right`
 void subtract_low_rank(const Matrix& rows, std::size_t first_row, const Matrix& left, const Matrix& right);
-/// Their part of `left` becomes weight * rows * right transposed.
+/// Sets these rows' part of `left` to weight * rows * right transposed.
 void project_rows(const Matrix& rows, std::size_t first_row, const Matrix& right, double weight, const Matrix& left);
 
 /// These columns of `right` become weight * left * M.
 void project_columns(const Matrix& matrix, std::size_t first_column, std::size_t columns, const Matrix& left,
                      double weight, const Matrix& right);
 
-/// Gram-Schmidt on the rows, with the same bits on every CPU. A row that depends on those before it becomes zeros, and
-/// one that is not finite stays so.
+/// Applies Gram-Schmidt to the rows, with the same bits on every CPU. A row that depends on those before it becomes
+/// zeros, and one that is not finite stays so.
 void orthonormalise(const Matrix& factor);
 
 }  // namespace covey::kernels

@@ -69,7 +69,7 @@ HWY_INLINE void tile(const T* strip, const T* panel, std::size_t depth, T* out, 
                      std::size_t columns) {
   const Tag<T> tag;
   const std::size_t lanes = hn::Lanes(tag);
-  // Named one by one, since some instruction sets have no arrays of vectors.
+  // The sums are named one by one, since some instruction sets have no arrays of vectors.
   auto a0 = hn::Zero(tag), a1 = a0, b0 = a0, b1 = a0, c0 = a0, c1 = a0;
   auto d0 = a0, d1 = a0, e0 = a0, e1 = a0, f0 = a0, f1 = a0;
   for (std::size_t k = 0; k < depth; ++k, strip += kTileRows, panel += 2 * lanes) {
@@ -102,7 +102,7 @@ struct Listed {
   T value;
   std::uint32_t place;
 };
-constexpr std::size_t kListDepth = 128;  // So that two panels stay in the nearest cache.
+constexpr std::size_t kListDepth = 128;  // Two panels of this depth stay in the L1 cache.
 
 template <class T>
 struct Lists {
@@ -110,7 +110,7 @@ struct Lists {
   std::array<std::uint32_t, kProductRows> lengths;
 };
 
-// Of the factors' rows from `first_k` on. Each pair of lists is padded to one length.
+// Makes the lists for the factors' rows from `first_k` on. Each pair of lists is padded to one length.
 template <class T>
 void make_lists(std::span<const Factors> terms, std::size_t first_k, std::size_t first, std::size_t rows,
                 Lists<T>& lists) {
@@ -132,7 +132,7 @@ void make_lists(std::span<const Factors> terms, std::size_t first_k, std::size_t
   }
 }
 
-// Two rows by two panels.
+// Computes two rows by two panels of the result.
 template <class T>
 HWY_INLINE void listed_tile(const Listed<T>* upper, const Listed<T>* lower, std::size_t length, const T* panel,
                             const T* next_panel, bool adds, T* upper_out, T* lower_out) {
@@ -157,7 +157,7 @@ HWY_INLINE void listed_tile(const Listed<T>* upper, const Listed<T>* lower, std:
   store(upper_out, a0, a1, a2, a3), store(lower_out, b0, b1, b2, b3);
 }
 
-// Does an even number of rows, and as many whole pairs of panels as there are. Returns how many columns that is.
+// Computes an even number of rows, for all whole pairs of panels. Returns how many columns that is.
 template <class T>
 std::size_t multiply_listed(std::span<const Factors> terms, const Matrix& panels, std::size_t first_row,
                             const Matrix& out) {

@@ -17,7 +17,7 @@ struct Factors {
   double weight = 1;
 };
 
-/// How many rows of the result to ask for at a time, or a multiple of it.
+/// Callers should ask for the result in blocks of this many rows, or of a multiple of it.
 constexpr std::size_t kProductRows = 48;
 
 /// Roughly how long a product with this left factor takes, where one with no zeros takes 1.
@@ -26,7 +26,7 @@ double relative_work(const Matrix& left);
 /// The weighted sum of some products, in float32 or float64.
 class Product {
  public:
-  /// Without `fused`, it multiplies and adds apart, as CPUs without FMA must.
+  /// Without `fused`, it rounds each product before it adds, as CPUs without FMA must.
   Product(std::vector<Factors> terms, std::size_t columns, DType dtype, bool fused);
 
   /// Overwrites `out` with the rows from `first_row` on. Several threads may call it at once.
@@ -40,10 +40,10 @@ class Product {
   Matrix panels_;
 };
 
-/// Values from -1 to 1 that depend on the seed and their place alone.
+/// Returns pseudo-random values from -1 to 1 that depend only on the seed and their position.
 Matrix noise(std::size_t rows, std::size_t columns, DType dtype, std::uint64_t seed);
 
-/// Keeps this process to the instructions that every CPU of its family has.
+/// Restricts this process's kernels to the instructions that every CPU of its family has.
 void use_baseline_instructions();
 
 }  // namespace covey::kernels

@@ -5,8 +5,8 @@
 /// Element-wise kernels, in the widest SIMD that this CPU has. Pointers need no alignment beyond their element's.
 namespace covey::kernels {
 
-/// For bytes on their way between cores. The C library's copy is up to five times slower there on AMD processors,
-/// depending on how the two pointers are aligned.
+/// Copies bytes that another core has written or will read. The C library's copy is up to five times slower at that on
+/// AMD processors, depending on how the two pointers are aligned.
 void copy(void* to, const void* from, std::size_t bytes);
 
 /// into[i] = op(into[i], from[i]), where `mean` sums. The bits do not depend on the order of the two operands, and
@@ -18,7 +18,7 @@ void divide(DType dtype, void* values, double divisor, std::size_t count);
 bool all_finite(DType dtype, const void* values, std::size_t count);
 double sum_of_squares(DType dtype, const void* values, std::size_t count);
 
-/// Between float16 or bfloat16 and float32; narrowing rounds to nearest even.
+/// These convert between float16 or bfloat16 and float32. Narrowing rounds to nearest even.
 void widen(DType dtype, const void* from, float* to, std::size_t count);
 void narrow(DType dtype, const float* from, void* to, std::size_t count);
 

@@ -28,7 +28,7 @@ inline constexpr std::array<std::pair<const char*, bool Rule::*>, 4> kRuleFlags 
                                                                                     {"centered", &Rule::centered},
                                                                                     {"maximize", &Rule::maximize}}};
 
-/// PyTorch's name for what `rule` keeps in each slot; empty for a slot that it does not use.
+/// Returns PyTorch's name for what `rule` keeps in each slot. The name is empty for an unused slot.
 std::array<std::string_view, kStateSlots> state_names(const Rule& rule);
 
 /// Refuses the settings that torch.optim refuses.

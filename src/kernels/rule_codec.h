@@ -8,7 +8,7 @@
 
 namespace covey {
 
-/// Rules as bytes without padding, to be hashed or sent.
+/// Encodes rules as bytes without padding, so that they can be hashed or sent.
 std::string encode_rules(std::span<const Rule> rules);
 std::vector<Rule> decode_rules(std::string_view bytes, std::size_t count);
 

@@ -29,7 +29,7 @@ HWY_INLINE hn::Vec<Tag<T>> splat(T value) {
   return hn::Set(Tag<T>(), value);
 }
 
-// A pass reads more streams at once than a CPU fetches ahead well by itself.
+// It prefetches, since a pass reads more streams at once than the CPU's own prefetcher follows well.
 template <class T>
 HWY_INLINE hn::Vec<Tag<T>> load(const std::byte* values, std::size_t i) {
   constexpr std::size_t kAhead = 16 * kCacheLine;

@@ -6,7 +6,7 @@
 #include "covey/buffer.h"
 #include "kernels/rule.h"
 
-/// The owner's pass over a slice. Every pointer is aligned to a cache line, and every length is whole cache lines.
+/// An owner runs this fused update on a slice. Pointers are aligned to cache lines, and lengths are whole lines.
 namespace covey::kernels {
 
 struct Term {
@@ -19,15 +19,15 @@ struct Gradient {
   DType dtype = DType::float32;
   std::size_t count = 0;
   Op op = Op::sum;
-  std::span<const Term> terms;  ///< At least one.
+  std::span<const Term> terms;  ///< There must be at least one.
   double scale = 1;
 };
 
 struct Weights {
   std::byte* own = nullptr;
   std::span<std::byte* const> replicas;         ///< Other workers' copies, which get the same new bits.
-  std::array<std::byte*, kStateSlots> state{};  ///< Of type state_dtype().
-  std::int64_t step = 1;                        ///< Counts this update.
+  std::array<std::byte*, kStateSlots> state{};  ///< Its type is state_dtype().
+  std::int64_t step = 1;                        ///< The number of this update, counted from 1.
 };
 
 /// Half-precision weights keep their state in float32.

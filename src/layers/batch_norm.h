@@ -12,8 +12,8 @@ namespace covey::batch_norm {
 double merge_moments(const Group& group, double count, std::span<double> mean, std::span<double> variance);
 
 /// `sums` holds this worker's sums of dy and of dy * normalised x. They are replaced with the means that the input's
-/// gradient needs. `weight` is Strategy::pass_weight(): each worker's gradients are multiplied by its weight later,
-/// so the others' part is divided by it here.
+/// gradient needs. `weight` is LocalGradients::pass_weight(): each worker's gradients are multiplied by their weight
+/// later, so the others' part is divided by it here.
 void merge_gradient_sums(const Group& group, double weight, double total_count, std::span<double> sums);
 
 }  // namespace covey::batch_norm

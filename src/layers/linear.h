@@ -10,7 +10,8 @@ namespace covey::linear {
 /// costs a second trip to memory unless the result fits in the cache.
 std::size_t rows_per_block(std::size_t row_bytes);
 
-/// True if a product of `elements` numbers cannot hold a NaN or an infinity. It is false where a scan is cheaper.
+/// Returns true if the product, of `elements` numbers, cannot hold a NaN or an infinity. It returns false without
+/// looking if a scan of the product is cheaper.
 bool product_is_finite(const Buffer& left, const Buffer& right, std::size_t elements);
 
 /// Whether PyTorch's operator of that name, such as "relu" or "relu_", or its node in autograd's graph, such as

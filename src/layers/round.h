@@ -13,21 +13,21 @@ class Round {
  public:
   struct Answer {
     std::uint64_t rows = 0;
-    std::uint64_t oldest_pass = 0;  ///< That still counts.
+    std::uint64_t oldest_pass = 0;  ///< The number of this worker's oldest pass that still counts.
   };
 
   Round(Communicator& world, const Group& line, std::size_t parameter, bool backward, Answer own);
 
-  /// By rank in the world. The first call waits.
+  /// Returns the roll call's answers, by rank in `world`. The first call waits for them.
   std::span<const Answer> answers();
   void send(int member, const Matrix& matrix);
   void receive(int member, const Matrix& matrix);
-  /// For what comes from that member.
+  /// Waits until that member's matrix has arrived.
   void wait_for(int member) { receives_[member].wait(); }
   void finish();
 
   [[nodiscard]] int own() const { return line_.rank(); }
-  /// The other members, beginning with the next: so no member is everyone's first.
+  /// Returns the other members, beginning with the next one, so that not all send to the same member first.
   [[nodiscard]] std::vector<int> others() const;
 
  private:

@@ -1,4 +1,4 @@
-// What split layers send. split_layers.cpp has what they compute.
+// This file has what split layers send. split_layers.cpp has what they compute.
 #include <ranges>
 
 #include "base/text.h"
@@ -60,7 +60,7 @@ Matrix SplitLayers::collect(Pass& pass, std::size_t columns, bool backward, cons
   const std::vector<int> others = round.others();
   const Matrix parts = Matrix::allocate(others.size() * pass.own_rows, columns, dtype);
   const auto part = [&](std::size_t index) { return parts.slice(index * pass.own_rows, pass.own_rows); };
-  // Where the rows are known, the roll call is not waited for until there is nothing else to do.
+  // If the row counts are known already, the roll call is awaited only after all other work.
   const bool knows_rows = !pass.borders.empty();
   if (!knows_rows) take_answers(round, pass, backward);
   for (const int member : others) {

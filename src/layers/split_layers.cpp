@@ -1,4 +1,4 @@
-// What each kind of split layer computes. split_exchanges.cpp has what they send.
+// This file has what each kind of split layer computes. split_exchanges.cpp has what they send.
 #include "layers/split_layers.h"
 
 #include "base/text.h"
@@ -10,7 +10,7 @@ namespace {
 
 using Kind = plan::Weight::Kind;
 
-// Frameworks differ on products with no terms.
+// An empty product is handled here, since frameworks differ on it.
 void multiply_into(const SplitLayers::Multiply& multiply, const Matrix& left, const Matrix& right, bool transposed,
                    const Matrix& out) {
   if (left.columns == 0) std::ranges::fill(out.span(), std::byte{});
@@ -89,7 +89,7 @@ Matrix SplitLayers::forward_by_rows(Pass& pass, const Matrix& input, const Reque
   pass.input_is_shared = request.source != nullptr;
   if (pass.input_is_shared) {
     pass.own_rows = request.source->own_rows;
-    // A gathered copy may have been changed, and settling that takes the roll call first.
+    // The loop may have edited a gathered copy, and settling that needs the roll call first.
     if (!worker_.now().shards.is_gathered(pass.parameter)) pass.borders = request.source->borders;
   }
   const Matrix shared = pass.input_is_shared ? input : to_shared(pass, input, false);

@@ -20,29 +20,29 @@ class SplitLayers {
   struct Pass {
     std::size_t parameter = 0;
     int axis = 0;
-    int member = 0;                    ///< Which of its line this worker is.
-    std::vector<std::size_t> borders;  ///< Where each member's rows begin, and last their end.
+    int member = 0;                    ///< This worker's position in its line of the mesh.
+    std::vector<std::size_t> borders;  ///< Where each member's rows begin, followed by the end of the last.
     std::size_t own_rows = 0;
-    std::size_t units = 0;  ///< Of the whole output.
+    std::size_t units = 0;  ///< The width of the whole output.
     bool input_is_shared = false;
     bool output_is_shared = false;
     bool added_bias = false;
-    Matrix input;  ///< Of all members, if it is kept for the backward pass.
+    Matrix input;  ///< It holds all members' rows, if the backward pass needs them.
 
     [[nodiscard]] Matrix rows_of(int member, const Matrix& all) const {
       return all.slice(borders[member], borders[member + 1] - borders[member]);
     }
   };
   struct Request {
-    const Pass* source = nullptr;  ///< That gave the input, if the input is shared.
-    bool with_bias = false;        ///< The layer's own, which is added if it is split too.
+    const Pass* source = nullptr;  ///< The pass that produced the input, if the input is shared.
+    bool with_bias = false;        ///< The layer's own bias is added, if it is split too.
     bool trains = false;           ///< The backward pass may want the weight's gradient.
   };
 
   SplitLayers(Worker& worker, LocalGradients& gradients);
 
   [[nodiscard]] bool is_split(std::size_t parameter) const { return worker_.now().holding(parameter).is_split(); }
-  /// Whether it is split as the weight of such a layer.
+  /// Whether the parameter is the split weight of an embedding or, without `embedding`, of a linear layer.
   [[nodiscard]] bool runs(std::size_t parameter, bool embedding) const;
   [[nodiscard]] std::optional<std::size_t> bias_of(std::size_t parameter) const {
     return worker_.model.at(parameter).bias;
@@ -56,7 +56,7 @@ class SplitLayers {
   /// Returns the input's gradient if it is wanted.
   Matrix backward(const Pass& pass, const Matrix& output_gradient, bool wants_input, bool wants_weight, bool wants_bias,
                   const Multiply& multiply);
-  /// For a pass's shared output that something other than its pair uses; and for the gradient of that.
+  /// These convert a pass's shared output, and its gradient back, when something other than the paired layer uses it.
   Matrix to_own(const Pass& pass, const Matrix& shared) { return to_own(pass, shared, pass.units, false); }
   Matrix to_shared(Pass pass, const Matrix& own) { return to_shared(pass, own, true); }
 

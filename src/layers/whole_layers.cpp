@@ -17,7 +17,8 @@ bool WholeLayers::hurries_other_uses(std::size_t parameter) const {
   return sends_factors(parameter) && worker_.model[parameter].kind == Kind::embedding;
 }
 
-// Past it, the gradient itself is smaller. The last step's factors may still be there, hence twice its size.
+// Past the budget, the gradient itself is smaller than its factors. The budget is twice the gradient's size, since the
+// last step's factors may still be there.
 bool WholeLayers::is_within_budget(std::size_t parameter, std::size_t bytes) const {
   for (const kernels::Factors& term : worker_.now().factors.own_factors(parameter))
     bytes += term.left.span().size() + term.right.span().size();

@@ -24,7 +24,7 @@ double slowest(std::span<const double> seconds_per_row, std::span<const double> 
   return longest;
 }
 
-// Whole rows, and at least one each, without which a worker's speed would never be measured again.
+// Every worker gets whole rows, and at least one, or its speed would never be measured again.
 std::vector<double> deal_rows(std::span<const double> seconds_per_row, std::int64_t batch) {
   const int workers = static_cast<int>(seconds_per_row.size());
   std::vector<double> rows(workers);

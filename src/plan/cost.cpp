@@ -10,11 +10,11 @@ namespace covey::plan {
 namespace {
 
 constexpr double kSharedMemoryRate = 16e9;
-// The kernel's work to send a byte and to receive one, on the cores that also compute.
+// The operating system needs this long to send a byte and receive one, on the cores that also compute.
 constexpr double kSecondsPerByte = 0.8e-9;
 constexpr double kSecondsPerExchange = 150e-6;
 constexpr double kSecondsPerMessage = 15e-6;
-// Headers and acknowledgements, and the reports and fences of a step between two workers.
+// The first covers headers and acknowledgements. The second covers a step's reports and fences between two workers.
 constexpr double kWireOverhead = 1.04;
 constexpr double kBytesPerPair = 600;
 

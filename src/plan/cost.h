@@ -10,15 +10,15 @@ namespace covey::plan {
 /// take about as long as an update.
 double fixed_seconds(const Model& model, const Profile& profile);
 
-/// Predicts a step by playing it through on the worker that is worst off, which has one core and one link. Gradients
-/// and factors queue up on the link while the passes go on; a split layer stops the pass until its exchange is over.
-/// It knows plans whose mesh is one axis.
+/// Predicts a step by simulating it on the worker that is worst off, which has one core and one link. Gradients and
+/// factors queue up on the link while the passes go on; a split layer stops the pass until its exchange is over. The
+/// model covers only plans whose mesh has one axis.
 class CostModel {
  public:
-  /// `shares` are the plans'.
+  /// `shares` must be those of the plans that it will rate.
   CostModel(const Model& model, const Profile& profile, std::span<const double> shares);
 
-  /// Times a penalty if the plan does not fit in memory.
+  /// Returns the predicted seconds of a step, times a penalty if the plan does not fit in memory.
   [[nodiscard]] double rating(const Plan& plan) const;
   [[nodiscard]] double bytes(const Plan& plan, std::size_t parameter) const { return cost_of(plan, parameter).bytes; }
   [[nodiscard]] PlanSummary summarise(const Plan& plan) const;
@@ -29,12 +29,12 @@ class CostModel {
   // Times are seconds on the busiest link, or on the slowest worker.
   struct Cost {
     std::array<double, kMoments> sending{};
-    std::array<double, kMoments> exchanges{};  // That the pass waits for.
-    double hidden = 0;                         // Work that goes on during each of the two.
-    double spared = 0;                         // In the backward pass.
+    std::array<double, kMoments> exchanges{};  // How many exchanges the pass waits for.
+    double hidden = 0;  // Computation that overlaps the forward exchange, and again the backward one.
+    double spared = 0;  // Time that the backward pass saves.
     double update = 0;
     double bytes = 0;
-    double shared_memory = 0;  // Divided by the plan's shares.
+    double shared_memory = 0;  // The workers divide this memory by the plan's shares.
     double own_memory = 0;
   };
   // How a quantity that is spread over the workers becomes traffic.
@@ -63,11 +63,11 @@ class CostModel {
   double workers_;
   double link_rate_ = 0;
   double delay_ = 0;
-  double far_ = 0;      // Of the traffic, the part that leaves its host.
+  double far_ = 0;      // The fraction of the traffic that leaves its host.
   double passes_ = 0;   // Seconds of the forward and backward passes.
-  double slowest_ = 0;  // How much longer than on the fastest worker the whole of a task takes on one,
-  double dealt_ = 0;    // and how long the task takes when it is dealt by the shares.
-  double by_rows_ = 0;  // The same, when it is dealt as the batch is.
+  double slowest_ = 0;  // How much longer a whole task takes on the slowest worker than on the fastest.
+  double dealt_ = 0;    // How much longer it takes when it is divided by the plan's shares.
+  double by_rows_ = 0;  // How much longer it takes when it is divided as the batch is.
   Pattern to_owners_, to_everyone_, rows_to_everyone_, transposing_;
 };
 

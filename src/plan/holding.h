@@ -16,15 +16,15 @@ struct Holding {
   enum class Factors : std::uint8_t { none, product, numbered_rows };
 
   Kind kind = Kind::sliced;
-  Factors factors = Factors::none;  ///< Pieces are whole rows, unless it is sliced and has no factors.
+  Factors factors = Factors::none;  ///< Pieces are whole rows, except when sliced without factors.
   std::size_t rows = 0;
   std::size_t columns = 1;
-  std::vector<Block> blocks;  ///< By rank, if it is split.
+  std::vector<Block> blocks;  ///< Each rank's block, if the parameter is split.
   std::vector<int> line;      ///< The ranks, this one among them, whose blocks make up the whole.
 
   [[nodiscard]] bool is_split() const { return kind == Kind::split; }
   [[nodiscard]] Block block(int rank) const { return is_split() ? blocks[rank] : Block{0, rows, 0, columns}; }
-  /// So many rows of a rank's block.
+  /// Returns `count` rows of a rank's block, from `first_row` on.
   [[nodiscard]] Block block(int rank, std::size_t first_row, std::size_t count) const {
     const Block all = block(rank);
     return {all.first_row + first_row, count, all.first_column, all.columns};

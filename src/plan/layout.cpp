@@ -93,7 +93,7 @@ void split_in_order(const Model& model, Plan& plan, bool only_meta) {
   }
 }
 
-// A guess from the order of the layers. A wrong one costs time, and changes no result.
+// Guesses pairs from the order of the layers. A wrong guess costs time, but changes no result.
 void pair_neighbours(const Model& model, Plan& plan) {
   for (std::size_t parameter = 0; parameter < model.size(); ++parameter) {
     Placement& placement = plan.placements[parameter];

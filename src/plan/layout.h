@@ -6,14 +6,14 @@
 namespace covey::plan {
 
 bool is_hybrid(const TrainingOptions& options);
-/// Only a sum can be made from factors.
+/// Whether `combine` adds gradients. Sufficient factors need that, since they can only give a sum.
 bool adds_gradients(Combine combine);
 
-/// Whether the options or the model leave the planner no say.
+/// Whether the options or the model fix the plan, so that the planner has no choice.
 bool is_laid_out(const Model& model, const TrainingOptions& options);
 
-/// The plan that a job starts with: the options' layout, and gradients for the rest. Given a mesh or meta layers but
-/// no layout, `hybrid` splits embeddings, and linear layers in pairs as they come. Explains a layout that cannot be.
+/// Returns a job's first plan: the options' layout, and `gradient` for the rest. Given a mesh or meta layers but no
+/// layout, `hybrid` splits embeddings, and linear layers in consecutive pairs. It throws for an impossible layout.
 Plan lay_out(const Model& model, const TrainingOptions& options, int workers);
 
 }  // namespace covey::plan

@@ -10,10 +10,10 @@ namespace covey::plan {
 class Mesh {
  public:
   static constexpr std::size_t kMaxAxes = 4;
-  /// Layers are split along it unless they name another.
+  /// Layers are split along this axis unless the layout names another.
   static constexpr std::string_view kModelAxis = "model";
 
-  /// From text such as "data:2,model:2". With none, all workers lie along one axis, named "model".
+  /// Parses text such as "data:2,model:2". With no text, all workers lie along one axis, named "model".
   Mesh(std::string_view text, int workers);
 
   [[nodiscard]] int axis_named(std::string_view name) const;
@@ -21,7 +21,7 @@ class Mesh {
   [[nodiscard]] int axes() const { return static_cast<int>(sizes_.size()); }
   [[nodiscard]] int size(int axis) const { return sizes_.at(axis); }
   [[nodiscard]] int coordinate(int axis, int rank) const { return rank / stride(axis) % size(axis); }
-  /// The ranks that differ from `rank` along `axis` alone, itself among them, by coordinate.
+  /// Returns the ranks that differ from `rank` along `axis` alone, including `rank`, in the order of their coordinates.
   [[nodiscard]] std::vector<int> line(int axis, int rank) const;
 
  private:

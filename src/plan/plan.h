@@ -6,33 +6,34 @@
 #include "plan/holding.h"
 #include "plan/mesh.h"
 
-/// Who sends what, for each layer. All of this folder is pure functions of a model and of measurements.
+/// A plan says who sends what for each layer. This folder holds only pure functions of a model and of measurements.
 namespace covey::plan {
 
 /// What the job's compression makes of a parameter whose choice is `gradient`.
 struct Compressed {
-  double bytes = 0;    ///< Of the compressed gradient.
-  double seconds = 0;  ///< That each worker spends on compressing it.
-  double copies = 0;   ///< Of the parameter, which each worker keeps for that.
+  double bytes = 0;    ///< The size of the compressed gradient.
+  double seconds = 0;  ///< The time that each worker spends on compressing it.
+  double copies = 0;   ///< How many extra copies of the parameter each worker keeps.
   /// If this is not 0, the compressed gradients are all-reduced, and every worker updates the whole parameter as a
   /// matrix of so many rows. Otherwise owners update their slices.
   std::size_t mirrored_rows = 0;
   std::string_view label = "gradient";  ///< What a plan shows as the choice.
 };
 
-/// A parameter as a matrix. A linear layer's has a row for each output; any but a layer's is one column.
+/// A parameter seen as a matrix. A linear layer's weight has a row for each output; other parameters than layers'
+/// weights are one column.
 struct Weight {
   enum class Kind : std::uint8_t { other, linear, embedding };
 
   std::string name;
-  std::string layer;  ///< Its layer's name, for the weight of one.
+  std::string layer;  ///< The layer's name, if this is a layer's weight.
   Kind kind = Kind::other;
   DType dtype = DType::float32;
   std::size_t rows = 0;
   std::size_t columns = 1;
-  std::optional<std::size_t> bias;  ///< Which parameter that is.
+  std::optional<std::size_t> bias;  ///< The index of the layer's bias among the parameters.
   std::int64_t padding = -1;        ///< The row of an embedding that gets no gradient.
-  bool tied = false;                ///< Several layers have it.
+  bool tied = false;                ///< Several layers share it.
   bool is_meta = false;             ///< It has no values yet.
   std::optional<Compressed> compressed;
 
@@ -43,12 +44,12 @@ struct Weight {
 using Model = std::vector<Weight>;
 
 enum class Choice : std::uint8_t {
-  gradient,        ///< To the owners of its slices, which send the new weights back.
+  gradient,        ///< The gradient goes to the owners of its slices, which send the new weights back.
   mirrored,        ///< The gradient goes to every worker, and each updates the whole.
   factors,         ///< The gradient's factors go to every worker, and each updates the whole.
-  sliced_factors,  ///< The same, but each updates its slices and sends the new weights back.
-  columns,         ///< Split by outputs.
-  rows             ///< Split by inputs; an embedding by its rows.
+  sliced_factors,  ///< The factors go to every worker, and each updates its slices and sends the new weights back.
+  columns,         ///< The layer is split by its outputs.
+  rows             ///< The layer is split by its inputs, or an embedding by its rows.
 };
 inline constexpr std::array<std::string_view, 6> kChoiceNames = {"gradient",       "mirrored", "factors",
                                                                  "sliced-factors", "columns",  "rows"};
@@ -60,27 +61,27 @@ constexpr bool has_factors(Choice choice) { return sends_factors(choice) || spli
 
 struct Placement {
   Choice choice = Choice::gradient;
-  std::uint8_t axis = 0;    ///< Of the mesh, along which it is split.
-  std::uint8_t paired = 0;  ///< Its output stays split, for a layer that is split by rows.
+  std::uint8_t axis = 0;    ///< The axis of the mesh along which the layer is split.
+  std::uint8_t paired = 0;  ///< Its output stays split, since the next layer is split by rows.
 
   bool operator==(const Placement&) const = default;
 };
 
 struct Plan {
   Mesh mesh;
-  std::vector<double> shares;         ///< By rank: of the slices, and of each split layer's units.
-  std::vector<Placement> placements;  ///< By parameter. A layer split by columns takes its bias along.
+  std::vector<double> shares;         ///< Each rank's share of the slices, and of each split layer's units.
+  std::vector<Placement> placements;  ///< Each parameter has one. A split by columns includes the bias.
 
   void place(const Model& model, std::size_t parameter, Placement placement);
   [[nodiscard]] bool splits_any() const;
   /// A worker that is alone compresses nothing.
   [[nodiscard]] bool compresses(const Model& model, std::size_t parameter) const;
-  /// The first of `units` that falls to a coordinate of an axis, and how many do.
+  /// Returns the first of `units` that belongs to a coordinate of an axis, and how many belong to it.
   [[nodiscard]] std::pair<std::size_t, std::size_t> units_of(int axis, int coordinate, std::size_t units) const;
   [[nodiscard]] std::vector<Holding> holdings(const Model& model, int rank) const;
 };
 
-/// Shares by speed, cut down for workers whose `memory` would not hold theirs of `bytes`.
+/// Returns shares in proportion to `speeds`, reduced for workers whose `memory` would not hold their part of `bytes`.
 std::vector<double> shares_within(std::span<const double> speeds, std::span<const double> memory, double bytes);
 
 }  // namespace covey::plan

@@ -38,7 +38,7 @@ bool can_factor(const Profile& profile, std::size_t parameter) {
   return profile.may_factor && profile.uses[parameter].calls > 0;
 }
 
-// As the bytes that one worker keeps of them, over the gradient's.
+// Returns the size of one worker's factors, as a fraction of the gradient's size.
 double factors_size(const Model& model, const Profile& profile, std::size_t parameter) {
   const Weight& weight = model[parameter];
   const Use& use = profile.uses[parameter];
@@ -105,7 +105,7 @@ class Search {
            !profile_.uses[parameter].is_read && !model_[parameter].tied && (!bias || !model_[*bias].tied);
   }
 
-  // Keeps every pair whole: one whose half goes elsewhere is a pair no more.
+  // Places one parameter, and then marks as paired only those layers whose partner is still split by rows.
   void place(Plan& plan, std::size_t parameter, Choice choice) const {
     plan.place(model_, parameter, {choice});
     for (const std::size_t first : large_) {
@@ -116,7 +116,7 @@ class Search {
     }
   }
 
-  // False if `first` begins no pair.
+  // Returns false if `first` begins no pair.
   bool pair(Plan& plan, std::size_t first) const {
     const int second = profile_.uses[first].feeds;
     if (second < 0 || !can_split(first) || !can_split(second)) return false;
@@ -189,7 +189,7 @@ class Search {
   CostModel costs_;
   Plan best_;
   double rating_;
-  std::vector<std::size_t> large_;  // Searched one by one, the largest first.
+  std::vector<std::size_t> large_;  // These are searched one by one, the largest first.
   std::vector<std::size_t> small_;
 };
 

@@ -6,14 +6,14 @@
 
 namespace covey::plan {
 
-/// The plan with the shortest predicted step that a local search finds. On one host it depends on shapes alone, so
-/// that runs repeat.
+/// Returns the plan with the shortest predicted step that a local search finds. On one host the result depends on
+/// shapes alone, so that runs are repeatable.
 Plan choose(const Model& model, const Profile& profile);
 
-/// With figures if there is a profile, and then also with the hosts that slow the job down.
+/// With a profile, the summary has predicted figures and names the ranks that slow the job down.
 PlanSummary summarise(const Model& model, const Plan& plan, const Profile* profile);
 
-/// The same global batch on `cluster`, whose machines are like the fastest one measured.
+/// Returns the profile of the same global batch on `cluster`, whose machines are like the fastest one measured.
 Profile imagine(Profile profile, const Cluster& cluster);
 
 }  // namespace covey::plan

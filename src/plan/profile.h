@@ -6,10 +6,10 @@ namespace covey::plan {
 
 /// What one step did with a parameter. Times are fractions of the forward and backward passes.
 struct Use {
-  double rows = 0;     ///< That went through its layer, on all workers.
+  double rows = 0;     ///< The rows that went through its layer, summed over the workers.
   double touched = 0;  ///< Distinct rows of an embedding, summed over the workers.
   double calls = 0;
-  double work = 1;  ///< Of the product of its factors, against one with no zeros.
+  double work = 1;  ///< The cost of multiplying its factors, relative to factors with no zeros.
   double input_at = 0;
   double gradient_at = -1;  ///< Negative if it got no gradient.
   int feeds = -1;           ///< The linear layer that its output reaches through element-wise functions alone.
@@ -21,7 +21,7 @@ struct Use {
 struct Machine {
   int host = 0;
   double speed = 1;        ///< The fastest has 1.
-  double batch_share = 1;  ///< When it was measured.
+  double batch_share = 1;  ///< Its share of the batch when it was measured.
   double memory = 1e18;
   double link_rate = 0;  ///< Bytes a second between its host and the others.
   double delay = 0;
@@ -31,17 +31,17 @@ struct Machine {
 struct Profile {
   std::vector<Use> uses;  ///< By parameter.
   std::vector<Machine> machines;
-  double seconds = 0;       ///< For the forward and backward passes of the global batch.
+  double seconds = 0;       ///< The time of the forward and backward passes over the global batch.
   double product_rate = 1;  ///< Multiplications and additions a second, in float32.
   double update_rate = 1;   ///< Weights a second.
-  double state_slots = 2;   ///< Of the optimizer, for each weight.
+  double state_slots = 2;   ///< How many values of state the optimizer keeps for each weight.
   double batch = 0;         ///< The global batch's rows, if a loader deals it by speed.
   bool reveals = false;     ///< The loop asks for the global gradient.
   bool overlaps = false;    ///< New weights may arrive during the next forward pass.
   bool may_choose = true;
   bool may_split = false;
   bool may_factor = true;
-  std::vector<double> shares;  ///< If the user fixed them.
+  std::vector<double> shares;  ///< They are empty unless the user fixed them.
   bool replicates = false;     ///< Owners only sum, and every worker runs the whole update, as in an elastic job.
 
   [[nodiscard]] bool spans_hosts() const {

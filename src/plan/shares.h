@@ -7,10 +7,10 @@
 
 namespace covey {
 
-/// `shares` scaled to add up to 1; equal ones if it is empty. Refuses what cannot be one share for each worker.
+/// Scales `shares` to add up to 1, or returns equal ones if it is empty. It throws for invalid shares.
 std::vector<double> normalise_shares(std::span<const double> shares, int workers);
 
-/// The first of `total` items that falls to `rank`, and the one past its last.
+/// Returns the half-open range of the `total` items that belongs to `rank`.
 std::pair<std::int64_t, std::int64_t> share_range(std::span<const double> normalised, int rank, std::int64_t total);
 
 }  // namespace covey

@@ -4,11 +4,11 @@
 
 namespace covey::plan {
 
-/// What was chosen, for the log.
+/// Describes the plan's choices for the log.
 std::string in_one_line(const PlanSummary& summary);
 std::string milliseconds(double seconds);
 std::string amount(double bytes);
-/// From bytes a second.
+/// Formats a rate that is given in bytes a second.
 std::string link_rate(double bytes);
 
 }  // namespace covey::plan

@@ -8,7 +8,7 @@ namespace covey::python {
 namespace nb = nanobind;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-/// For waits outside Python: throws if a signal handler has raised something.
+/// Throws if a Python signal handler has raised an exception. Waits outside Python call it.
 void check_signals();
 
 void bind_cluster(nb::module_& module);

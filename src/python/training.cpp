@@ -42,7 +42,7 @@ auto forward(Result (Part::*method)(Arguments...) const, PartOf part_of = {}) {
   };
 }
 
-// A part that keeps its strategy alive, or None.
+// Returns a part of the strategy that keeps the strategy alive, or None.
 template <class Part>
 auto shared(Part* Strategy::Parts::* part) {
   return [part](const Engine& engine) -> std::optional<std::shared_ptr<Part>> {
@@ -52,7 +52,7 @@ auto shared(Part* Strategy::Parts::* part) {
   };
 }
 
-// False for a model on the CPU.
+// The result returns false for a model on the CPU.
 auto on_accelerator(bool (Accelerator::*method)()) {
   return [method](const Engine& engine) {
     Accelerator* const accelerator = engine.strategy->parts().accelerator;
@@ -314,7 +314,7 @@ void bind_engine(nb::module_& module) {
 }  // namespace
 
 void bind_training(nb::module_& module) {
-  // The function is never let go of, since the last steps come after the interpreter has gone.
+  // The function is never released, since the last steps come after the interpreter has gone.
   module.def("when_gpu_is_full", [](nb::callable empty_cache) {
     gpu::when_out_of_memory([function = empty_cache.release()] {
       if (Py_IsInitialized() == 0) return;

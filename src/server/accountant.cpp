@@ -11,7 +11,7 @@
 namespace covey::server {
 namespace {
 
-// The record's format fixes these.
+// The format of the privacy record fixes these Rényi orders.
 const std::vector<double>& orders() {
   static const std::vector<double> kOrders = [] {
     std::vector<double> all;

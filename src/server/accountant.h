@@ -18,10 +18,10 @@ class Accountant {
   /// `fraction` is the probability with which a round samples each client.
   Accountant(double fraction, const Privacy& privacy);
 
-  /// After so many more rounds.
+  /// Returns the epsilon that will have been spent after `more` further rounds.
   [[nodiscard]] double epsilon(std::int64_t more = 0) const;
   [[nodiscard]] bool allows_a_round() const { return privacy_.budget == 0 || epsilon(1) <= privacy_.budget; }
-  /// Call before the round's result leaves.
+  /// Call this before the round's result is sent to anyone.
   void spend_a_round();
 
   /// Writes what has been spent to a checkpoint's folder, now and after every round: a crash must not give back the
@@ -34,7 +34,7 @@ class Accountant {
   void write(const std::filesystem::path& folder) const;
 
   Privacy privacy_;
-  std::vector<double> cost_;  // Of one round, by order.
+  std::vector<double> cost_;  // The cost of one round at each Rényi order.
   mutable std::mutex mutex_;
   std::vector<double> spent_;
   std::set<std::filesystem::path> folders_;

@@ -152,7 +152,7 @@ void Client::run() {
   for (Peer& peer : peers_) channels.push_back(&peer.channel);
   try {
     for (Deadline next_tick(0);;) {
-      // One from each in turn, so that all servers have work from the start.
+      // It sends to each server in turn, so that all have work from the start.
       for (bool any = true; std::exchange(any, false);) {
         for (Peer& peer : peers_) any = send_one(peer) || any;
       }

@@ -12,11 +12,11 @@ namespace covey::server {
 struct Endpoint {
   std::string host;
   int port = 0;
-  bool may_be_local = true;  ///< Whether a Unix socket may stand in for loopback.
+  bool may_be_local = true;  ///< Whether a Unix socket may replace loopback.
   std::string name;
 };
 
-/// A worker's connections to a set of servers, moved by a thread of its own.
+/// A worker's connections to a set of servers, which a thread of its own drives.
 ///
 /// That thread calls every callback with `lock()` held. After the first failure it calls none, and every wait throws.
 class Client {
@@ -29,9 +29,9 @@ class Client {
 
   struct Request {
     Lane lane = notes;
-    std::size_t cost = 0;  ///< In the lane's window.
-    Fill fill;             ///< Called only when the request leaves, so a queue holds no data and nothing stale.
-    OnAnswer on_answer;    ///< Empty if it gets none.
+    std::size_t cost = 0;  ///< How much of the lane's window it takes.
+    Fill fill;             ///< It is called only when the request leaves, so a queue holds no data and nothing stale.
+    OnAnswer on_answer;    ///< It is empty if the request gets no answer.
   };
 
   /// Waits for the servers to come up. With `shares_fate`, a failure here fails the engine's job and the other way
@@ -45,11 +45,11 @@ class Client {
   [[nodiscard]] int size() const { return static_cast<int>(peers_.size()); }
 
   void send(int server, Request request);
-  /// To every server, and waits for their answers. `make` is given the server.
+  /// Sends `make(server)` to every server, and waits for their answers.
   std::vector<Message> ask_all(const std::function<Message(int)>& make, std::string_view during);
-  /// While they are held, no push's `fill` is called.
+  /// While pushes are held, none of them leaves or has its `fill` called.
   void hold_pushes(bool hold);
-  /// Called about ten times a second.
+  /// `tick` is called about ten times a second.
   void set_tick(std::function<void()> tick);
 
   /// Call these without the lock.

@@ -22,7 +22,7 @@ class PacedGate final : public Gate {
   void note(Seat& seat, Signal signal, std::int64_t number) override {
     if (signal == Signal::done) seat.steps += std::clamp<std::int64_t>(number, 0, std::numeric_limits<int>::max());
     if (signal == Signal::restart) seat.steps = 0;
-    // One that was not waited for does not make the others wait until it has caught up.
+    // A seat that returns skips ahead to the slowest, so that the others need not wait for it to catch up.
     if (!seat.active && (signal == Signal::back || signal == Signal::arrive))
       seat.steps = std::max(seat.steps, slowest_but(seat).value_or(0));
   }
@@ -112,7 +112,8 @@ void Gate::on(int index, Signal signal, std::int64_t number, double now) {
 }
 
 std::vector<Verdict> Gate::decide(double now) {
-  // A collective call that all are about to make ends by itself. One that outlasts another's wait here does not.
+  // A collective call that all are about to make ends by itself. If one lasts while another seat waits here, the two
+  // may be waiting for each other, so the gate stops waiting for the seat that is away.
   constexpr double kPatienceSeconds = 0.5;
   const bool blocked = std::ranges::any_of(
       seats_, [&](const Seat& seat) { return seat.request && now - seat.asked_at >= kPatienceSeconds; });

@@ -9,7 +9,7 @@ namespace covey::server {
 /// What a worker tells the gate. Those marked * get a verdict.
 enum class Signal : std::uint8_t {
   arrive,  ///< * It wants to push what it computed in the round of that number.
-  done,    ///< Its pushes of that round have been applied; or, if paced, those of that many more steps.
+  done,    ///< Its pushes of that round have been applied; or, under `paced`, those of that many more steps.
   ready,   ///< * A client waits to be sampled.
   away,    ///< It is inside a collective call, perhaps waiting for those that wait for it.
   back,
@@ -26,14 +26,14 @@ struct Verdict {
   Outcome outcome = Outcome::go;
   std::int64_t round = 0;
   double epsilon = 0;
-  std::vector<int> members;  ///< Whose pushes make up the round.
+  std::vector<int> members;  ///< The seats whose pushes make up the round.
 
   [[nodiscard]] Message encode() const;
   static Verdict decode(const Message& message);
 };
 
 std::string encode_seats(std::span<const int> seats);
-/// They must rise.
+/// The seats must be in ascending order.
 std::vector<int> decode_seats(std::string_view bytes);
 
 /// Decides who may push, and when. It knows no socket and no clock: times are seconds from any start.
@@ -50,20 +50,20 @@ class Gate {
   /// No client is sampled from now on.
   void stop() { stopped_ = true; }
   std::vector<Verdict> decide(double now);
-  /// The seats that keep another one waiting.
+  /// Returns the seats that keep another one waiting.
   [[nodiscard]] std::vector<int> awaited() const;
 
  protected:
   struct Seat {
     bool active = true;  ///< Others wait for it.
     bool gone = false;
-    bool present = false;  ///< It has said anything.
+    bool present = false;  ///< It has sent at least one signal.
     std::optional<Signal> request;
-    std::int64_t number = 0;  ///< Of its request.
+    std::int64_t number = 0;  ///< The number that came with its request.
     double asked_at = 0;
     std::optional<double> away_since;
     std::int64_t steps = 0;
-    bool member = false;  ///< Of the round that is under way.
+    bool member = false;  ///< It takes part in the round that is under way.
   };
 
   virtual void note(Seat& seat, Signal signal, std::int64_t number) = 0;

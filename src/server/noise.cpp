@@ -19,7 +19,7 @@ std::vector<double> secure_uniforms(std::size_t count) {
 
 Matrix secure_noise(const Chunk& chunk) {
   std::vector<double> values = secure_uniforms(chunk.count());
-  for (std::size_t i = 0; i < values.size(); i += 2) {  // Box and Muller.
+  for (std::size_t i = 0; i < values.size(); i += 2) {  // This is the Box-Muller transform.
     const double radius = std::sqrt(-2 * std::log(values[i]));
     const double angle = 2 * std::numbers::pi * values[i + 1];
     values[i] = radius * std::cos(angle);

@@ -2,13 +2,13 @@
 
 #include "server/chunks.h"
 
-/// Draws from OpenSSL's generator, which nobody can predict or repeat.
+/// These functions draw from OpenSSL's generator, which nobody can predict or repeat.
 namespace covey::server {
 
-/// Between 0 and 1, and neither of them.
+/// Returns values in the open interval from 0 to 1.
 std::vector<double> secure_uniforms(std::size_t count);
 
-/// Normal values in the chunk's type, with zeros in its gap.
+/// Returns normally distributed values in the chunk's type, with zeros in its padding.
 Matrix secure_noise(const Chunk& chunk);
 
 }  // namespace covey::server

@@ -20,7 +20,7 @@ std::vector<Endpoint> Presence::servers_apart() {
     servers.push_back({parsed.address, parsed.port, engine_.settings().shared_memory,
                        cat("server ", servers.size(), " (", trim(text), ")")});
   }
-  // One client for each, so that those that are up get heartbeats while another one comes.
+  // Each server gets its own client, so that those that are up get heartbeats while another one starts.
   while (attending_.size() < servers.size()) {
     const auto client = connect(std::span(servers).subspan(attending_.size(), 1), true);
     const std::string name = Writer().put_text(engine_.name(engine_.rank())).bytes();

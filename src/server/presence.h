@@ -8,20 +8,20 @@ namespace covey::server {
 
 /// A process's part in its job's servers, which outlasts any one optimizer.
 ///
-/// Servers apart end when their last connection does, so it keeps one to each. Servers within the process stay until
-/// the other workers have left them.
+/// Standalone servers end when their last connection does, so this keeps one open to each. Servers within the process
+/// stay until the other workers have left them.
 class Presence final : public net::ProgressEngine::Extension {
  public:
   static Presence& of(const Group& group);
   explicit Presence(net::ProgressEngine& engine) : engine_(engine) {}
 
-  /// The job's own servers, once they are up.
+  /// Returns the job's standalone servers, once they are up.
   std::vector<Endpoint> servers_apart();
-  /// Collective: a server within each of those ranks.
+  /// Collective. Starts a server within each of those ranks.
   std::vector<Endpoint> servers_beside(const Group& group, std::span<const int> ranks);
-  /// A server for that table alone, on that port or any. Returns its port.
+  /// Starts a server for that table alone, on `port` or, if that is 0, on any. Returns its port.
   int host(std::shared_ptr<Table> table, int port);
-  /// Of a server that a rank of the group hosts.
+  /// Returns the endpoint of a server that runs within a rank of the group.
   static Endpoint endpoint_in(const Group& group, int rank, int port, const std::string& role);
 
   std::shared_ptr<Client> connect(std::span<const Endpoint> servers, bool shares_fate);

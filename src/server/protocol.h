@@ -2,8 +2,8 @@
 
 #include "net/channel.h"
 
-/// Push and pull. A *table* is one model on a set of servers, cut into *chunks*. Each worker that pushes to it has a
-/// *seat*. A request with an id gets one answer with that id.
+/// The protocol of push and pull. A *table* is one model on a set of servers, cut into *chunks*. Each worker that
+/// pushes to it has a *seat*. A request with an id gets one answer with that id.
 namespace covey::server {
 
 using net::Message;
@@ -11,14 +11,14 @@ using net::Message;
 enum class Kind : std::uint8_t {
   heartbeat,
   open,     ///< The worker's name and a `Spec`, with its seat as the number. The answer's number is its seat.
-  rules,    ///< By tensor, for this seat's later updates.
-  members,  ///< The seats whose pushes this seat's later ones are combined with; none for each by itself.
+  rules,    ///< One rule for each tensor, for this seat's later updates.
+  members,  ///< The seats whose pushes are combined with this seat's later ones; if empty, each push stands alone.
   push,     ///< A gradient with a weight. The number is as for `pull`.
-  apply,    ///< Updates by a sum that is held, times the weight, unless another worker has asked first. Then as `pull`.
+  apply,    ///< Applies a held sum times the weight, unless another worker has asked first. It then acts as `pull`.
   pull,     ///< The number is the version that the worker has, and the answer's is the version that it gets.
   store,    ///< Overwrites a slot.
   gate,     ///< A `Signal` as the form. The answer is a `Verdict`.
-  stop,     ///< Passed on to all the table's workers.
+  stop,     ///< The server passes it on to all the table's workers.
   goodbye,
   answer,
   error  ///< The reason, as text.
@@ -33,14 +33,14 @@ enum class Form : std::uint8_t {
   int8
 };
 
-/// Beside the slots of optimizer state.
+/// These slots come in addition to those of the optimizer's state.
 enum Slot : std::uint16_t { kValues = 16, kSum, kUpdates };
 
-/// As a version: the worker has none, or wants no values.
+/// These special versions say that the worker has no values yet, or wants none.
 constexpr std::int64_t kNoVersion = -1;
 constexpr std::int64_t kWantsNothing = -2;
 
-/// As a seat: the worker only reads, or takes the next one.
+/// These special seats say that the worker only reads, or takes the next free seat.
 constexpr int kNoSeat = -1;
 constexpr int kAnySeat = -2;
 

@@ -34,7 +34,7 @@ class Remote {
 
   /// `gradient` gives the form and the body.
   void push(std::size_t chunk, double weight, Client::Fill gradient, Client::OnAnswer on_answer);
-  /// The same, and fetches the values that result.
+  /// Pushes likewise, and fetches the resulting values into `mirror`.
   void push(std::size_t chunk, double weight, Client::Fill gradient, Mirror& mirror, Then then = {});
   void apply(std::size_t chunk, double scale, Mirror& mirror);
   void fetch(std::size_t chunk, Mirror& mirror, Then then = {});
@@ -42,7 +42,7 @@ class Remote {
   /// `bytes` must stay as they are until wait_for_pulls().
   void store(std::size_t chunk, std::uint16_t slot, std::span<const std::byte> bytes, std::int64_t number = 0);
 
-  /// These wait.
+  /// These methods block until the servers have answered.
   void wait_for_pushes() { client_->drain(Client::pushes, "a push to the servers"); }
   void wait_for_pulls() { client_->drain(Client::pulls, "a pull from the servers"); }
   void fetch_all(Mirror& mirror);

@@ -24,7 +24,7 @@ void Rounds::push(int index, Message request) {
   if (!std::isfinite(request.head.weight) || request.head.weight < 0) fail("a push of weight ", request.head.weight);
   if (codec_of(request) != Compression::none && codec_of(request) != spec_.codec)
     fail("a push with a compression that the job does not use");
-  // Here, so that a bad one is blamed on its sender.
+  // It is unpacked here, so that a malformed push is blamed on its sender.
   request.body = chunks_[chunk].unpack_gradient(request);
   seat.unanswered += chunks_[chunk].bytes;
   if (seat.unanswered > kMaxWindowBytes + kMaxChunkBytes)
@@ -54,7 +54,7 @@ Rounds::Sum Rounds::add_up(const Chunk& chunk, const Round& round) const {
     sum.terms.push_back({values.data, weight});
     sum.parts.push_back(std::move(values));
   };
-  // A push by itself is scaled by its weight, and a round's are averaged by theirs.
+  // A lone push is scaled by its weight, and the pushes of a round are averaged by their weights.
   double total = round.members.empty() ? 1 : 0;
   for (const auto& [seat, push] : round.pushes) total += round.members.empty() ? 0 : push.head.weight;
   // With privacy every client counts alike, and the divisor must not tell how many there were.
@@ -81,7 +81,7 @@ kernels::Gradient Rounds::gradient_of(const Chunk& chunk, const Sum& sum) const 
 
 void Rounds::update(std::size_t chunk, int seat, const kernels::Gradient& gradient) {
   const std::vector<Rule>& rules =
-      terms(spec_.survives_losses() ? 0 : seat).rules;  // The chief's count for all clients.
+      terms(spec_.survives_losses() ? 0 : seat).rules;  // The chief's rules hold for all clients.
   if (rules.empty()) fail("a gradient before any rules");
   shard().update(chunk, rules[chunks_[chunk].tensor], gradient);
 }

@@ -25,11 +25,11 @@ class Rounds {
 
   Terms& terms(int seat) { return seats_[seat].terms; }
   void push(int index, Message request);
-  /// Any of `apply`, `pull` and `store`.
+  /// Serves an `apply`, `pull` or `store` request.
   Message serve(int seat, const Message& request);
-  /// Rounds wait for it no longer. What it has pushed still counts.
+  /// Rounds stop waiting for that seat. What it has pushed still counts.
   void lose(int seat);
-  /// A private round to which nobody pushed.
+  /// Closes a differentially private round to which nobody pushed.
   void add_noise_alone();
   [[nodiscard]] std::vector<int> awaited() const;
 
@@ -64,7 +64,7 @@ class Rounds {
   std::optional<Shard> shard_;
   std::map<int, Seat> seats_;
   std::map<std::size_t, Round> open_;
-  std::map<std::size_t, Matrix> held_;  // With no memory for zeros.
+  std::map<std::size_t, Matrix> held_;  // A sum that is all zeros has no memory.
 };
 
 }  // namespace covey::server

@@ -74,7 +74,7 @@ class SamplingGate final : public Gate {
         answer(*seat, {.outcome = Verdict::Outcome::exhausted, .epsilon = epsilon()});
       return;
     }
-    if (accountant_) {  // The accountant holds only if each client is drawn by itself, even if that leaves none.
+    if (accountant_) {  // The accounting is valid only if each client is drawn independently, even if none is.
       std::erase_if(lots, [&](const auto& lot) { return lot.first >= waiting_.fraction; });
     } else {
       std::ranges::sort(lots);

@@ -13,10 +13,10 @@ namespace covey::server {
 class Server {
  public:
   struct Settings {
-    std::string key;  ///< Without one, it listens on loopback only.
+    std::string key;  ///< Without a key, the server listens on loopback only.
     net::PortRange ports;
     double timeout = 30;
-    std::shared_ptr<Table> only_table;  ///< Otherwise workers make tables as they like.
+    std::shared_ptr<Table> only_table;  ///< If it is null, workers may open any tables.
     bool tls = false;
   };
 
@@ -26,22 +26,22 @@ class Server {
   ~Server();
 
   [[nodiscard]] int port() const { return port_; }
-  /// The same server, for a worker on its host.
+  /// Returns the address at which a worker on the same host reaches the server on `port`.
   static net::Address local_address(int port);
 
   struct Attendance {
     std::size_t present = 0;
     bool any_came = false;
-    std::string fault;  ///< Of the first that went without a goodbye.
+    std::string fault;  ///< What happened to the first worker that left without a goodbye.
   };
-  /// As soon as none is present and any came, or after `seconds`.
+  /// Returns once some workers have come and all have left, or after `seconds`.
   Attendance attendance(double seconds = 0);
 
  private:
   struct Connection {
     Guest guest;
     std::shared_ptr<Table> table;
-    std::optional<std::string> ending;  // Its fault, or nothing much after a goodbye.
+    std::optional<std::string> ending;  // It is set when the connection ends, and holds the fault, if any.
   };
 
   void accept(std::vector<net::Socket> listeners);

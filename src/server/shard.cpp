@@ -110,7 +110,7 @@ std::int64_t Shard::store(const Message& request) {
   const std::span<const std::byte> from = request.body.span();
   if (from.size() > to.size()) fail(from.size(), " bytes to store where ", to.size(), " fit");
   std::ranges::copy(from, to.begin());
-  // Only then, so that pages never written stay free.
+  // Zeros are written only if needed, so that untouched pages take no memory.
   if (const auto rest = to.subspan(from.size()); !all_zero(rest)) std::ranges::fill(rest, std::byte{});
   if (request.head.slot != kValues) return kept.version;
   std::ranges::fill(kept.row_versions, ++kept.version);

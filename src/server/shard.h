@@ -15,7 +15,7 @@ class Shard {
 
   /// A gradient with no terms is all zeros.
   void update(std::size_t index, const Rule& rule, kernels::Gradient gradient);
-  /// What has changed since that version.
+  /// Returns what has changed since that version.
   [[nodiscard]] Message changes(std::size_t chunk, std::int64_t version) const;
   [[nodiscard]] Message read(std::size_t chunk, std::uint16_t slot) const;
   /// An empty body stands for zeros. Returns the chunk's version.

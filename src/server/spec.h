@@ -16,18 +16,18 @@ struct Waiting {
   enum class Kind : std::uint8_t { paced, rounds, sampled };
 
   Kind kind = Kind::paced;
-  std::int64_t staleness = 0;   ///< paced: 0 for no bound.
-  std::int64_t warm_start = 0;  ///< paced
-  std::int64_t backups = 0;     ///< rounds
-  double fraction = 1;          ///< sampled
-  double round_seconds = 0;     ///< sampled: 0 for no limit.
+  std::int64_t staleness = 0;   ///< Under `paced`, the bound on staleness; 0 for none.
+  std::int64_t warm_start = 0;  ///< Under `paced`, the steps that the first seat takes alone.
+  std::int64_t backups = 0;     ///< Under `rounds`, how many seats a round does not wait for.
+  double fraction = 1;          ///< Under `sampled`, the probability that a round samples a client.
+  double round_seconds = 0;     ///< Under `sampled`, the time limit of a round; 0 for none.
 };
 
 struct Privacy {
-  double clip = 0;   ///< The norm of one client's change; 0 for no privacy.
-  double noise = 0;  ///< Its deviation, in units of `clip`.
+  double clip = 0;   ///< The largest norm of one client's change; 0 for no privacy.
+  double noise = 0;  ///< The noise's standard deviation, in units of `clip`.
   double delta = 0;
-  double budget = 0;  ///< Of epsilon; 0 for none.
+  double budget = 0;  ///< The most epsilon that may be spent; 0 for no limit.
 };
 
 /// All that the workers of a table must agree on.
@@ -45,12 +45,12 @@ struct Spec {
   Waiting waiting;
   Privacy privacy;
   std::vector<Extent> tensors;
-  std::string terms;                      ///< Whatever else, in lines that an error can quote.
-  Compression codec = Compression::none;  ///< Of changes to float32 values, both ways.
+  std::string terms;                      ///< Anything else that must match, in lines that an error can quote.
+  Compression codec = Compression::none;  ///< It compresses changes to float32 values, in both directions.
 
   [[nodiscard]] bool survives_losses() const { return waiting.kind == Waiting::Kind::sampled; }
   [[nodiscard]] std::string encode() const;
-  /// Refuses what is past the limits.
+  /// Throws for a spec that exceeds the limits above.
   static Spec decode(std::string_view bytes);
 };
 

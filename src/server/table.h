@@ -19,13 +19,13 @@ class Table {
   /// `server` says which of the spec's servers this is. Waits longer than `patience` seconds are logged.
   Table(Spec spec, int server, double patience, std::shared_ptr<Accountant> accountant = {});
 
-  /// Throws if the guest has other terms, or its seat is taken. It must stay until `dismiss`.
+  /// Throws if the guest's spec differs or its seat is taken. The guest must live until dismiss().
   void admit(Guest& guest, const Spec& spec, int server, std::int64_t seat);
   /// Throws if the request breaks the protocol.
   void handle(Guest& guest, Message request);
-  /// `fault` is empty if it said goodbye.
+  /// `fault` is empty if the guest said goodbye.
   void dismiss(Guest& guest, const std::string& fault);
-  /// Call after every change, and ten times a second.
+  /// Call this after every change, and ten times a second.
   void advance();
   [[nodiscard]] const Spec& spec() const { return spec_; }
 
@@ -41,7 +41,7 @@ class Table {
   Rounds rounds_;
   std::unique_ptr<Gate> gate_;
   std::vector<Guest*> guests_;
-  std::map<int, Guest*> seated_;  // Null once it has left.
+  std::map<int, Guest*> seated_;  // A seat's entry is null once its guest has left.
   bool stopped_ = false;
   Clock::time_point began_ = Clock::now();
   Clock::time_point moved_ = Clock::now();

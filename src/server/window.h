@@ -27,9 +27,9 @@ class Window {
   }
 
  private:
-  // One chunk going, one coming back, and one to spare.
+  // This allows for one chunk going, one coming back, and one to spare.
   static constexpr std::size_t kLeast = 3 * kMaxChunkBytes;
-  // Enough to keep the link busy while a busy host keeps Covey's threads waiting.
+  // This much queueing keeps the link busy while a loaded host keeps Covey's threads waiting.
   static constexpr double kQueueSeconds = 0.025;
 
   std::size_t size_ = kLeast;

@@ -15,7 +15,7 @@ namespace {
 
 std::size_t padded(const Tensor& tensor) { return round_up(tensor.bytes(), kCacheLine); }
 
-// Batch norm's, under PyTorch's and Keras's names. The default is right for them.
+// These are batch norm's buffers under PyTorch's and Keras's names, for which the default rule is right.
 bool is_running_statistic(std::string_view name) {
   constexpr std::array kEndings = {"running_mean", "running_var", "num_batches_tracked", "moving_mean",
                                    "moving_variance"};
@@ -92,7 +92,7 @@ void Buffers::merge(std::span<const std::span<const std::uint8_t>> changed, std:
     const bool is_weighed =
         merges_[index] != Merge::sum && merges_[index] != Merge::min && merges_[index] != Merge::max;
     double total = 0;
-    bool alike = true;  // Then the mean is that value exactly, infinities included.
+    bool alike = true;  // If all terms are alike, the mean is exactly that value, infinities included.
     for (std::size_t rank = 0; rank < changed.size(); ++rank) {
       if (changed[rank][index] == 0 || weights[rank] < 0 || (weights[rank] == 0 && is_weighed)) continue;
       terms_.push_back({gathered_->data() + rank * block + offset, weights[rank]});

@@ -18,9 +18,9 @@ class Buffers {
   [[nodiscard]] std::size_t size() const { return tensors_.size(); }
   [[nodiscard]] const std::vector<Tensor>& tensors() const { return tensors_; }
   void move(std::span<const std::span<std::byte>> places) { move_tensors(tensors_, places); }
-  /// Works on its own copies from now on.
+  /// Switches to private copies, since the framework's memory is going away.
   void let_go();
-  /// Takes the present values as agreed.
+  /// Takes the present values as those on which all workers agree.
   void remember();
   void find_changed(std::span<std::uint8_t> changed) const;
   /// Collective. `changed` and `weights` are by rank. A change by a worker whose weight is negative is undone, and so
@@ -30,7 +30,7 @@ class Buffers {
  private:
   enum class Merge : std::uint8_t { mean, sum, min, max, first, unchosen };
 
-  /// From `terms_`, which differ, into `result`, which may be one of them.
+  /// Merges `terms_` into `result`, which may be one of them.
   void combine(std::size_t index, double total_weight, std::byte* result) const;
   void refuse_common_fall(std::size_t index) const;
   void tell_of_unchosen(const std::vector<std::string>& names) const;

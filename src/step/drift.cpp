@@ -15,7 +15,7 @@ std::span<const std::byte> padded_weights(const Arena& arena, std::size_t parame
   return {arena.data(Arena::weights) + offsets[parameter], offsets[parameter + 1] - offsets[parameter]};
 }
 
-// Collective. Empty if the difference lies in a split parameter or on a GPU.
+// Collective. Names the first parameter that differs, unless it is split or the model steps on a GPU.
 std::string find_difference(const Worker& worker, int first, int second) {
   const std::size_t count = worker.arena.size();
   std::vector<std::uint64_t> own(count);

@@ -6,10 +6,10 @@
 /// Replicas hold the same bits, and hashes of them prove it now and then.
 namespace covey {
 
-/// Of a few cache lines of each parameter, which is cheap enough for every step. 0 on a GPU.
+/// Hashes a few cache lines of each parameter, which is cheap enough for every step. Returns 0 if steps run on a GPU.
 std::uint64_t sample_weights(const Worker& worker);
 void hash_weights(const Worker& worker, Report& report);
-/// Collective. Fails, on every worker, if two that should have the same weights have not.
+/// Collective. Fails on every worker if the weights of two workers differ where they should be equal.
 void check_replicas(const Worker& worker, std::span<const Report> reports, std::int64_t steps);
 
 }  // namespace covey

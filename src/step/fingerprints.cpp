@@ -30,7 +30,7 @@ std::uint64_t Fingerprints::of(std::span<const std::byte> bytes) {
     for (std::size_t lane = 0; lane < kLanes; ++lane) {
       std::uint64_t word = 0;
       std::memcpy(&word, &bytes[at + lane * sizeof word], sizeof word);
-      sums_of_sums[lane] += sums[lane] += word ^ (word >> 29U);  // Else changes of the top bits would cancel.
+      sums_of_sums[lane] += sums[lane] += word ^ (word >> 29U);  // The shift keeps top bits from cancelling.
     }
   }
   std::uint64_t print = 0;

@@ -14,7 +14,7 @@ class Fingerprints {
   [[nodiscard]] bool has_changed(std::size_t parameter) const { return prints_[parameter] != of(parameter); }
   [[nodiscard]] bool any_changed() const;
 
-  /// Of whole cache lines.
+  /// `bytes` must be a whole number of cache lines.
   static std::uint64_t of(std::span<const std::byte> bytes);
 
  private:

@@ -13,7 +13,7 @@ namespace {
 
 bool steps(const Report& report) { return report.intent == Intent::step; }
 
-// Two workers whose `field` is set, and to the same value.
+// Returns two workers whose `field` is set to the same value.
 std::optional<std::pair<int, int>> find_twins(std::span<const Report> reports, std::uint64_t Report::* field) {
   std::map<std::uint64_t, int> first_with;
   for (int rank = 0; rank < std::ssize(reports); ++rank) {
@@ -163,7 +163,7 @@ std::optional<int> LoopChecks::gradient_editor(std::span<const Report> reports, 
   const auto editor = std::ranges::find_if(reports, &Report::edited_gradients);
   if (editor == reports.end()) return std::nullopt;
   const int first = static_cast<int>(editor - reports.begin());
-  // Unlike processors may round the same change differently.
+  // Different processors may round the same change differently.
   const auto other = std::ranges::find_if(reports, [&](const Report& report) {
     return report.edited_gradients != 0 &&
            std::abs(report.edited_squares - editor->edited_squares) > 1e-3 * editor->edited_squares;

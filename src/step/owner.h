@@ -9,7 +9,7 @@ class Owner {
  public:
   explicit Owner(Worker& worker) : worker_(worker), rank_(worker.group.rank()), scratches_(worker.threads) {}
 
-  /// This worker's part of the combined gradient's squared norm. update() must follow.
+  /// Returns this worker's part of the combined gradient's squared norm. update() must follow.
   double squared_norm(const Contributions& from, std::size_t parameter);
   /// Writes the combined gradient to every worker's arena. Collective for a split parameter.
   void publish_gradient(const Contributions& from, std::size_t parameter);

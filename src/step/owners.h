@@ -15,7 +15,7 @@ class Owners {
   virtual void send(std::size_t parameter) = 0;
   /// Adds to this worker's report, before each swap of reports.
   virtual void describe(Report& /*own*/, std::span<const std::uint8_t> /*forms*/, std::span<const Rule> /*rules*/) {}
-  /// Comes after each swap. Its arguments stay valid until the next.
+  /// This is called after each swap of reports. Its arguments stay valid until the next swap.
   virtual void hear(std::span<const Report> /*reports*/, std::span<const std::span<const std::uint8_t>> /*forms*/) {}
 
   /// Writes the combined gradients to every worker's arena, for a loop that reads them.
@@ -23,7 +23,7 @@ class Owners {
 
   /// The workers will apply these gradients, which have not been combined yet.
   virtual void commit(const Contributions& /*from*/) {}
-  /// update() must follow.
+  /// Returns the norm of the combined gradient. update() must follow.
   virtual double gradient_norm(const Contributions& from, std::span<const Rule> rules) = 0;
   virtual void update(const Contributions& from, std::span<const Rule> rules, double scale) = 0;
   virtual void end_step() {}
@@ -32,7 +32,7 @@ class Owners {
 
   /// From now on the GPU itself skips an update whose gradient is not finite, and describe() does not wait to know.
   virtual void run_ahead() {}
-  /// True, once, if it has skipped the last one. This must come before the next describe() and any use of state().
+  /// Returns true, once, if the GPU skipped the last update. Call it before the next describe() and any use of state().
   virtual bool take_skip() { return false; }
 
   virtual OptimizerState& state() = 0;
@@ -45,7 +45,7 @@ class Owners {
   }
 };
 
-/// As torch.nn.utils.clip_grad_norm_ has it.
+/// This is the formula of torch.nn.utils.clip_grad_norm_.
 inline double clipping_factor(double norm, double limit) { return std::min(1.0, limit / (norm + 1e-6)); }
 
 /// Both are collective.

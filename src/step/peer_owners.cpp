@@ -42,7 +42,7 @@ class PeerOwners final : public Owners {
     constexpr std::size_t kStages = 16;
     Communicator& communicator = *worker_.communicator;
     const bool overlap = overlap_forward_ && worker_.replicas.any_far();
-    const double began = thread_seconds();  // Not the clock, on which sending the new weights shows too.
+    const double began = thread_seconds();  // Wall time would also count the sending of the new weights.
     net::Regions& regions = communicator.engine().regions();
     regions.synchronise();
     std::size_t first = 0;

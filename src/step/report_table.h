@@ -16,7 +16,7 @@ class ReportTable {
   [[nodiscard]] std::span<std::uint8_t> own_buffer_flags();
   /// Collective. The tables of sufficient factors travel with the reports.
   void swap_reports(const Report& own);
-  /// Gives every worker the forms that this one reported.
+  /// Replaces every worker's forms with those that `rank` reported.
   void adopt_forms_of(int rank);
 
   // These three are by rank.

@@ -106,7 +106,7 @@ class Reducers final : public Summers {
     if (!from.reduced) scale *= complete(from);
     const std::byte* const gradients = from.reduced ? arena_.data(Arena::gradients) : sums_->data();
     OwnedState& state = worker_.now().state;
-    std::size_t awaited = chunks_.size();  // Those from here on have come.
+    std::size_t awaited = chunks_.size();  // The chunks from this one on have arrived.
     for (std::size_t parameter = arena_.size(); parameter-- > 0;) {
       if (!is_updated(from, rules, parameter)) continue;
       const DType dtype = arena_.parameter(parameter).dtype;
@@ -182,7 +182,8 @@ class ParameterServers final : public Summers {
   OptimizerState& state() override { return state_; }
 
  private:
-  // As after load_state_dict(), or clamping. All workers make the same edits, so the first one's count.
+  // Stores weights that the loop has edited, as by load_state_dict() or clamping. All workers make the same edits, so
+  // only the first one sends them.
   void store_edits(std::span<const Report> reports) {
     const auto editor =
         std::ranges::find_if(reports, [](const Report& report) { return (report.news & kEditedWeights) != 0; });

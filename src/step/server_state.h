@@ -5,7 +5,7 @@
 
 namespace covey {
 
-/// An optimizer's state that servers keep. Any worker reads it, and the first seat's changes count.
+/// An optimizer's state that servers keep. Any worker may read it, but only the worker in seat 0 writes it.
 class ServerState final : public OptimizerState {
  public:
   ServerState(const Arena& arena, server::Remote& remote) : OptimizerState(arena), remote_(remote) {}
@@ -15,11 +15,11 @@ class ServerState final : public OptimizerState {
   [[nodiscard]] std::int64_t updates(std::size_t parameter) const override;
   void set_updates(std::size_t parameter, std::int64_t count) override;
 
-  /// Until then it is all zeros, and writing zeros needs no round trip.
+  /// Until this call the state is all zeros, so writing zeros needs no round trip.
   void begin_use() { blank_ = false; }
 
  private:
-  /// Calls `body(chunk, its part of whole)`, and waits for the answers to what that asks.
+  /// Calls `body(chunk, its part of whole)` for each chunk, and waits for the answers to the requests that it makes.
   template <class Byte, class Body>
   void for_each_chunk(std::size_t parameter, std::span<Byte> whole, Body body) const;
 

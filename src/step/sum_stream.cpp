@@ -41,7 +41,7 @@ void SumStream::send(std::size_t parameter) {
   if (left_ == arena_.size()) early_weight_ = gradients_.weight();
   stale_ = stale_ || parameter >= left_;
   offered_[parameter] = true;
-  // One that had no gradient in the last step, as when it is frozen, does not hold up those before it.
+  // A parameter that had no gradient in the last step, such as a frozen one, does not hold up those before it.
   while (!stale_ && left_ > 0 && (offered_[left_ - 1] || !expected_[left_ - 1]))
     push_next(offered_[left_ - 1], early_weight_, true);
 }

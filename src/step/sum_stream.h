@@ -5,25 +5,26 @@
 
 namespace covey {
 
-/// One worker's part in synchronous *rounds*, in each of which every worker pushes every chunk once, the last first.
+/// Streams one worker's gradients to the servers in synchronous *rounds*. In a round, every worker pushes every chunk
+/// once, from the last to the first.
 ///
 /// A round sets off during the backward pass, on the guess that each gradient is final and that the workers will count
 /// by their samples. The reports show whether all guessed right. If not, they finish the round with nothing and begin
 /// anew.
 class SumStream {
  public:
-  /// With `sums`, the servers' answers go there, laid out as the arena.
+  /// If `sums` is not null, the servers' answers go there, in the arena's layout.
   SumStream(const Arena& arena, const LocalGradients& gradients, server::Remote& remote, std::byte* sums, bool guesses);
 
   void send(std::size_t parameter);
 
   void describe(Report& own, std::span<const std::uint8_t> forms);
-  /// Pushes what is left, once after each swap of reports. Returns the factor that makes the servers' mean the
-  /// gradient.
+  /// Pushes the rest of the round, once after each swap of reports. Returns the factor that turns the servers' mean
+  /// into the gradient.
   double complete(const Contributions& from, std::span<const Report> reports, int rank);
   void end_step();
 
-  /// These are for a round that has been completed.
+  /// These two may be called only after complete().
   void wait_for(std::size_t chunk);
   [[nodiscard]] double squared_norm(std::size_t chunk) const { return squares_[chunk]; }
 
@@ -45,7 +46,7 @@ class SumStream {
   bool stale_ = false;
   std::optional<double> factor_;
 
-  std::vector<std::uint8_t> answered_;  // By chunk, under the client's lock.
+  std::vector<std::uint8_t> answered_;  // It has a flag for each chunk, and the client's lock guards it.
   std::vector<double> squares_;
 };
 

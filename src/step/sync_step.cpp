@@ -63,9 +63,9 @@ PlanSummary SyncStep::plan(const std::optional<Cluster>& what_if) const {
 }
 
 void SyncStep::set_batch(double rows, double total, Sampler* sampler) {
-  worker_.refuse_forked_child();  // Before a backward pass writes to the arena.
+  worker_.refuse_forked_child();  // This must precede a backward pass, which writes to the arena.
   gradients_.set_batch(rows, total);
-  if (sampler != nullptr && !balances_) sampler->fix_shares();  // For any other optimizer too.
+  if (sampler != nullptr && !balances_) sampler->fix_shares();  // This binds any other optimizer too.
   balancer_.use(sampler);
   checks_.use(sampler);
 }
@@ -118,10 +118,10 @@ std::optional<StepResult> SyncStep::negotiate(Intent intent, double next_samples
     } else if (std::ranges::any_of(reports_, &Report::looks_back)) {
       checks_.before_looking_back(reports_, weights_);
       if (!std::ranges::all_of(reports_, is_active)) {
-        if (intent == Intent::finish) reported = Intent::reduce;  // Only then does it send its gradients.
+        if (intent == Intent::finish) reported = Intent::reduce;  // A worker sends its gradients only with that intent.
         continue;
       }
-      publish_gradients(contributions(false));  // With the last step's weights.
+      publish_gradients(contributions(false));  // They get the workers' weights of the last step.
     } else if (served == Intent::step && group_.size() > 1 && std::ranges::any_of(reports_, &Report::touched_weights) &&
                !std::ranges::all_of(reports_, &Report::weights_hash)) {
       hashes = true;
@@ -174,7 +174,7 @@ Contributions SyncStep::contributions(bool reduced) const {
   return {.combine = config_.combine, .weights = weights_, .forms = table_.forms, .reduced = reduced};
 }
 
-// For gradients that have not been combined yet. The result feeds back unless one that counts is not finite.
+// Weighs gradients that have not been combined yet. Error feedback is on unless a gradient that counts is not finite.
 Contributions SyncStep::weigh_own_gradients() {
   weigh(reports_, config_.combine, weights_);
   checks_.before_combining(reports_, weights_);
@@ -255,7 +255,7 @@ StepResult SyncStep::serve_step(bool reduced) {
 }
 
 StepResult SyncStep::step_split_layers() {
-  // With none, which is so until the planner has chosen, the gradients wait for step().
+  // With no split layer, as before the planner has chosen, the gradients wait for step().
   if (!worker_.now().plan.splits_any()) return {.applied = false, .loss = kNaN, .gradient_norm = kNaN};
   if (gradients_.reduced()) fail("step_split_layers() must come before anything looks at the global gradient");
   const StepResult result = negotiate(Intent::step_split_layers).value_or(StepResult{});

@@ -43,11 +43,11 @@ class SyncStep final : public Resumable, private ModelLayout {
   void resume(const CarriedState& /*state*/, std::int64_t steps) override { resume_from(steps); }
   [[nodiscard]] StepResult outcome() const override { return outcome_; }
 
-  /// These two are for a strategy that saves and loads on this one's behalf.
+  /// These two let another strategy save and load on this one's behalf.
   void prepare(TrainingState& state);
   void resume_from(std::int64_t steps);
 
-  /// These two are as in `Accelerator`, for owners on a GPU.
+  /// These two implement the methods of `Accelerator` for owners on a GPU.
   bool run_ahead();
   bool was_skipped() { return hear_of_skip(), was_skipped_; }
 

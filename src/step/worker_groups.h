@@ -5,8 +5,8 @@
 
 namespace covey {
 
-/// Worker groups of `group_size` ranks in a row, and where their servers are. A group's first rank is its *leader*,
-/// which has the group's seat at the servers.
+/// Divides the workers into groups of `group_size` consecutive ranks, and finds their servers. A group's first rank is
+/// its *leader*, which has the group's seat at the servers.
 struct WorkerGroups {
   WorkerGroups(const Group& workers, int size_of_group) : group(workers), group_size(size_of_group) {}
 
@@ -16,7 +16,7 @@ struct WorkerGroups {
   [[nodiscard]] std::vector<int> all_seats() const;
   [[nodiscard]] Group own_group() const;
 
-  /// Collective: the job's servers if the options allow and it has any; otherwise one beside each leader.
+  /// Collective. Returns the job's servers if it has any and the options allow, or starts one beside each leader.
   [[nodiscard]] std::vector<server::Endpoint> find_servers(const TrainingOptions& options) const;
   /// Collective. Gives `spec` its id and its numbers of servers and seats.
   [[nodiscard]] std::unique_ptr<server::Remote> open(server::Spec spec,

@@ -5,15 +5,15 @@
 
 namespace covey {
 
-/// An adapter's part in an elastic job. It keeps a *snapshot* of whatever its caller changes from step to step, such as
-/// the loader's position and a scheduler, as it stood before the step's first batch.
+/// An adapter's part in an elastic job. The adapter keeps a *snapshot* of whatever its caller changes from step to
+/// step, such as the loader's position and a scheduler, as it stood before the step's first batch.
 ///
 /// After a step that is not committed, and before a newcomer's first batch, it calls recover(). Before the next batch
 /// it puts back the snapshot that this returned, and calls take_part().
 class Recovery {
  public:
-  /// With `for_newcomer`, also any state that an uncommitted step leaves as it is, such as the caller's own
-  /// optimizer's.
+  /// Returns the snapshot. With `for_newcomer`, it includes the state that an uncommitted step leaves unchanged, such
+  /// as that of the caller's own optimizer.
   using Describe = std::function<std::string(bool for_newcomer)>;
 
   virtual ~Recovery() = default;
@@ -22,7 +22,7 @@ class Recovery {
   /// Waits for the next generation, and returns the snapshot of one of its workers. If the job is over, it calls
   /// end_process().
   virtual std::string recover(const Describe& describe) = 0;
-  /// Until this, the caller's group holds only those who have come from the same point of the program.
+  /// Until this call, the caller's group holds only the workers that are at the same point of the program.
   virtual void take_part() = 0;
   /// False while this worker's weights may not be the job's.
   [[nodiscard]] virtual bool is_current() const = 0;

@@ -9,21 +9,21 @@ namespace covey {
 struct CarriedState {
   explicit CarriedState(const Arena& arena) : own(arena), outer(arena) {}
 
-  WholeState own;              ///< Of this worker's optimizer.
-  WholeState outer;            ///< Of the servers' own optimizer.
+  WholeState own;              ///< The state of this worker's optimizer.
+  WholeState outer;            ///< The state of the servers' outer optimizer.
   std::string outer_settings;  ///< What else the servers' rules depend on.
 };
 
 /// What an elastic job needs from the strategy of each generation.
 class Resumable : public Strategy {
  public:
-  /// Saves a checkpoint of `state.step` steps, whatever this worker's rank.
+  /// Saves a checkpoint of `state.step` steps. Unlike save(), it also writes on ranks other than 0.
   virtual void write(const std::filesystem::path& folder, TrainingState state) = 0;
   /// A synchronous strategy has nothing to copy, since every worker of an elastic job has its whole state.
   virtual void copy_state_out(CarriedState& /*state*/) {}
-  /// Collective. Goes on from that many steps.
+  /// Collective. Continues training from `state`, with `steps` steps already taken.
   virtual void resume(const CarriedState& state, std::int64_t steps) = 0;
-  /// The result of the last step that came as far as its update, even if it then failed.
+  /// Returns the result of the last step that reached its update, even if the step then failed.
   [[nodiscard]] virtual StepResult outcome() const = 0;
 };
 

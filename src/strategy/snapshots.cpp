@@ -77,7 +77,7 @@ void Snapshots::follow_group() {
 bool Snapshots::resume() {
   if (!due_) return false;
   recovery_->take_part();
-  dealt_to_ = {};  // Shares that followed the workers' speeds begin anew too.
+  dealt_to_ = {};  // Shares that followed the old workers' speeds must start afresh too.
   follow_group();
   roll_back();
   due_.reset();

@@ -7,7 +7,7 @@
 
 namespace covey {
 
-/// The snapshots that `Recovery` asks for, of a C++ loop: its rules, its sampler, and what it tracks. With no
+/// Keeps the snapshots that `Recovery` needs for a C++ loop: its rules, its sampler and its tracked state. With a null
 /// `recovery` it does nothing.
 class Snapshots {
  public:
@@ -15,7 +15,7 @@ class Snapshots {
       : recovery_(recovery), group_(std::move(group)), rules_(rules), sampler_(sampler) {}
 
   void track(std::function<std::string()> save, std::function<void(const std::string&)> restore);
-  /// False if the job is in a later epoch. The sampler has then moved on by one, so that a loop can count epochs.
+  /// Returns false if the job is in a later epoch. The sampler then advances one epoch, so that a loop can count them.
   bool before_batch();
   void end_epoch();
   void before_step();
@@ -25,10 +25,10 @@ class Snapshots {
   void recover();
   /// Undoes what the caller has changed since a step that was not committed.
   void roll_back();
-  /// Rolls back and takes part in the job again. False if there is no need.
+  /// Rolls back and takes part in the job again. Returns false if there was nothing to roll back.
   bool resume();
 
-  /// Has the sampler deal to the workers that there are now.
+  /// Rebuilds the sampler if this worker's rank or the group's size has changed.
   void follow_group();
 
  private:
@@ -44,10 +44,10 @@ class Snapshots {
   std::vector<Rule>& rules_;
   std::optional<Sampler>& sampler_;
   std::vector<Tracked> tracked_;
-  std::optional<std::string> taken_;  // From before this step's first batch.
-  std::optional<std::string> due_;    // To go back to, before the next batch.
+  std::optional<std::string> taken_;  // The snapshot from before this step's first batch.
+  std::optional<std::string> due_;    // The snapshot to restore before the next batch.
   std::pair<int, int> dealt_to_{group_.rank(), group_.size()};
-  int batches_ = 0;  // Asked for in this step.
+  int batches_ = 0;  // How many batches the loop has asked for in this step.
 };
 
 }  // namespace covey

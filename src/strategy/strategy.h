@@ -43,9 +43,8 @@ class Accelerator {
   virtual std::shared_ptr<std::byte> memory(Arena::Half half, std::size_t parameter) = 0;
   /// The adapter names the stream that it computes on, before a pass's gradients and before each collective call.
   virtual void use_stream(void* stream) = 0;
-  /// For an adapter that would rather not wait for the GPU. It returns true if this worker is alone and steps on the
-  /// GPU. Gradients then need not be reported before step(), which may report an update that was_skipped() later
-  /// denies.
+  /// An adapter calls this to avoid waiting for the GPU. It returns true if this worker is alone and steps on the GPU.
+  /// Gradients then need not be reported before step(), and only was_skipped() knows whether the update was applied.
   virtual bool run_ahead() = 0;
   virtual bool was_skipped() = 0;
 };
@@ -59,11 +58,11 @@ class RunRecord {
   [[nodiscard]] virtual Pace pace() const = 0;
 };
 
-/// Everything between one backward pass and the next forward pass. Adapters know no more of the core than this and its
-/// parts. One thread at a time may call it.
+/// A strategy does everything between one backward pass and the next forward pass. Adapters know no more of the core
+/// than this class and its parts. Only one thread at a time may call it.
 class Strategy {
  public:
-  /// In an elastic job, only the arena, the notices and the last three outlive a generation.
+  /// In an elastic job, only `arena`, `notices`, `accelerator`, `recovery` and `record` outlive a generation.
   struct Parts {
     const Arena* arena = nullptr;
     LocalGradients* gradients = nullptr;
@@ -80,9 +79,9 @@ class Strategy {
 
   struct Status {
     std::int64_t steps = 0;
-    /// The last step, or the end of standing in, brought word that some worker was asked to stop.
+    /// The last step(), or the last stand_in(), learned that some worker was asked to stop.
     bool was_asked_to_stop = false;
-    double epsilon = std::numeric_limits<double>::quiet_NaN();  ///< The privacy spent so far, if any is promised.
+    double epsilon = std::numeric_limits<double>::quiet_NaN();  ///< The privacy budget spent so far, if there is one.
   };
 
   virtual ~Strategy() = default;
@@ -103,8 +102,8 @@ class Strategy {
   /// Replaces the local gradients with the combined ones. The other workers may call this too, or step().
   virtual void reduce_gradients() = 0;
   virtual StepResult step() = 0;
-  /// For a worker with no batches left: takes part in the others' next step, or returns nothing once all are here. All
-  /// then have the same weights.
+  /// A worker with no batches left calls this to take part in the others' next step. It returns nothing once all
+  /// workers are calling it, and they then have the same weights.
   virtual std::optional<StepResult> stand_in() = 0;
   /// The framework is going away. stand_in() still works, and touches none of its memory.
   virtual void retire() = 0;
@@ -123,8 +122,8 @@ class Strategy {
   SplitLayers& split_layers() { return *parts().split_layers; }
   ModelLayout& layout() { return *parts().layout; }
   [[nodiscard]] std::int64_t steps() const { return status().steps; }
-  /// Where the framework's tensor for a parameter, or for its gradient, begins: in the arena, or on the GPU. The
-  /// pointer keeps that memory alive.
+  /// Returns where the framework's tensor for a parameter, or for its gradient, begins: in the arena, or on the GPU.
+  /// The pointer keeps that memory alive.
   std::shared_ptr<std::byte> memory(Arena::Half half, std::size_t parameter);
   /// These two do nothing if the part is missing.
   void use_stream(void* stream);

@@ -4,7 +4,7 @@
 
 namespace covey {
 
-/// A strategy that passes every call on to another. Those that add something override what concerns them.
+/// A strategy that passes every call on to another. Subclasses override the calls to which they add something.
 class Wrapper : public Strategy {
  public:
   Parts parts() override { return inner().parts(); }

@@ -21,7 +21,7 @@ std::span<double> doubles(const Tensor& tensor) {
   return {tensor.data_ptr<double>(), static_cast<std::size_t>(tensor.numel())};
 }
 
-// Per channel, shaped to broadcast over `input`.
+// Shapes one value for each channel so that it broadcasts over `input`.
 Tensor per_channel(const Tensor& values, const Tensor& input) {
   std::vector<std::int64_t> shape(input.dim(), 1);
   shape[1] = -1;
@@ -36,7 +36,7 @@ std::vector<std::int64_t> all_but_channels(const Tensor& input) {
 
 struct Moments : ::torch::CustomClassHolder {
   std::shared_ptr<SynchronisedBatchNorm> with;
-  Tensor mean;  // In float64 on the CPU, like the variance.
+  Tensor mean;  // The mean and the variance are in float64, on the CPU.
   Tensor variance;
   double count = 0;
   double eps = 0;
@@ -90,7 +90,7 @@ class BatchNormRegistry {
 };
 
 BatchNormRegistry& batch_norms() {
-  static BatchNormRegistry registry;  // One for the process, like the dispatcher that consults it.
+  static BatchNormRegistry registry;  // The process has one, like the dispatcher that consults it.
   return registry;
 }
 

@@ -40,19 +40,19 @@ class Binding {
   };
 
   [[nodiscard]] at::Tensor view(Arena::Half half, std::size_t index) const;
-  /// On a GPU, a frozen parameter's takes memory from the first call.
+  /// On a GPU, the first call allocates the gradient of a frozen parameter.
   at::Tensor& gradient_of(std::size_t index);
   [[nodiscard]] std::int64_t count_versions() const;
   void follow_plan();
   void hook(std::size_t index);
   void unhook(std::size_t index);
-  /// Moves a gradient that autograd made into the arena. True if the arena's changed since the last call.
+  /// Moves a gradient that autograd made into the arena. Returns true if it has changed since the last call.
   bool take_gradient(std::size_t index);
 
   std::vector<std::pair<std::string, at::Tensor>> named_;
   at::Device device_ = at::kCPU;
   std::vector<Parameter> parameters_;
-  std::int64_t versions_ = 0;  // Of the weights after the last update.
+  std::int64_t versions_ = 0;  // The weights' version counters, summed after the last update.
   std::vector<at::Tensor> buffers_;
   std::vector<std::span<std::byte>> buffer_places_;
   std::shared_ptr<Strategy> strategy_;

@@ -44,10 +44,10 @@ void before_gradient_is_used(const Tensor& gradient, Place& place, bool clears) 
 // Returns whether it has replaced the tensor.
 bool prepare(Tensor& tensor, std::string_view name) {
   const Mark& mark = mark_of(tensor);
-  const bool replaces_data = name == "_has_compatible_shallow_copy_type";  // All that is seen of set_data().
+  const bool replaces_data = name == "_has_compatible_shallow_copy_type";  // The dispatcher sees no more of set_data().
   if (mark.kind == Kind::meta && !replaces_data)
     fail("a layer from unmade_linear() or unmade_embedding() has no values until distribute()");
-  // What is detached keeps its mark.
+  // A detached tensor keeps its mark.
   if (mark.kind == Kind::gradient && name != "detach") before_gradient_is_used(tensor, *mark.place, name == "zero_");
   if (mark.place && mark.place->lasting && mark.kind != Kind::gradient)
     mark.place->lasting->split_layers().gather(mark.place->index);
@@ -78,7 +78,7 @@ void any_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::
            : op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
 }
 
-// The parameter's place, if it is the parameter itself and no alias.
+// Returns the parameter's place, if `weight` is the parameter itself and not an alias.
 Place* place_of(const Tensor& weight) {
   const Mark& mark = mark_of(weight);
   return mark.kind == Kind::weights && mark.place->parameter == weight.unsafeGetTensorImpl() ? mark.place.get()
@@ -108,7 +108,7 @@ Tensor transpose(const Tensor& given) {
   return transposed;
 }
 
-// Nothing if the product is no linear layer's.
+// Returns nothing if the product is not that of a linear layer.
 OptionalTensor linear_layer(const Tensor& input, const Tensor& matrix, const OptionalTensor& bias) {
   const Tensor& weight = mark_of(matrix).parameter;
   // A detached copy of the transposed weights has their mark too.

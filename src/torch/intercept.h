@@ -17,7 +17,7 @@ DType core_dtype(const std::string& name, const at::Tensor& tensor);
 /// One parameter, as its strategy knows it.
 struct Place {
   std::weak_ptr<Strategy> strategy;
-  std::shared_ptr<Strategy> lasting;  ///< Set once it is split, so that its layer outlives the optimizer.
+  std::shared_ptr<Strategy> lasting;  ///< It is set once the layer is split, so that the layer outlives the optimizer.
   std::size_t index = 0;
   const c10::TensorImpl* parameter = nullptr;
   bool factored = false;  ///< Its grad() stands for factors, and the arena holds nothing yet.
@@ -31,18 +31,18 @@ struct Mark {
 
   Kind kind = Kind::none;
   std::shared_ptr<Place> place;
-  at::Tensor parameter;  ///< Of transposed weights.
+  at::Tensor parameter;  ///< The original parameter, if the kind is `transposed_weights`.
   std::shared_ptr<Hidden> hidden;
 };
 
-/// A tensor over the same memory that carries the key, which its views inherit, and the mark, which they do not.
+/// Returns a tensor over the same memory that carries the dispatch key and the mark. Views inherit only the key.
 at::Tensor intercepted(const at::Tensor& tensor, Mark mark);
 const Mark& mark_of(const at::Tensor& tensor);
-/// The tensor with all its values in place, wherever the plan keeps them.
+/// Returns the tensor with all its values in place, wherever the plan keeps them.
 at::Tensor made_whole(const at::Tensor& tensor);
 
-/// Hangs on a parameter's accumulator, and so runs once all uses of the parameter in a backward pass are done.
-/// A layer that finds it there writes the weight's gradient straight into `slot`, or hands over its factors.
+/// This hook is attached to a parameter's gradient accumulator, so it runs once a backward pass is done with the
+/// parameter. A layer that finds it there writes the weight's gradient straight into `slot`, or hands over its factors.
 class ArenaHook final : public ::torch::autograd::FunctionPostHook {
  public:
   ArenaHook(at::Tensor gradient_slot, std::function<void(bool known_finite, bool from_elsewhere)> on_ready)

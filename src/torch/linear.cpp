@@ -1,5 +1,5 @@
-// Linear and embedding layers that every worker has whole. Autograd would allocate the weight's gradient, and we would
-// then copy it: on wide layers that costs as much as the whole update.
+// This file runs linear and embedding layers that are not split. It writes their gradients into the arena, since
+// copying one that autograd has allocated costs, on a wide layer, as much as the whole update.
 #include "layers/linear.h"
 
 #include <ATen/ATen.h>
@@ -121,7 +121,7 @@ struct LookUp : autograd::Function<LookUp> {
   }
 };
 
-// The linear layer whose output this is, but for element-wise functions.
+// Returns the linear layer that produced `input`, directly or through element-wise functions.
 const Place* source_of(const Tensor& input) {
   autograd::Node* node = input.grad_fn().get();
   while (node != nullptr && linear::is_element_wise(node->name())) {

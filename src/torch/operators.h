@@ -17,13 +17,13 @@ struct Passing : c10::impl::ExcludeDispatchKeyGuard {
   Passing() : ExcludeDispatchKeyGuard(kKey) {}
 };
 
-/// It keeps a contiguous two-dimensional tensor alive.
+/// The result keeps the tensor alive, which must be contiguous and two-dimensional.
 Matrix as_matrix(const at::Tensor& tensor);
 
 // linear.cpp
-/// Null unless this is a plain backward(), in which nobody else wants to see the weight's gradient on its way.
+/// Returns null unless this is a plain backward(), in which no other hook wants to see the weight's gradient.
 ArenaHook* hook_to_write_through(const at::Tensor& weight);
-/// Before and after a layer adds factors to the weight's gradient.
+/// A layer calls the first before it adds factors to the weight's gradient, and the second afterwards.
 void catch_up_with_gradient(const at::Tensor& weight, const ArenaHook& hook);
 void show_factors(const at::Tensor& weight, const ArenaHook& hook);
 at::Tensor whole_linear(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias);
@@ -32,7 +32,7 @@ at::Tensor whole_embedding(const at::Tensor& input, const at::Tensor& weight, st
 // split.cpp
 at::Tensor split_layer(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias, bool embedding);
 at::Tensor reveal(Hidden& hidden);
-/// Runs the operator on a hidden first argument where its values lie. False if that cannot be done.
+/// Runs the operator on this worker's shard of a hidden first argument. Returns false if that cannot be done.
 bool run_on_shard(const c10::OperatorHandle& op, std::string_view name, c10::Stack& stack);
 
 // batch_norm.cpp

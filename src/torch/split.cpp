@@ -104,7 +104,7 @@ struct Reveal : autograd::Function<Reveal> {
   }
 };
 
-// A custom autograd function takes its inputs' edges without asking them, so the lazy output needs a true one.
+// A custom autograd function reads its inputs' edges without dispatching, so the lazy output needs a real edge.
 Tensor hide(const Tensor& shard, const Shared& call) {
   const Passing passing;
   return Reveal::apply(shard, call, false);
@@ -164,7 +164,7 @@ bool run_on_shard(const c10::OperatorHandle& op, std::string_view name, c10::Sta
       (hidden->shard.requires_grad() && !at::GradMode::is_enabled())) {
     return false;
   }
-  // Else workers with one seed would drop the same units of a sample.
+  // Without this draw, workers with the same seed would drop the same units of a sample.
   if (name.starts_with("dropout")) at::rand({hidden->call->pass.member});
   arguments[0] = hidden->shard;
   op.callBoxed(stack);

@@ -17,12 +17,12 @@ void Balancer::describe(Report& report) const {
 double Balancer::after_step(std::span<const Report> reports) {
   if (reports[0].sampler == 0 || find_dissent(reports, &Report::sampler, [](const Report&) { return true; })) return 0;
   std::vector<double> seconds_per_row(reports.size());
-  const std::int64_t unit = sampler_->options().multiple_of;  // So many rows count as one.
+  const std::int64_t unit = sampler_->options().multiple_of;  // Shares move in units of this many rows.
   std::ranges::transform(reports, seconds_per_row.begin(),
                          [&](const Report& report) { return report.busy / report.rows * static_cast<double>(unit); });
   const std::int64_t batch = sampler_->options().batch_size;
   if (auto shares = balance_.observe(std::move(seconds_per_row), sampler_->latest_shares(), batch / unit)) {
-    // Loaders fetch ahead, each as far as it likes.
+    // Loaders prefetch, so new shares can start only after the last batch that any has dealt.
     sampler_->reshare(std::ranges::max(reports, {}, &Report::dealt).dealt, std::move(*shares));
   }
   return static_cast<double>(batch);

@@ -8,10 +8,10 @@ namespace covey {
 /// Moves the shares of a sampler's batches to match the workers' speeds.
 class Balancer {
  public:
-  /// Null for none. It must live until the next call.
+  /// The sampler may be null. It must live until the next call.
   void use(Sampler* sampler) { sampler_ = sampler != nullptr && !sampler->has_fixed_shares() ? sampler : nullptr; }
   void describe(Report& report) const;
-  /// Every worker calls it with the same reports. Returns the global batch's size, or 0 if it cannot be moved.
+  /// Every worker calls it with the same reports. Returns the global batch's size, or 0 if its shares cannot change.
   double after_step(std::span<const Report> reports);
 
  private:

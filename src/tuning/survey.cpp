@@ -11,7 +11,7 @@
 namespace covey::survey {
 namespace {
 
-// Collective. Workers on one host may each have a container, or share one, so they compare what they draw on.
+// Collective. Workers on one host may share a container or have one each, so they compare their memory pools.
 double own_memory(const Group& group) {
   constexpr std::size_t kMaxPools = 16;
   const std::vector<net::MemoryPool> pools = net::memory_pools();

@@ -6,16 +6,16 @@
 /// Measurements of workers and links.
 namespace covey::survey {
 
-/// Multiplications and additions a second, at their best during `seconds`, or else on average.
+/// Measures multiplications and additions a second for `seconds`. Returns the peak with `best`, and otherwise the mean.
 double product_rate(std::size_t threads, double seconds, bool best);
 
-/// Collective: this worker's host, memory and link. It takes about a tenth of a second between hosts.
+/// Collective. Measures this worker's host, memory and link, which takes about a tenth of a second between hosts.
 plan::Machine measure_machine(const Group& group);
 
-/// As fractions of the fastest, where any that is nearly as fast counts as its equal.
+/// Turns speeds into fractions of the fastest. A worker that is nearly as fast counts as its equal.
 void make_relative(std::span<double> speeds);
 
-/// Collective: by speed and memory, for layers whose shards are `bytes` in all.
+/// Collective. Returns the workers' shares, by speed and memory, of split layers that take `bytes` in all.
 std::vector<double> shares_for_split_layers(const Group& group, std::size_t threads, double bytes);
 
 }  // namespace covey::survey

@@ -21,13 +21,13 @@ std::vector<T> from_all(const Group& group, std::span<const T> own) {
   return all;
 }
 
-// One step or one worker is enough for these.
+// These flags hold if any step or any worker has set them.
 void add_exceptions(plan::Use& to, const plan::Use& from) {
   to.used_elsewhere |= from.used_elsewhere;
   to.is_read |= from.is_read;
 }
 
-// What the workers saw of one parameter, as one.
+// Merges one worker's observations of a parameter into those of all workers.
 void merge(plan::Use& all, const plan::Use& one, std::size_t parameters) {
   all.rows += one.rows;
   all.touched += one.touched;

@@ -7,7 +7,7 @@
 
 namespace covey {
 
-/// Collective: the plan that a job starts with, before any step has been measured.
+/// Collective. Returns the plan that a job starts with, before any step has been measured.
 plan::Plan first_plan(const Group& group, const ModelDescription& description, const TrainingOptions& options);
 
 /// Watches the first steps of a job and then has the planner choose, once.
@@ -21,12 +21,12 @@ class Tuner {
     std::span<const Rule> rules;
     double update_seconds = 0;
     bool revealed = false;  ///< The global gradient was asked for.
-    double batch = 0;       ///< The global batch, if it is dealt by speed.
+    double batch = 0;       ///< The global batch's size, if it is divided by speed.
   };
 
   Tuner(Worker& worker, const LocalGradients& gradients, const Configuration& config);
 
-  /// Collective. True if it has just chosen a plan, and rearranged the worker.
+  /// Collective. Returns true if it has just chosen a plan and rearranged the worker.
   bool after_step(const Step& step);
   [[nodiscard]] PlanSummary summary(const std::optional<Cluster>& what_if) const;
 

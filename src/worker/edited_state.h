@@ -12,15 +12,15 @@ class EditedState {
  public:
   struct Edit {
     std::int64_t updates = 0;
-    std::array<std::vector<std::byte>, kStateSlots> slots;  ///< Each is whole, or empty for zeros.
+    std::array<std::vector<std::byte>, kStateSlots> slots;  ///< Each slot holds all its values, or is empty for zeros.
   };
 
   void put(std::size_t parameter, Edit edit) { edits_[parameter] = std::move(edit); }
   void clear() { edits_.clear(); }
-  /// 0 if there are no edits.
+  /// Returns 0 if there are no edits.
   [[nodiscard]] std::uint64_t hash() const;
   void write_to(OptimizerState& state) const;
-  /// `state` as it will be, for reading only. Both must outlive the result.
+  /// Returns a read-only view of `state` with the edits applied. This object and `state` must outlive the view.
   [[nodiscard]] std::unique_ptr<OptimizerState> over(const OptimizerState& state, const Arena& arena) const;
 
  private:

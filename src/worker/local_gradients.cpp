@@ -187,7 +187,7 @@ void LocalGradients::change_share(double samples, double share) {
     reduced_ = false;
   }
   if (ratio != 1 && in_progress_) {
-    // What has been zeroed was right only if it counted for nothing.
+    // Zeroing a leftover was right only if its weight was 0.
     leftover_weight_ = ratio != 0 ? leftover_weight_ / ratio : leftover_weight_ == 0 ? share : leftover_weight_;
     moved_on_ = true;
   }

@@ -22,8 +22,8 @@ class LocalGradients {
   /// `send` starts a gradient on its way to the owners.
   void send_through(Send send) { send_ = std::move(send); }
 
-  /// A backward pass has finished with this parameter's gradient in the arena. Unless it is `known_finite`, it is
-  /// scanned.
+  /// A backward pass has finished with this parameter's gradient in the arena. Unless the gradient is `known_finite`,
+  /// it is scanned for NaN and infinities before the step.
   void ready(std::size_t parameter, bool known_finite);
   /// A backward pass has put factors in the factor buffer.
   void recorded(std::size_t parameter);
@@ -36,18 +36,18 @@ class LocalGradients {
   [[nodiscard]] bool has_factors(std::size_t parameter) const { return entries_.at(parameter).has_factors; }
   /// Whether the plan asked for its factors in the last step, and the passes gave its whole gradient instead.
   [[nodiscard]] bool came_whole(std::size_t parameter) const { return came_whole_.at(parameter); }
-  /// When the first gradient since the last call was made.
+  /// Returns the time at which the first gradient since the last call was made.
   std::optional<Clock::time_point> take_first_time() { return std::exchange(first_time_, std::nullopt); }
-  /// Without it, gradients that are there after a step are taken to be overwritten before the next.
+  /// Without tracking, gradients that remain after a step are assumed to be overwritten before the next.
   void track_leftovers(bool track) { tracks_leftovers_ = track; }
   /// While the holds add up to more than 0, gradients wait for the step instead of leaving during the backward pass.
   void hold(int change) { holds_ += change; }
   [[nodiscard]] int holds() const { return holds_; }
 
   void set_batch(double rows, double total);
-  /// False if another pass of this step has been declared: the shares of both must then be settled with all workers.
+  /// Returns false if this step has a declared pass already. The shares of both must then be settled with all workers.
   bool try_set_samples(double samples);
-  /// After a `next_pass` round. `own` is this worker's report in it.
+  /// Works out the passes' shares after a swap of reports for `next_pass`. `own` is this worker's report in that swap.
   void settle_shares(std::span<const Report> reports, const Report& own);
   [[nodiscard]] double weight() const { return samples_; }
   /// This worker's weight in the current pass, in a unit that all workers share.
@@ -63,7 +63,7 @@ class LocalGradients {
   void forget_reduction() { reduced_ = false; }
   /// Whether the arena holds the combined gradients.
   [[nodiscard]] bool reduced() const { return reduced_; }
-  /// `weight` is what this worker's gradients had in the step.
+  /// `weight` is the factor with which this worker's gradients counted in the step.
   void end_step(double weight);
 
  private:
@@ -72,10 +72,10 @@ class LocalGradients {
     bool in_arena = false;
     bool has_factors = false;
     bool sent = false;
-    bool finite = false;        // Until it has been scanned or vouched for.
+    bool finite = false;        // It is false until a scan or the adapter shows that the gradient is finite.
     bool was_recorded = false;  // It has had factors in this step, even if they have since been multiplied out.
     bool is_leftover = false;
-    bool is_misweighted = false;  // A leftover whose parts need different weights.
+    bool is_misweighted = false;  // It is a leftover whose parts need different weights.
     int passes = 0;
     int passes_last_step = 0;
   };
@@ -107,9 +107,9 @@ class LocalGradients {
   bool declared_ = false;
   bool accumulated_ = false;
   bool reduced_ = false;
-  bool edited_ = false;    // Since they were reduced.
-  bool gave_up_ = false;   // Since the last report.
-  bool moved_on_ = false;  // Since the last step.
+  bool edited_ = false;    // Gradients have changed since they were reduced.
+  bool gave_up_ = false;   // The loop has dropped reduced gradients since the last report.
+  bool moved_on_ = false;  // Gradients have changed since the last step.
   bool tracks_leftovers_ = false;
   double leftover_weight_ = 0;
   int holds_ = 0;

@@ -26,7 +26,7 @@ class Observer {
   void saw_gradient(std::size_t parameter) {
     if (watches) uses_.at(parameter).gradient_at = busy_seconds();
   }
-  /// With times in seconds, and for this worker alone.
+  /// Unlike in a profile, these times are in seconds, and the counts are this worker's alone.
   plan::Use& use(std::size_t parameter) { return uses_.at(parameter); }
   [[nodiscard]] const std::vector<plan::Use>& uses() const { return uses_; }
 

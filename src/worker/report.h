@@ -16,10 +16,10 @@ namespace covey {
 /// What a worker wants to do. The least intent of all is served; the other workers then report again.
 enum class Intent : std::uint8_t { next_pass, reduce, step_split_layers, step, finish };
 
-/// Flags of a report. The first two are for gradients that leave in a fixed order, as to servers and through NCCL.
+/// The flags of `Report::news`. The first two are for gradients that leave in a fixed order, as to servers or by NCCL.
 enum GradientNews : std::uint8_t {
   kPushedEarly = 1,    ///< Some of its gradients left during the backward pass.
-  kPushedStale = 2,    ///< And they have changed since.
+  kPushedStale = 2,    ///< Those gradients have changed since they left.
   kEditedWeights = 4,  ///< Its weights are no longer the servers'.
   kGaveUp = 8          ///< Its loop has dropped the combined gradients without a step.
 };
@@ -29,12 +29,12 @@ struct Leftover {
   static constexpr std::uint64_t kNone = -1;
 
   std::uint64_t parameter = kNone;
-  double weight = 0;  ///< NaN if no one weight is right.
+  double weight = 0;  ///< It is NaN if no single weight is right.
 
   [[nodiscard]] bool exists() const { return parameter != kNone; }
 };
 
-/// Flags are bytes, since a peer's bool could hold any value.
+/// What one worker tells all others before a step. Flags are bytes, since a peer's bool could hold any value.
 struct Report {
   Intent intent = Intent::step;
   std::uint8_t has_gradients = 0;
@@ -48,18 +48,18 @@ struct Report {
   std::uint8_t moved_on = 0;          ///< Its gradients are no longer those of the last step.
   std::uint8_t looks_back = 0;        ///< It asks for the gradients of the last step.
   std::uint8_t touched_weights = 0;   ///< Its caller may have changed weights.
-  std::uint32_t edited_hash = 0;      ///< Of a sample of the gradients that it has changed.
+  std::uint32_t edited_hash = 0;      ///< It hashes a sample of the gradients that the worker has changed.
   std::uint32_t rules_hash = 0;
   std::uint32_t weights_hash = 0;
-  std::uint64_t edits_hash = 0;  ///< Of a sample of its weights, and of edits to split ones.
-  std::array<std::uint32_t, plan::Mesh::kMaxAxes> shard_hashes{};  ///< By the axis along which they are split.
+  std::uint64_t edits_hash = 0;  ///< It hashes a sample of the weights, and the edits to split ones.
+  std::array<std::uint32_t, plan::Mesh::kMaxAxes> shard_hashes{};  ///< Split weights have one hash for each axis.
   double samples = 0;                                              ///< Its weight, when `share` is not needed.
-  double share = -1;        ///< Of the global batch; negative if it does not know.
-  double next_samples = 0;  ///< For `next_pass`.
-  double samples_seen = 0;  ///< In all passes of this step.
+  double share = -1;        ///< Its share of the global batch; negative if it does not know.
+  double next_samples = 0;  ///< The samples of its next pass, if the intent is `next_pass`.
+  double samples_seen = 0;  ///< The samples of all its passes in this step.
   double loss = 0;
   double busy = 0;            ///< Seconds of its own work since the last step.
-  double rows = 0;            ///< That a loader gave it in this step.
+  double rows = 0;            ///< The rows that a loader gave it in this step.
   std::uint64_t sampler = 0;  ///< Tells that loader's sampler from others; 0 if its shares cannot move.
   Position dealt;
 
@@ -67,11 +67,11 @@ struct Report {
   std::uint64_t loader = 0;  ///< Tells its loader from others; 0 if it has none that all workers share.
   std::uint64_t order = 0;   ///< That loader's seed.
   Position position;
-  std::uint64_t seed = 0;        ///< As in `Habits`.
+  std::uint64_t seed = 0;        ///< The value of `Habits::seed`.
   std::uint64_t data = 0;        ///< Equal on workers that train on the same rows; 0 if not known.
-  std::uint64_t state_hash = 0;  ///< Of its caller's changes to the optimizer's state.
-  double edited_squares = 0;     ///< Of a sample of the gradients that it has changed.
-  Leftover trained_leftover;     ///< Among the parameters that the step updates.
+  std::uint64_t state_hash = 0;  ///< It hashes the loop's changes to the optimizer's state.
+  double edited_squares = 0;     ///< The squared norm of a sample of the gradients that it has changed.
+  Leftover trained_leftover;     ///< This one is among the parameters that the step updates.
   Leftover other_leftover;
 
   [[nodiscard]] bool contributes() const { return has_gradients != 0 && samples > 0; }
@@ -79,13 +79,13 @@ struct Report {
 
 Intent least_intent(std::span<const Report> reports);
 
-/// The factor on each worker's gradient; 0 for one that does not count.
+/// Fills `weights` with the factor on each worker's gradient, which is 0 for a worker that does not count.
 void weigh(std::span<const Report> reports, Combine combine, std::vector<double>& weights);
 
-/// The mean of the contributors' losses, by their samples.
+/// Returns the mean of the contributing workers' losses, weighted by their samples.
 double mean_loss(std::span<const Report> reports);
 
-/// The first rank, among those that `counts`, whose `field` differs from the first one's.
+/// Among the reports that `counts` accepts, returns the ranks of the first one and of the first whose `field` differs.
 template <class Field, class Counts>
 std::optional<std::pair<int, int>> find_dissent(std::span<const Report> reports, Field field, Counts counts) {
   int first = -1;

@@ -58,7 +58,7 @@ std::vector<double> bounds_of_meta(const plan::Model& model) {
   return bounds;
 }
 
-// Collective: whether a product with fused multiply-adds has the same bits on every worker.
+// Collective. Tells whether a product with fused multiply-adds has the same bits on every worker.
 bool all_round_alike(const Group& group) {
   const Matrix product = Matrix::allocate(16, 16, DType::float32);
   const Matrix factor = kernels::noise(8, 16, DType::float32, 8);

@@ -36,16 +36,16 @@ class Worker {
   [[nodiscard]] Arrangement& now() const { return *arrangement_; }
   /// Collective, between two steps: moves the weights and the optimizer's state from a plan that splits nothing.
   void rearrange(plan::Plan plan, std::span<const Rule> rules);
-  /// An all-gather that is done once all that any worker has put here before it has arrived.
+  /// An all-gather that ends only when all one-sided puts that any worker made to this one before it have arrived.
   void fence(const Buffer& input = {}, const Buffer& output = {}) const;
-  /// A forked child shares the arena with its parent, and with any other child.
+  /// Throws in a forked child, since that shares the arena with its parent and with any other child.
   void refuse_forked_child() const;
   /// Calls `body(offset, bytes)` for each stretch of the arena that is not split.
   void for_whole_stretches(const std::function<void(std::size_t, std::size_t)>& body) const;
 
   Group group;
   std::shared_ptr<Communicator> communicator;
-  int number;  ///< Its place among the group's optimizers.
+  int number;  ///< The index of this optimizer among the group's optimizers.
   std::size_t threads;
   std::shared_ptr<GpuArena> gpu;  ///< Where the framework's tensors are, if not in the arena.
   bool is_resident;               ///< Steps run on the GPU, and do not touch the arena.
@@ -63,7 +63,7 @@ class Worker {
 
   int pid_;
   TrainingOptions options_;
-  bool fuses_;  // Every worker's CPU has FMA, or none has.
+  bool fuses_;  // Products may use FMA, since it rounds alike on all workers.
   int arrangements_ = 0;
   std::unique_ptr<Arrangement> arrangement_;
 };
