@@ -15,7 +15,7 @@ constexpr std::array<std::pair<Form, Compression>, 2> kCodecs = {
 void add_change(const Chunk& chunk, const Message& message, float sign, float* values) {
   const Compression codec = codec_of(message);
   if (chunk.dtype != DType::float32 || message.text().size() != kernels::encoded_bytes(codec, chunk.count()))
-    fail("a chunk of a form or length that cannot be");
+    fail("a chunk of an invalid form or length");
   std::vector<float> change(chunk.count());
   kernels::decode(codec, message.body.data, change.size(), change.data());
   for (std::size_t i = 0; i < change.size(); ++i) values[i] += sign * change[i];
@@ -84,7 +84,7 @@ void Chunk::unpack(const Message& message, std::byte* values) const {
       if (flags[row] != 0) take(values + row * row_bytes, row_bytes);
     }
   }
-  if (!reader.rest().empty() || form_of(message) > Form::rows) fail("a chunk of a form or length that cannot be");
+  if (!reader.rest().empty() || form_of(message) > Form::rows) fail("a chunk of an invalid form or length");
 }
 
 Matrix Chunk::unpack_gradient(const Message& message) const {

@@ -70,7 +70,7 @@ std::vector<int> decode_seats(std::string_view bytes) {
   std::vector<int> seats;
   for (Reader reader(bytes); !reader.rest().empty();) {
     const int seat = reader.get<int>();
-    if (seat <= (seats.empty() ? -1 : seats.back()) || seat >= Spec::kMaxSeats) fail("a list of seats that cannot be");
+    if (seat <= (seats.empty() ? -1 : seats.back()) || seat >= Spec::kMaxSeats) fail("an invalid list of seats");
     seats.push_back(seat);
   }
   return seats;

@@ -30,11 +30,11 @@ Spec Spec::decode(std::string_view bytes) {
       spec.servers > kMaxServers || spec.seats < 1 || spec.seats > kMaxSeats || spec.duty > Duty::update ||
       spec.op > Op::max || waiting.kind > Waiting::Kind::sampled ||
       std::min({waiting.staleness, waiting.warm_start, waiting.backups}) < 0) {
-    fail("settings that cannot be");
+    fail("invalid settings");
   }
   for (std::size_t total = 0; !reader.rest().empty(); total += spec.tensors.back().bytes) {
     const Extent tensor{reader.get<DType>(), reader.get<std::size_t>(), reader.get<std::size_t>()};
-    if (!is_float(tensor.dtype) || tensor.row_bytes > tensor.bytes) fail("a tensor that cannot be");
+    if (!is_float(tensor.dtype) || tensor.row_bytes > tensor.bytes) fail("an invalid tensor");
     if (tensor.bytes > kMaxBytes - total || spec.tensors.size() == kMaxTensors)
       fail("a model past the limits of ", kMaxTensors, " tensors and ", kMaxBytes, " bytes");
     spec.tensors.push_back(tensor);

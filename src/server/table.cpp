@@ -53,7 +53,7 @@ void Table::handle(Guest& guest, Message request) {
       (head.chunk >= chunks_.size() || chunks_[head.chunk].server != server_))
     fail("a request for a chunk that is not here");
   if (guest.seat == kNoSeat && kind != Kind::pull) fail("a change without a seat");
-  if (kind == Kind::store && spec_.survives_losses() && guest.seat != 0) fail("weights, which only the chief may");
+  if (kind == Kind::store && spec_.survives_losses() && guest.seat != 0) fail("weights, which only the chief may set");
   switch (kind) {
     case Kind::rules: rounds_.terms(guest.seat).rules = decode_rules(request.text(), spec_.tensors.size()); break;
     case Kind::members:

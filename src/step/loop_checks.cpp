@@ -84,7 +84,7 @@ void LoopChecks::before_combining(std::span<const Report> reports, std::span<con
                         std::ranges::any_of(reports, [](const Report& one) { return steps(one) && one.contributes(); });
   if (const auto twins = find_twins(reports, &Report::data)) {
     say_once(compared_rows_, names(*twins),
-             " train on the same rows, so a worker more gains nothing; take batches from Covey's Loader in place of a "
+             " train on the same rows, so adding workers gains nothing; take batches from Covey's Loader in place of a "
              "plain DataLoader, or give each worker its own");
   }
   compared_rows_ = true;
@@ -94,7 +94,8 @@ void LoopChecks::before_combining(std::span<const Report> reports, std::span<con
       return leftover.exists() && !(std::abs(leftover.weight - weights[rank]) < 1e-12);
     };
     constexpr std::string_view kCause =
-        " holds an earlier gradient, in which the workers had other weights than they have now, as after set_samples()";
+        " holds an earlier gradient, in which the workers had other shares of the batch than now, as after "
+        "set_samples()";
     if (is_wrong(report.trained_leftover)) {
       fail("the gradient of ", parameter_name(report.trained_leftover.parameter), kCause,
            "; clear it with the model's zero_grad() after each step, or under combine = mean call reduce_gradients() "

@@ -99,7 +99,7 @@ class Reducers final : public Summers {
       : Summers(worker, gradients, model, options, Duty::reduce) {
     if (worker.group.rank() == 0 && worker.group.size() > 1 && !options.servers &&
         worker.communicator->engine().settings().servers.empty())
-      log("the job has no servers, so the workers reduce, which is no faster than allreduce; add --servers");
+      log("the job has no servers, so the workers sum the gradients, which is no faster than allreduce; add --servers");
   }
 
   void update(const Contributions& from, std::span<const Rule> rules, double scale) override {

@@ -20,7 +20,7 @@ void StepLog::review(std::int64_t step, std::span<const Report> reports, std::sp
     const Report& report = reports[rank];
     if (report.not_finite != 0 && weights[rank] != 0) notes.push_back(cat(communicator_.name(rank), kNotFinite));
     if (report.samples > 0 && report.has_gradients == 0 && reports.size() > 1 && !was_used_up)
-      notes.push_back(communicator_.name(rank) + " has no gradient and counts for nothing");
+      notes.push_back(communicator_.name(rank) + " has no gradient, so this step leaves it out");
   }
   if (!notes.empty()) note(step, join(notes, "; "));
   const bool unequal = find_dissent(reports, &Report::samples, [](const Report&) { return true; }).has_value();

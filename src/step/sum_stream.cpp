@@ -30,7 +30,7 @@ SumStream::SumStream(const Arena& arena, const LocalGradients& gradients, server
       sums_(sums),
       guesses_(guesses),
       left_(arena.size()),
-      offered_(arena.size()),
+      is_ready_(arena.size()),
       pushed_(arena.size()),
       expected_(arena.size(), true),
       answered_(remote.chunks().size(), 1),
@@ -40,10 +40,10 @@ void SumStream::send(std::size_t parameter) {
   if (!guesses_ || gradients_.reduced()) return;
   if (left_ == arena_.size()) early_weight_ = gradients_.weight();
   stale_ = stale_ || parameter >= left_;
-  offered_[parameter] = true;
+  is_ready_[parameter] = true;
   // One that had no gradient in the last step, as when it is frozen, does not hold up those before it.
-  while (!stale_ && left_ > 0 && (offered_[left_ - 1] || !expected_[left_ - 1]))
-    push_next(offered_[left_ - 1], early_weight_, true);
+  while (!stale_ && left_ > 0 && (is_ready_[left_ - 1] || !expected_[left_ - 1]))
+    push_next(is_ready_[left_ - 1], early_weight_, true);
 }
 
 // With `copies`, the framework may write to the gradient again before it has left.
@@ -80,7 +80,7 @@ void SumStream::describe(Report& own, std::span<const std::uint8_t> forms) {
 void SumStream::begin_anew() {
   left_ = arena_.size();
   stale_ = false;
-  offered_.assign(offered_.size(), false);
+  is_ready_.assign(is_ready_.size(), false);
 }
 
 double SumStream::complete(const Contributions& from, std::span<const Report> reports, int rank) {
@@ -106,7 +106,7 @@ double SumStream::complete(const Contributions& from, std::span<const Report> re
 
 void SumStream::end_step() {
   stale_ = left_ < arena_.size();  // The step was skipped with a round under way.
-  offered_.assign(offered_.size(), false);
+  is_ready_.assign(is_ready_.size(), false);
 }
 
 void SumStream::wait_for(std::size_t chunk) {

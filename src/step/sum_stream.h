@@ -38,7 +38,7 @@ class SumStream {
   bool guesses_;
 
   std::size_t left_;  // The parameters before this one have yet to be pushed.
-  std::vector<bool> offered_;
+  std::vector<bool> is_ready_;
   std::vector<bool> pushed_;
   std::vector<bool> expected_;
   double early_weight_ = 0;

@@ -139,7 +139,8 @@ std::optional<StepResult> SyncStep::negotiate(Intent intent, double next_samples
       return apply(false);
     } else {
       if (intent == Intent::finish && !std::exchange(standing_in_, true)) {
-        log(communicator_->name(group_.rank()), " has no batches left; it stands in until the others have finished");
+        log(communicator_->name(group_.rank()),
+            " has no batches left; it stands in, with no gradient, until the others have finished");
       }
       return serve_step(reduced > 0);
     }

@@ -29,7 +29,8 @@ std::vector<server::Endpoint> WorkerGroups::find_servers(const TrainingOptions& 
   if (wanted && extremes[0] != -extremes[1])
     fail("some workers know of ", extremes[0], " servers and others of ", -extremes[1], "; give all the same list");
   if (wanted && own > 0) return presence.servers_apart();
-  if (wanted && options.servers) fail("servers is apart, but the job has none; add --servers, or ps tasks");
+  if (wanted && options.servers)
+    fail("servers = apart needs server processes, and the job has none; add --servers, or ps tasks");
   std::vector<int> leaders = all_seats();
   for (int& leader : leaders) leader *= group_size;
   return presence.servers_beside(group, leaders);

@@ -119,7 +119,7 @@ bool Tuner::after_step(const Step& step) {
   const auto is_unknown = [](const plan::Placement& placement) {
     return static_cast<std::size_t>(placement.choice) >= plan::kChoiceNames.size() || placement.axis != 0;
   };
-  if (std::ranges::any_of(plan.placements, is_unknown)) fail("rank 0 sent a plan that cannot be");
+  if (std::ranges::any_of(plan.placements, is_unknown)) fail("rank 0 sent an invalid plan");
   if (plan.shares != worker_.now().plan.shares || plan.placements != worker_.now().plan.placements)
     worker_.rearrange(std::move(plan), step.rules);
   return true;
@@ -195,9 +195,7 @@ PlanSummary Tuner::summary_as_run() const {
 PlanSummary Tuner::summary(const std::optional<Cluster>& what_if) const {
   if (!what_if) return summary_as_run();
   if (!plans_)
-    fail(
-        "only strategies auto and hybrid, with no mesh or layout and not on GPUs alone, measure what a prediction "
-        "needs");
+    fail("a prediction needs strategy auto or hybrid, no mesh or layout, and steps that do not run wholly on GPUs");
   if (profile_.machines.empty())
     fail("a prediction needs ", kWatchedSteps, " steps to measure; there have been ", steps_);
   const plan::Profile imagined = plan::imagine(profile_, *what_if);

@@ -69,7 +69,8 @@ bool all_round_alike(const Group& group) {
   const auto other = std::ranges::find_if(all, [&](std::uint32_t hash) { return hash != all[0]; });
   if (other != all.end() && group.rank() == 0) {
     log(group.communicator()->name(0), " and ", group.communicator()->name(static_cast<int>(other - all.begin())),
-        " round products differently, so all multiply and add apart, which is slower and keeps their weights alike");
+        " round products differently, so all turn off fused multiply-add; this is slower, but keeps their weights "
+        "identical");
   }
   return other == all.end();
 }

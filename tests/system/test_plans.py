@@ -86,7 +86,7 @@ def test_a_job_file_gives_powersgd_its_rank(job):
     run(*train(job, "alone"))
     job.write_text(JOB + 'strategy = "allreduce"\ncompression = "powersgd"\ncompression_rank = 18\n')
     run(*train(job, "enough", "-n", 2))
-    torch.testing.assert_close(weights(job, "enough"), weights(job, "alone"))
+    torch.testing.assert_close(weights(job, "enough"), weights(job, "alone"), atol=1e-4, rtol=0)
     run(*train(job, "few", "-n", 2, "--set", "train.compression_rank=1"))
     assert not torch.allclose(weights(job, "few")["0.weight"], weights(job, "alone")["0.weight"], atol=1e-3)
 

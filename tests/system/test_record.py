@@ -55,7 +55,7 @@ def test_the_report_names_the_worker_that_the_others_wait_for(held_up):
     assert slow["compute"] >= 2
     assert quick["waiting"] > 1 > slow["waiting"]
     assert found["verdict"].startswith(f"The others wait for {slow['worker']}")
-    assert "gradient" in found["plan"]
+    assert "sharded: 2 parameters" in found["plan"]
 
 
 class Tags(HTMLParser):
