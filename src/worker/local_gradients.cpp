@@ -208,9 +208,9 @@ void LocalGradients::describe(Intent intent, Report& report, std::span<std::uint
   report = {.intent = intent,
             .reduced = reduced_,
             .accumulated = accumulated_ || repeats,
-            .news = std::exchange(gave_up_, false) ? kGaveUp : GradientNews(),
             .edited_gradients = edited_ && active,
             .moved_on = moved_on_};
+  if (std::exchange(gave_up_, false)) report.news |= kGaveUp;
   for (std::size_t parameter = 0; parameter < entries_.size(); ++parameter) {
     const Entry& entry = entries_[parameter];
     const bool is_due = intent != Intent::step_split_layers || worker_.now().holding(parameter).is_split();
