@@ -88,6 +88,11 @@ void Asynchronous::set_samples(double samples) {
   inner_.set_samples(samples);
 }
 
+std::vector<PassReport> Asynchronous::weigh_pass(const PassReport& own) {
+  const Busy busy(*this);
+  return inner_.weigh_pass(own);
+}
+
 void Asynchronous::reduce_gradients() {
   const Busy busy(*this);
   inner_.reduce_gradients();
@@ -294,6 +299,7 @@ std::unique_ptr<Resumable> make_asynchronous(const Group& group, const ModelDesc
     case Preset::automatic:
     case Preset::allreduce:
     case Preset::hybrid:
+    case Preset::pipeline:
     case Preset::reduction_server: break;
   }
   fail("strategy ", options.strategy, " is synchronous");

@@ -22,6 +22,7 @@ class Asynchronous : public Resumable {
   [[nodiscard]] Status status() const override { return {inner_.steps(), stopped_}; }
 
   void set_samples(double samples) override;
+  std::vector<PassReport> weigh_pass(const PassReport& own) override;
   void set_batch(double rows, double total, Sampler* sampler) override;
   void set_rules(std::vector<Rule> rules) override;
   void move_buffers(std::span<const std::span<std::byte>> places) override;

@@ -9,7 +9,7 @@ plan::Model as_matrices(const ModelDescription& description) {
     model.push_back({.name = tensor.name,
                      .dtype = tensor.dtype,
                      .rows = tensor.count(),
-                     .is_meta = tensor.data == nullptr && tensor.count() > 0});
+                     .is_meta = tensor.data == nullptr && tensor.count() > 0 && !description.fills_meta_parameters});
   }
   std::vector<int> layers_with(model.size());
   for (const LayerDescription& layer : description.layers) {
@@ -26,7 +26,8 @@ plan::Model as_matrices(const ModelDescription& description) {
     weight.kind = layer.is_embedding ? Kind::embedding : Kind::linear;
     weight.rows = tensor.shape[0];
     weight.columns = tensor.shape[1];
-    weight.bias = has_own_bias ? layer.bias : std::nullopt;
+    weight.is_transposed = layer.is_transposed;
+    weight.bias = has_own_bias && !layer.is_transposed ? layer.bias : std::nullopt;
     weight.padding = layer.padding;
   }
   return model;

@@ -15,6 +15,8 @@ struct LayerDescription {
   std::size_t weight = 0;  ///< The weight's index among the parameters.
   std::optional<std::size_t> bias;
   std::int64_t padding = -1;
+  /// The weight has a row for each input, as in Hugging Face's Conv1D. The adapter then swaps the two factors.
+  bool is_transposed = false;
 };
 
 /// What an adapter tells the core about a model.
@@ -38,6 +40,8 @@ struct ModelDescription {
   void* stream = nullptr;          ///< The GPU's stream on which the framework computes.
   std::vector<bool> is_frozen;     ///< It is by parameter, or empty. On a GPU a frozen one gets no gradient memory.
   std::shared_ptr<GpuArena> gpu;   ///< The core sets this when it describes a GPU model's copy on the host.
+  /// The adapter fills the meta parameters itself, once `StagePlanner::plan_for_memory` has said which it must hold.
+  bool fills_meta_parameters = false;
 };
 
 /// Returns the parameters as the planner sees them.

@@ -39,6 +39,7 @@ class Resolver {
 
   Configuration run() && {
     refuse_foreign_options();
+    take_pipeline_mesh();
     refuse_layouts();
     fit_to_optimizer();
     if (facts_.is_elastic) fit_to_elastic_job();
@@ -46,6 +47,7 @@ class Resolver {
     fit_compression();
     if (facts_.overlap_forward) fit_overlap();
     note_limits_of_planner();
+    fit_pipeline();
     if (facts_.compiled && (config_.overlap_forward || std::ranges::any_of(config_.layout, splits)))
       fail("split layers and overlap_forward cannot be used with torch.compile");
     return std::move(config_);
@@ -89,7 +91,23 @@ class Resolver {
     }
   }
 
+  void take_pipeline_mesh() {
+    if (!has_mesh()) return;
+    const plan::Mesh mesh(config_.mesh, facts_.workers);
+    if (!mesh.has_axis(plan::Mesh::kPipelineAxis)) {
+      if (is(Preset::pipeline)) fail("mesh '", config_.mesh, "' has no axis named pipeline, as in data:2,pipeline:2");
+      return;
+    }
+    if (mesh.axes() > (mesh.has_axis("data") ? 2 : 1))
+      fail("mesh '", config_.mesh, "' has a pipeline axis, beside which it may only have one named data");
+    if (is(Preset::allreduce)) fail("mesh '", config_.mesh, "' has a pipeline axis, and the strategy is allreduce");
+    if (facts_.is_elastic) fail("a mesh cannot be used with --min, where the workers may change");
+    config_.pipeline_mesh = std::exchange(config_.mesh, "");
+    config_.strategy = name_of(Preset::pipeline);
+  }
+
   void refuse_layouts() const {
+    if (is(Preset::pipeline) && !config_.layout.empty()) fail("a layout cannot be used with a pipeline");
     for (const Entry& entry : config_.layout) {
       const std::string_view reason = first_reason(
           {{(splits(entry) || sends_factors(entry)) && !plan::adds_gradients(config_.combine), kNeedsWholeGradients},
@@ -153,6 +171,7 @@ class Resolver {
     const std::string_view reason = first_reason(
         {{facts_.is_elastic, "the job is elastic"},
          {!has_plan(config_), "only auto, hybrid and allreduce step on the GPUs"},
+         {exchanges && is(Preset::pipeline), "the stages of a pipeline update their weights on the CPU"},
          {exchanges && !facts_.nccl_obstacle.empty(), facts_.nccl_obstacle},
          {exchanges && !config_.layout.empty(), "there is a layout"},
          {exchanges && !compression_.works_between_gpus, not_on_gpus},
@@ -213,6 +232,29 @@ class Resolver {
                           {facts_.autocast, "layers run under autocast"},
                           {facts_.compiled, "layers run under torch.compile"},
                           {facts_.reads_gradients, kReadsGradients}}));
+  }
+
+  void fit_pipeline() {
+    const bool is_asked_for = is(Preset::pipeline);
+    if (is_asked_for && config_.combine != Combine::mean)
+      fail("a pipeline computes the mean over the global batch, so combine must be mean");
+    if (is_asked_for && config_.compression != Compression::none)
+      fail("compression cannot be used with a pipeline, whose stages send activations and no gradients");
+    const bool plans = (is(Preset::automatic) || is(Preset::hybrid)) && !has_mesh() && config_.layout.empty() &&
+                       config_.shares.empty() && config_.combine == Combine::mean;
+    if (!is_asked_for && !plans) return;
+    const std::string_view obstacle = first_reason(
+        {{facts_.has_own_optimizer && !is_asked_for, kOwnOptimizer},
+         {config_.is_resident, "steps run on the GPUs; strategy pipeline passes them through the hosts' memory"},
+         {config_.sync_batch_norm, "sync_batch_norm needs every worker to run every layer"},
+         {facts_.compiled, "the model runs under torch.compile"}});
+    config_.may_pipeline = obstacle.empty();
+    config_.stages_parameters = !facts_.has_own_optimizer;
+    if (is_asked_for || facts_.calls_forward_backward) give_up("the job gets no pipeline", obstacle);
+    if (!config_.may_pipeline || !is_asked_for) return;
+    if (facts_.has_own_optimizer) give_up("the pipeline's stages send their gradients to every worker", kOwnOptimizer);
+    if (facts_.steps_without_forward_backward)
+      give_up("strategy pipeline runs as auto", "the loop does not call optimizer.forward_backward()");
   }
 
   Configuration config_;

@@ -28,6 +28,8 @@ struct Facts {
   bool compiled = false;
   bool reads_gradients = false;  ///< The loop asks for the global gradient, as clip_grad_norm_ does.
   bool has_planned = false;
+  bool calls_forward_backward = false;
+  bool steps_without_forward_backward = false;
 };
 
 class Notices;
@@ -37,6 +39,10 @@ struct Configuration : TrainingOptions {
   bool survives_losses = false;  ///< Training goes on in a new generation when a worker is lost.
   bool is_resident = false;      ///< Steps run on the GPUs, and not in the hosts' memory.
   bool overlap_forward = false;
+  bool may_pipeline = false;  ///< A loop that calls forward_backward() may get a pipeline.
+  /// Parameters stay with their stages. Otherwise a pipeline divides only the passes, and all workers update as usual.
+  bool stages_parameters = false;
+  std::string pipeline_mesh;         ///< A mesh that has a pipeline axis is here, and not in `mesh`.
   std::vector<std::string> notes;    ///< Each note names something that the user asked for and does not get.
   std::shared_ptr<Notices> notices;  ///< resolve() leaves this to its caller.
 };

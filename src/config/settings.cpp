@@ -10,9 +10,9 @@
 namespace covey {
 namespace {
 
-constexpr std::array<std::string_view, 10> kPresetNames = {
+constexpr std::array<std::string_view, 11> kPresetNames = {
     "auto",    "allreduce",           "hybrid",    "reduction-server", "parameter-server", "downpour",
-    "hogwild", "distributed-hogwild", "local-sgd", "federated"};
+    "hogwild", "distributed-hogwild", "local-sgd", "federated",        "pipeline"};
 
 template <class T>
 using Field = std::optional<T> TrainingOptions::*;
@@ -123,7 +123,8 @@ Combine parse_combine(std::string_view name) {
 
 bool has_plan(const TrainingOptions& options) {
   const Preset preset = preset_of(options);
-  return preset == Preset::automatic || preset == Preset::allreduce || preset == Preset::hybrid;
+  return preset == Preset::automatic || preset == Preset::allreduce || preset == Preset::hybrid ||
+         preset == Preset::pipeline;
 }
 
 bool is_synchronous(const TrainingOptions& options) {

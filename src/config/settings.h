@@ -17,7 +17,8 @@ enum class Preset : std::uint8_t {
   hogwild,
   distributed_hogwild,
   local_sgd,
-  federated
+  federated,
+  pipeline
 };
 
 /// Refuses a name that is not a strategy.
@@ -26,7 +27,7 @@ inline Preset preset_of(const TrainingOptions& options) { return parse_preset(op
 
 std::string_view name_of(Preset preset);
 
-/// Whether the workers themselves own the parameters, under a plan: `auto`, `hybrid` and `allreduce`.
+/// Whether the workers themselves own the parameters, under a plan: `auto`, `hybrid`, `allreduce` and `pipeline`.
 bool has_plan(const TrainingOptions& options);
 /// Whether all workers step together, and get what one process would.
 bool is_synchronous(const TrainingOptions& options);

@@ -50,6 +50,7 @@ Elastic::Elastic(const Group& world, const ModelDescription& model, Configuratio
       is_current_(!job_.joins) {
   checkpoint_mirror::start_using();
   kept_.replication.before_vote = [this] { check_for_changes(); };
+  kept_.replication.change_is_due = [this] { return !is_new_ && membership_->change_is_due(); };
   inner_ = build(group_, is_new_);
   kept_.remember_buffers();
   if (!is_new_) {
@@ -140,6 +141,22 @@ void Elastic::set_samples(double samples) {
   attempt([&] { inner_->set_samples(samples); });
 }
 
+std::vector<PassReport> Elastic::weigh_pass(const PassReport& own) {
+  std::vector<PassReport> reports;
+  attempt([&] { reports = inner_->weigh_pass(own); });
+  return reports;
+}
+
+void Elastic::secure() {
+  if (point().is_whole()) return;
+  if (!attempt([&] { point().complete(*kept_.replication.worker, rules_, progress_.steps); })) go_back();
+}
+
+void Elastic::go_back() {
+  went_back_from_ = std::exchange(progress_.steps, point().roll_back());
+  deferred_.clear();
+}
+
 void Elastic::reduce_gradients() {
   attempt([&] { inner_->reduce_gradients(); });
 }
@@ -175,6 +192,7 @@ StepResult Elastic::count(StepResult result) {
 StepResult Elastic::step() {
   take_part();
   rests_ = false;
+  kept_.replication.steps = progress_.steps;
   StepResult result;
   const bool done = attempt([&] {
     if (!exact_) check_for_changes();
@@ -187,6 +205,7 @@ StepResult Elastic::step() {
 
 // Returns the step's result if it counts. If not, `turn_` says how to go on.
 std::optional<StepResult> Elastic::settle_step(bool finishing) {
+  if (!point().is_whole()) return go_back(), std::nullopt;
   if (exact_ && inner_->steps() > progress_.steps) return count(inner_->outcome());  // It failed after the update.
   const bool has_voted = kept_.replication.has_voted;
   turn_ = membership_->agree({progress_, has_voted, finishing});
@@ -202,6 +221,11 @@ std::optional<StepResult> Elastic::settle_step(bool finishing) {
 std::optional<StepResult> Elastic::stand_in() {
   if (is_new_ || (!is_current_ && !coming_)) return std::nullopt;
   take_part();
+  secure();
+  if (went_back_from_) {
+    fail("a stage of the pipeline was lost after its loop had ended, and with it the steps after step ",
+         progress_.steps, "; resume from the last checkpoint");
+  }
   for (std::optional<StepResult> result;;) {
     // Once all have met, the others may exit. Until then they can make a save again that is only on this disk.
     checkpoint_mirror::flush();
@@ -238,7 +262,9 @@ std::optional<std::string> Elastic::regroup(const Describe& describe) {
       return std::nullopt;
     }
     if (turn == Turn::catch_up) {
-      progress_.rests = membership_->roster().progress.rests;
+      const Progress& furthest = membership_->roster().progress;
+      progress_.rests = furthest.rests;
+      if (went_back_from_ && point().catch_up(furthest.steps)) progress_.steps = furthest.steps;
       continue;
     }
     std::optional<Group> fresh;
@@ -298,6 +324,9 @@ std::string Elastic::enter(const Group& fresh, const Describe& describe) {
         roster.holders < group.size() ? cat(", ", group.size() - roster.holders, " of them new") : "", ", after ",
         fixed(seconds_since(broken_since_.value_or(Clock::now())), 2), " s");
   }
+  if (group.rank() == 0 && went_back_from_ > progress_.steps)
+    log("the pipeline has lost a stage, so it redoes ", counted(went_back_from_.value_or(0) - progress_.steps, "step"));
+  went_back_from_.reset();
   broken_since_.reset();
   // A worker that joins is at an earlier point of its program than those that have just come from a step.
   if (holds_state && !is_new_) {

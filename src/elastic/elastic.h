@@ -20,6 +20,7 @@ class Elastic final : public Wrapper, public Recovery {
   [[nodiscard]] Status status() const override;
 
   void set_samples(double samples) override;
+  std::vector<PassReport> weigh_pass(const PassReport& own) override;
   void set_rules(std::vector<Rule> rules) override;
   void move_buffers(std::span<const std::span<std::byte>> places) override;
 
@@ -31,15 +32,19 @@ class Elastic final : public Wrapper, public Recovery {
   void save(const std::filesystem::path& folder, TrainingState state) override;
   std::string load(const std::filesystem::path& folder, TrainingState state) override;
 
-  [[nodiscard]] bool must_recover() const override { return turn_.has_value() || is_new_; }
+  [[nodiscard]] bool must_recover() const override { return turn_.has_value() || is_new_ || went_back_from_; }
   std::string recover(const Describe& describe) override;
   void take_part() override;
   [[nodiscard]] bool is_current() const override { return is_current_; }
+  [[nodiscard]] std::vector<std::int64_t> restorable_steps() const override { return point().restorable_steps(); }
+  void secure() override;
 
  private:
   using Turn = Membership::Turn;
 
   [[nodiscard]] Strategy& inner() const override { return *inner_; }
+  [[nodiscard]] RestorePoint& point() const { return kept_.replication.point; }
+  void go_back();
   bool attempt(const std::function<void()>& action);
   void break_off(const std::string& reason);
   void check_for_changes();
@@ -72,6 +77,7 @@ class Elastic final : public Wrapper, public Recovery {
   Progress progress_;
   std::optional<Turn> turn_;  // The workers have agreed on it, and recover() has yet to take it.
   std::optional<Clock::time_point> broken_since_;
+  std::optional<std::int64_t> went_back_from_;  // The steps that a pipeline had taken when it lost a stage.
   bool is_new_;
   bool is_current_;
   bool has_state_ = true;

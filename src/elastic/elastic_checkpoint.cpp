@@ -12,6 +12,11 @@ namespace fs = std::filesystem;
 
 void Elastic::save(const fs::path& folder, TrainingState state) {
   if (!is_current_) return;
+  // Only the stages together have a pipeline's state. If one is lost, the loop goes back and comes to this save again.
+  if (!point().is_whole()) {
+    if (group_.rank() == 0) attempt([&] { write(folder, std::move(state)); });
+    return;
+  }
   if (group_.rank() != 0) return deferred_.add(folder, std::move(state));
   fault_point(FaultPoint::save_called);
   deferred_.forget(folder);
@@ -48,6 +53,7 @@ void Elastic::write_deferred() {
 }
 
 std::string Elastic::load(const fs::path& folder, TrainingState state) {
+  secure();
   std::string extra = inner_->load(folder, std::move(state));
   deferred_.clear();  // The chief has taken part, so it is past its saves.
   progress_.steps = inner_->steps();

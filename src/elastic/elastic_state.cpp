@@ -29,9 +29,9 @@ void broadcast_state(const Group& group, WholeState& state) {
 ElasticState::ElasticState(const ModelDescription& given)
     : arena(given.parameters),
       model(given),
-      replication(arena),
-      carried(std::make_unique<CarriedState>(arena)),
-      buffers_(given.buffers.size()) {
+      buffers(given.buffers.size()),
+      replication(arena, buffers),
+      carried(std::make_unique<CarriedState>(arena)) {
   model.shared_weights = arena.memory(Arena::weights);
   model.shared_gradients = arena.memory(Arena::gradients);
 }
@@ -41,20 +41,20 @@ void ElasticState::move_buffers(std::span<const std::span<std::byte>> places) {
 }
 
 void ElasticState::let_buffers_go() {
-  for (std::size_t index = 0; index < buffers_.size(); ++index) model.buffers[index].data = buffers_[index].data();
+  for (std::size_t index = 0; index < buffers.size(); ++index) model.buffers[index].data = buffers[index].data();
 }
 
 void ElasticState::remember_buffers() {
-  for (std::size_t index = 0; index < buffers_.size(); ++index) {
+  for (std::size_t index = 0; index < buffers.size(); ++index) {
     const std::span<std::byte> values = model.buffers[index].span();
-    if (values.data() != buffers_[index].data()) buffers_[index].assign(values.begin(), values.end());
+    if (values.data() != buffers[index].data()) buffers[index].assign(values.begin(), values.end());
   }
 }
 
 void ElasticState::prepare_for_generation() {
-  for (std::size_t index = 0; index < buffers_.size(); ++index) {
-    if (std::byte* const place = model.buffers[index].data; place != buffers_[index].data())
-      std::ranges::copy(buffers_[index], place);
+  for (std::size_t index = 0; index < buffers.size(); ++index) {
+    if (std::byte* const place = model.buffers[index].data; place != buffers[index].data())
+      std::ranges::copy(buffers[index], place);
   }
   for (std::size_t index = 0; index < arena.size(); ++index) model.parameters[index] = arena.parameter(index);
   arena.memory(Arena::gradients)->become(*net::Memory::make_shared(arena.bytes()));

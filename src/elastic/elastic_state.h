@@ -26,11 +26,11 @@ class ElasticState {
 
   Arena arena;
   ModelDescription model;
+  RestorePoint::BufferValues buffers;  ///< The buffers as the last step left them.
   Replication replication;
   std::unique_ptr<CarriedState> carried;
 
  private:
-  std::vector<std::vector<std::byte>> buffers_;
   Deadline next_copy_{1};
   double copy_interval_ = 1;
 };

@@ -13,6 +13,7 @@ class Replicated final : public Owners {
   Replicated(std::unique_ptr<Owners> summers, Worker& worker, LocalGradients& gradients, Replication& replication)
       : summers_(std::move(summers)), worker_(worker), gradients_(gradients), replication_(replication) {
     replication.threads = worker.threads;
+    replication.worker = &worker;
   }
 
   void send(std::size_t parameter) override { summers_->send(parameter); }
@@ -25,11 +26,13 @@ class Replicated final : public Owners {
   void publish_gradients(const Contributions& from) override { summers_->publish_gradients(from); }
 
   void commit(const Contributions& from) override {
+    if (is_staged()) return summers_->commit(from);
     summers_->publish_gradients(from);
     gradients_.become_reduced(from);
   }
 
   double gradient_norm(const Contributions& from, std::span<const Rule> rules) override {
+    if (is_staged()) return summers_->gradient_norm(from, rules);
     std::array sum = {0.0};
     for (std::size_t parameter = 0; parameter < rules.size() && worker_.group.rank() == 0; ++parameter) {
       const Tensor& tensor = worker_.arena.parameter(parameter);
@@ -42,6 +45,7 @@ class Replicated final : public Owners {
 
   void update(const Contributions& from, std::span<const Rule> rules, double scale) override {
     fault_point(FaultPoint::step_summed);
+    if (is_staged()) return update_stages(from, rules, scale);
     replication_.before_vote();
     replication_.rules.resize(rules.size());
     for (std::size_t parameter = 0; parameter < rules.size(); ++parameter)
@@ -59,10 +63,23 @@ class Replicated final : public Owners {
 
   void end_step() override { summers_->end_step(); }
   void reset() override { summers_->reset(); }
-  OptimizerState& state() override { return replication_.state; }
+  OptimizerState& state() override { return replication_.point.is_whole() ? replication_.state : summers_->state(); }
   [[nodiscard]] double update_seconds() const override { return update_seconds_; }
 
  private:
+  [[nodiscard]] bool is_staged() const { return worker_.now().plan.is_staged(); }
+
+  void update_stages(const Contributions& from, std::span<const Rule> rules, double scale) {
+    // A worker that joins ends the generation, which need not cost any step.
+    std::array<std::uint8_t, 1> is_ending = {replication_.change_is_due()};
+    worker_.group.broadcast(is_ending);
+    if (is_ending[0] != 0) replication_.point.complete(worker_, rules, replication_.steps);
+    replication_.before_vote();
+    fault_point(FaultPoint::step_voting);
+    replication_.point.around_update(worker_, rules, replication_.steps, [&] { summers_->update(from, rules, scale); });
+    fault_point(FaultPoint::step_applied);
+  }
+
   std::unique_ptr<Owners> summers_;
   Worker& worker_;
   LocalGradients& gradients_;

@@ -114,6 +114,13 @@ class OnGpu final : public Wrapper, private Accelerator, private Recovery {
   [[nodiscard]] bool must_recover() const override { return recovery_->must_recover(); }
   void take_part() override { recovery_->take_part(); }
   [[nodiscard]] bool is_current() const override { return recovery_->is_current(); }
+  [[nodiscard]] std::vector<std::int64_t> restorable_steps() const override { return recovery_->restorable_steps(); }
+  void secure() override {
+    if (restorable_steps().empty()) return;
+    fetch_everything();
+    recovery_->secure();
+    put_everything();
+  }
   std::string recover(const Describe& describe) override {
     fetch_everything();
     forget_gradients();

@@ -15,6 +15,7 @@ std::string describe(const Call& call) {
     case Call::Kind::all_to_all: return cat("all_to_all(", elements, " per rank)");
     case Call::Kind::message: return cat("send or receive(", elements, ")");
     case Call::Kind::step: return cat("step() of optimizer ", call.root);
+    case Call::Kind::pipeline: return "a pipeline's pass";
     case Call::Kind::split_layer:
       return cat(call.root % 2 == 0 ? "forward" : "backward", " of a split layer (parameter ", call.root / 2, ")");
   }

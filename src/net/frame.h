@@ -19,7 +19,8 @@ struct Call {
     all_to_all,
     message,
     step,
-    split_layer
+    split_layer,
+    pipeline
   };
 
   Kind kind = Kind::barrier;

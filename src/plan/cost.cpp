@@ -9,13 +9,9 @@
 namespace covey::plan {
 namespace {
 
-constexpr double kSharedMemoryRate = 16e9;
-// The operating system needs this long to send a byte and receive one, on the cores that also compute.
-constexpr double kSecondsPerByte = 0.8e-9;
 constexpr double kSecondsPerExchange = 150e-6;
 constexpr double kSecondsPerMessage = 15e-6;
-// The first covers headers and acknowledgements. The second covers a step's reports and fences between two workers.
-constexpr double kWireOverhead = 1.04;
+// This covers a step's reports and fences between two workers.
 constexpr double kBytesPerPair = 600;
 
 std::vector<double> batch_shares(const Profile& profile) {

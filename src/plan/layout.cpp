@@ -22,6 +22,8 @@ void check_fits(const Weight& weight, Choice choice) {
   if (!has_factors(choice)) return;
   if (weight.kind == Kind::other)
     fail(weight.name, " is not the weight of a plain linear or embedding layer in float32 or float64");
+  if (weight.is_transposed && splits(choice))
+    fail(weight.label(), " is a Conv1D, which can send factors but cannot be split");
   if (weight.kind == Kind::embedding && choice == Choice::columns)
     fail(weight.label(), " is an embedding, which splits by rows");
 }
@@ -67,7 +69,7 @@ void apply_layout(const Model& model, const TrainingOptions& options, Plan& plan
 
 std::optional<std::size_t> next_linear(const Model& model, std::size_t parameter) {
   for (std::size_t next = parameter + 1; next < model.size(); ++next) {
-    if (model[next].kind == Kind::linear) return next;
+    if (model[next].kind == Kind::linear && !model[next].is_transposed) return next;
   }
   return std::nullopt;
 }
@@ -75,7 +77,7 @@ std::optional<std::size_t> next_linear(const Model& model, std::size_t parameter
 void split_in_order(const Model& model, Plan& plan, bool only_meta) {
   const auto axis = static_cast<std::uint8_t>(plan.mesh.axis_named(Mesh::kModelAxis));
   const auto is_free = [&](std::size_t parameter) {
-    return !model[parameter].tied && !splits(plan.placements[parameter].choice) &&
+    return !model[parameter].tied && !model[parameter].is_transposed && !splits(plan.placements[parameter].choice) &&
            (model[parameter].is_meta || !only_meta);
   };
   for (std::size_t parameter = 0; parameter < model.size(); ++parameter) {

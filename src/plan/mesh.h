@@ -12,6 +12,7 @@ class Mesh {
   static constexpr std::size_t kMaxAxes = 4;
   /// Layers are split along this axis unless the layout names another.
   static constexpr std::string_view kModelAxis = "model";
+  static constexpr std::string_view kPipelineAxis = "pipeline";
 
   /// Parses text such as "data:2,model:2". With no text, all workers lie along one axis, named "model".
   Mesh(std::string_view text, int workers);

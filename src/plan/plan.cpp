@@ -33,7 +33,7 @@ std::vector<Holding> Plan::holdings(const Model& model, int rank) const {
   std::vector<Holding> result(model.size());
   for (std::size_t parameter = 0; parameter < model.size(); ++parameter) {
     const Weight& weight = model[parameter];
-    const auto [choice, axis, paired] = placements[parameter];
+    const auto [choice, axis, paired, stage] = placements[parameter];
     Holding& holding = result[parameter] = {.rows = weight.rows, .columns = weight.columns};
     if (choice == Choice::mirrored || choice == Choice::factors) holding.kind = Holding::Kind::mirrored;
     if (const std::size_t rows = weight.compressed.value_or(Compressed()).mirrored_rows;
@@ -42,6 +42,12 @@ std::vector<Holding> Plan::holdings(const Model& model, int rank) const {
     if (has_factors(choice)) {
       holding.factors =
           weight.kind == Weight::Kind::embedding ? Holding::Factors::numbered_rows : Holding::Factors::product;
+    }
+    if (choice == Choice::stage) {
+      holding.kind = Holding::Kind::staged;
+      holding.line = {pipelines[pipeline_of(pipelines, rank)].at(stage)};
+      holding.blocks.assign(shares.size(), {0, 0, 0, weight.columns});
+      for (const std::vector<int>& ranks : pipelines) holding.blocks.at(ranks.at(stage)).rows = weight.rows;
     }
     if (!splits(choice)) continue;
     holding.kind = Holding::Kind::split;
@@ -55,6 +61,12 @@ std::vector<Holding> Plan::holdings(const Model& model, int rank) const {
     }
   }
   return result;
+}
+
+std::size_t pipeline_of(std::span<const std::vector<int>> pipelines, int rank) {
+  const auto found =
+      std::ranges::find_if(pipelines, [&](const auto& ranks) { return std::ranges::count(ranks, rank) > 0; });
+  return found == pipelines.end() ? 0 : found - pipelines.begin();
 }
 
 std::vector<double> shares_within(std::span<const double> speeds, std::span<const double> memory, double bytes) {

@@ -36,6 +36,7 @@ struct Weight {
   bool tied = false;                ///< Several layers share it.
   bool is_meta = false;             ///< It has no values yet.
   std::optional<Compressed> compressed;
+  bool is_transposed = false;  ///< Its layer has a row for each input, and cannot be split.
 
   [[nodiscard]] double count() const { return static_cast<double>(rows * columns); }
   [[nodiscard]] double bytes() const { return count() * static_cast<double>(size_of(dtype)); }
@@ -49,8 +50,10 @@ enum class Choice : std::uint8_t {
   factors,         ///< The gradient's factors go to every worker, and each updates the whole.
   sliced_factors,  ///< The factors go to every worker, and each updates its slices and sends the new weights back.
   columns,         ///< The layer is split by its outputs.
-  rows             ///< The layer is split by its inputs, or an embedding by its rows.
+  rows,            ///< The layer is split by its inputs, or an embedding by its rows.
+  stage            ///< The parameter stays with one stage of a pipeline.
 };
+/// The choices that a layout may name.
 inline constexpr std::array<std::string_view, 6> kChoiceNames = {"gradient",       "mirrored", "factors",
                                                                  "sliced-factors", "columns",  "rows"};
 
@@ -63,6 +66,7 @@ struct Placement {
   Choice choice = Choice::gradient;
   std::uint8_t axis = 0;    ///< The axis of the mesh along which the layer is split.
   std::uint8_t paired = 0;  ///< Its output stays split, since the next layer is split by rows.
+  std::uint8_t stage = 0;
 
   bool operator==(const Placement&) const = default;
 };
@@ -71,7 +75,11 @@ struct Plan {
   Mesh mesh;
   std::vector<double> shares;         ///< Each rank's share of the slices, and of each split layer's units.
   std::vector<Placement> placements;  ///< Each parameter has one. A split by columns includes the bias.
+  /// The ranks of each pipeline, by stage, if the parameters are staged. A plan stages all parameters or none.
+  std::vector<std::vector<int>> pipelines;
+  double spare_bytes = 0;  ///< What a pipeline's step may send besides, and hardly be slower.
 
+  [[nodiscard]] bool is_staged() const { return !pipelines.empty(); }
   void place(const Model& model, std::size_t parameter, Placement placement);
   [[nodiscard]] bool splits_any() const;
   /// A worker that is alone compresses nothing.
@@ -80,6 +88,9 @@ struct Plan {
   [[nodiscard]] std::pair<std::size_t, std::size_t> units_of(int axis, int coordinate, std::size_t units) const;
   [[nodiscard]] std::vector<Holding> holdings(const Model& model, int rank) const;
 };
+
+/// Returns the index of the pipeline that has `rank`. A rank that sits idle belongs to the first.
+std::size_t pipeline_of(std::span<const std::vector<int>> pipelines, int rank);
 
 /// Returns shares in proportion to `speeds`, reduced for workers whose `memory` would not hold their part of `bytes`.
 std::vector<double> shares_within(std::span<const double> speeds, std::span<const double> memory, double bytes);

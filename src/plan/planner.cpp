@@ -102,7 +102,8 @@ class Search {
   [[nodiscard]] bool can_split(std::size_t parameter) const {
     const auto bias = model_[parameter].bias;
     return can_factor(profile_, parameter) && !profile_.uses[parameter].used_elsewhere &&
-           !profile_.uses[parameter].is_read && !model_[parameter].tied && (!bias || !model_[*bias].tied);
+           !profile_.uses[parameter].is_read && !model_[parameter].tied && !model_[parameter].is_transposed &&
+           (!bias || !model_[*bias].tied);
   }
 
   // Places one parameter, and then marks as paired only those layers whose partner is still split by rows.
@@ -252,10 +253,15 @@ PlanSummary summarise(const Model& model, const Plan& plan, const Profile* profi
   }
   for (std::size_t parameter = 0; parameter < model.size(); ++parameter) {
     summary.layers[parameter].layer = model[parameter].label();
-    summary.layers[parameter].choice =
-        plan.compresses(model, parameter)
-            ? model[parameter].compressed.value_or(Compressed()).label
-            : kChoiceNames.at(static_cast<std::size_t>(plan.placements[parameter].choice));
+    const Placement& placement = plan.placements[parameter];
+    std::string& choice = summary.layers[parameter].choice;
+    if (plan.compresses(model, parameter)) {
+      choice = model[parameter].compressed.value_or(Compressed()).label;
+    } else if (placement.choice == Choice::stage) {
+      choice = cat("stage ", int{placement.stage});
+    } else {
+      choice = kChoiceNames.at(static_cast<std::size_t>(placement.choice));
+    }
   }
   return summary;
 }

@@ -18,6 +18,14 @@ struct Use {
   bool used_elsewhere = false;  ///< Some of its gradient did not come from its layer.
 };
 
+/// The operating system needs this long to send a byte and receive one, on the cores that also compute.
+constexpr double kSecondsPerByte = 0.8e-9;
+/// This factor covers headers and acknowledgements.
+constexpr double kWireOverhead = 1.04;
+constexpr double kSharedMemoryRate = 16e9;
+/// Weights a second, for an update that has not been timed.
+constexpr double kUnmeasuredUpdateRate = 5e8;
+
 struct Machine {
   int host = 0;
   double speed = 1;        ///< The fastest has 1.

@@ -14,15 +14,16 @@ namespace {
 std::string rounded(double value) { return fixed(value, value < 100 ? 1 : 0); }
 
 using plan::amount;
+using plan::setting;
 
-std::string setting(const PlanSummary& summary) {
+}  // namespace
+
+std::string plan::setting(const PlanSummary& summary) {
   const std::string workers = counted(summary.workers, "worker");
   if (summary.link_rate == 0) return workers + (summary.seconds > 0 && summary.workers > 1 ? " on one host" : "");
   return cat(workers, " at ", plan::link_rate(summary.link_rate), " with ", plan::milliseconds(summary.delay),
              " of delay");
 }
-
-}  // namespace
 
 double parse_link_rate(std::string_view text) {
   std::string rest = lower(trim(text));

@@ -4,6 +4,8 @@
 
 namespace covey::plan {
 
+/// Describes the workers and their link, as in "2 workers at 100 Mbit/s with 0.1 ms of delay".
+std::string setting(const PlanSummary& summary);
 /// Describes the plan's choices for the log.
 std::string in_one_line(const PlanSummary& summary);
 std::string milliseconds(double seconds);

@@ -14,6 +14,8 @@ void check_signals();
 void bind_cluster(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_layers(nb::module_& module);
+void bind_pipeline(nb::module_& module);
+void bind_safetensors(nb::module_& module);
 void bind_start(nb::module_& module);
 void bind_training(nb::module_& module);
 

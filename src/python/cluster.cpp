@@ -59,6 +59,8 @@ void bind_cluster(nb::module_& module) {
   nb::class_<Recovery>(module, "Recovery")
       .def("must_recover", &Recovery::must_recover)
       .def("is_current", &Recovery::is_current)
+      .def("restorable_steps", &Recovery::restorable_steps)
+      .def("secure", &Recovery::secure, WithoutGil())
       .def("take_part", &Recovery::take_part);
   module.def("recover", &recover);
   nb::class_<Follower>(module, "Follower")

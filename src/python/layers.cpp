@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "layers/linear.h"
+#include "python/arrays.h"
 #include "python/bindings.h"
 #include "python/engine.h"
 
@@ -29,10 +30,9 @@ Matrix borrow(const Given& array) {
 }
 
 Array lend(const Matrix& matrix) {
-  const nb::capsule owner(new Matrix(matrix), [](void* held) noexcept { delete static_cast<Matrix*>(held); });
   return {matrix.data,
           {matrix.rows, matrix.columns},
-          owner,
+          owner_of(matrix),
           {},
           matrix.dtype == DType::float64 ? nb::dtype<double>() : nb::dtype<float>()};
 }
@@ -154,9 +154,12 @@ void bind_layers(nb::module_& module) {
   const nb::class_<LayerDescription> layer(module, "Layer");
   module.def(
       "layer",
-      [](std::string name, bool is_embedding, std::size_t weight, std::optional<std::size_t> bias,
-         std::int64_t padding) { return LayerDescription{std::move(name), is_embedding, weight, bias, padding}; },
-      nb::arg("name"), nb::arg("is_embedding"), nb::arg("weight"), nb::arg("bias").none(), nb::arg("padding"));
+      [](std::string name, bool is_embedding, std::size_t weight, std::optional<std::size_t> bias, std::int64_t padding,
+         bool is_transposed) {
+        return LayerDescription{std::move(name), is_embedding, weight, bias, padding, is_transposed};
+      },
+      nb::arg("name"), nb::arg("is_embedding"), nb::arg("weight"), nb::arg("bias").none(), nb::arg("padding"),
+      nb::arg("is_transposed") = false);
   module.def("is_element_wise", &linear::is_element_wise);
   module.def("rows_per_block", &linear::rows_per_block);
   module.def("product_is_finite", [](const Tensor& left, const Tensor& right, std::size_t elements) {

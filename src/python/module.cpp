@@ -24,6 +24,8 @@ NB_MODULE(_core, module) {
   bind_group(module);
   bind_layers(module);
   bind_cluster(module);
+  bind_pipeline(module);
+  bind_safetensors(module);
   bind_training(module);
   bind_start(module);
 }

@@ -221,6 +221,10 @@ void bind_engine(nb::module_& module) {
            })
       .def("recovery", shared(&Strategy::Parts::recovery))
       .def("habits", shared(&Strategy::Parts::habits))
+      .def("pipeline", shared(&Strategy::Parts::pipeline))
+      .def("weigh_pass", forward(&Strategy::weigh_pass), WithoutGil())
+      .def("end_weighed_pass", forward(&LocalGradients::end_weighed_pass, &Strategy::gradients))
+      .def("count_in", forward(&LocalGradients::count_in, &Strategy::gradients))
       .def("note_autocast", learn(&Facts::autocast))
       .def("note_compiled", learn(&Facts::compiled))
       .def("set_samples", forward(&Strategy::set_samples), WithoutGil())
@@ -288,7 +292,7 @@ void bind_engine(nb::module_& module) {
       [](const Group& group, Tensors parameters, Tensors buffers, const TrainingOptions& options,
          bool has_local_batch_norm, bool overlap_forward, std::vector<LayerDescription> layers, std::size_t threads,
          std::uint64_t seed, bool has_own_optimizer, bool can_redo_steps, std::int64_t earlier_steps, int gpu,
-         std::uintptr_t stream, std::vector<bool> is_frozen) {
+         std::uintptr_t stream, std::vector<bool> is_frozen, bool fills_meta_parameters) {
         return Engine{make_strategy(group,
                                     {.parameters = std::move(parameters),
                                      .buffers = std::move(buffers),
@@ -302,13 +306,14 @@ void bind_engine(nb::module_& module) {
                                      .earlier_steps = earlier_steps,
                                      .device = {gpu < 0 ? Device::Type::cpu : Device::Type::cuda, gpu},
                                      .stream = bytes_at(stream),
-                                     .is_frozen = std::move(is_frozen)},
+                                     .is_frozen = std::move(is_frozen),
+                                     .fills_meta_parameters = fills_meta_parameters},
                                     options)};
       },
       nb::arg("group"), nb::arg("parameters"), nb::arg("buffers"), nb::arg("options"), nb::arg("has_local_batch_norm"),
       nb::arg("overlap_forward"), nb::arg("layers"), nb::arg("threads"), nb::arg("seed"), nb::arg("has_own_optimizer"),
       nb::arg("can_redo_steps"), nb::arg("earlier_steps"), nb::arg("gpu"), nb::arg("stream"),
-      nb::arg("is_frozen") = std::vector<bool>(), WithoutGil());
+      nb::arg("is_frozen") = std::vector<bool>(), nb::arg("fills_meta_parameters") = false, WithoutGil());
 }
 
 }  // namespace

@@ -98,6 +98,34 @@ void load_optimizer(SharedFile& file, std::vector<Slot> slots, OptimizerState& o
   }
 }
 
+std::optional<std::size_t> staged_parameter(const TrainingState& state, const Tensor& tensor) {
+  return state.staged != nullptr ? state.staged->parameter_at(tensor.data) : std::nullopt;
+}
+
+void read_weights(const TrainingState& state, Tensor tensor, std::byte* row_major) {
+  if (const auto parameter = state.shards != nullptr ? state.shards->parameter_at(tensor.data) : std::nullopt)
+    return state.shards->read(*parameter, row_major);
+  std::vector<std::byte> in_memory_order;
+  if (const auto parameter = staged_parameter(state, tensor)) {
+    if (tensor.strides.empty()) return state.staged->read(*parameter, row_major);
+    in_memory_order.resize(tensor.bytes());
+    state.staged->read(*parameter, tensor.data = in_memory_order.data());
+  }
+  copy_to_row_major(tensor, row_major);
+}
+
+void write_weights(const TrainingState& state, Tensor tensor, const std::byte* row_major) {
+  if (const auto parameter = state.shards != nullptr ? state.shards->parameter_at(tensor.data) : std::nullopt)
+    return state.shards->keep(*parameter, row_major);
+  const auto parameter = staged_parameter(state, tensor);
+  if (!parameter) return copy_from_row_major(row_major, tensor);
+  if (tensor.strides.empty()) return state.staged->keep(*parameter, row_major);
+  std::vector<std::byte> in_memory_order(tensor.bytes());
+  tensor.data = in_memory_order.data();
+  copy_from_row_major(row_major, tensor);
+  state.staged->keep(*parameter, tensor.data);
+}
+
 Manifest write_files(const std::filesystem::path& draft, const TrainingState& state) {
   const OptimizerState& optimizer = *state.optimizer;
   Manifest manifest{.step = state.step, .extra = state.extra};
@@ -110,11 +138,8 @@ Manifest write_files(const std::filesystem::path& draft, const TrainingState& st
   }
 
   manifest.files[CheckpointFolder::kModel] =
-      safetensors::write(draft / CheckpointFolder::kModel, state.model, [&](std::size_t index, auto bytes) {
-        const auto parameter =
-            state.shards != nullptr ? state.shards->parameter_at(state.model[index].data) : std::nullopt;
-        parameter ? state.shards->read(*parameter, bytes.data()) : copy_to_row_major(state.model[index], bytes.data());
-      });
+      safetensors::write(draft / CheckpointFolder::kModel, state.model,
+                         [&](std::size_t index, auto bytes) { read_weights(state, state.model[index], bytes.data()); });
   fault_point(FaultPoint::save_model_written);
   const std::vector<Slot> slots = slots_in_use(state, updates);
   std::vector<Tensor> tensors(slots.size());
@@ -176,10 +201,7 @@ void load_checkpoint(const std::filesystem::path& named, const Group& group, Tra
     for (std::size_t parameter = 0; parameter < updates.size(); ++parameter)
       state.optimizer->set_updates(parameter, updates[parameter]);
   }
-  for (const Tensor& tensor : state.model) {
-    const auto parameter = state.shards != nullptr ? state.shards->parameter_at(tensor.data) : std::nullopt;
-    parameter ? state.shards->keep(*parameter, model.receive(tensor).data()) : model.read(tensor);
-  }
+  for (const Tensor& tensor : state.model) write_weights(state, tensor, model.receive(tensor).data());
   if (state.sampler != nullptr && manifest.data) {
     const auto [epoch, offset] = manifest.data->position;
     state.sampler->resume(manifest.data->seed, {epoch, has_other_data ? 0 : offset});

@@ -6,6 +6,7 @@
 #include "covey/sampler.h"
 #include "state/optimizer_state.h"
 #include "state/shards.h"
+#include "state/staged_weights.h"
 
 namespace covey {
 
@@ -21,6 +22,7 @@ struct TrainingState {
   std::string extra = "{}";  ///< JSON of the caller's own.
   /// The state of the servers' update rule. A load empties this unless the checkpoint has all of it.
   std::vector<Tensor> of_servers;
+  StagedWeights* staged = nullptr;  ///< Knows where the values of a pipeline's tensors are.
 };
 
 /// Writes the whole state from this rank alone, between two steps.

@@ -8,10 +8,11 @@ namespace covey {
 
 Exposed::Exposed(std::shared_ptr<Communicator> communicator, std::uint64_t id, std::size_t bytes,
                  net::Regions::Refresh refresh)
-    : communicator_(std::move(communicator)),
-      id_(id),
-      memory_(net::Memory::make_private(bytes)),
-      refresh_(std::move(refresh)) {
+    : Exposed(std::move(communicator), id, net::Memory::make_private(bytes), std::move(refresh)) {}
+
+Exposed::Exposed(std::shared_ptr<Communicator> communicator, std::uint64_t id, std::shared_ptr<net::Memory> memory,
+                 net::Regions::Refresh refresh)
+    : communicator_(std::move(communicator)), id_(id), memory_(std::move(memory)), refresh_(std::move(refresh)) {
   communicator_->engine().regions().expose(id_, memory_, communicator_->members(), refresh_);
 }
 

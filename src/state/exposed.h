@@ -10,6 +10,8 @@ class Exposed {
  public:
   Exposed(std::shared_ptr<Communicator> communicator, std::uint64_t id, std::size_t bytes,
           net::Regions::Refresh refresh = {});
+  Exposed(std::shared_ptr<Communicator> communicator, std::uint64_t id, std::shared_ptr<net::Memory> memory,
+          net::Regions::Refresh refresh = {});
   Exposed(const Exposed&) = delete;
   Exposed& operator=(const Exposed&) = delete;
   ~Exposed();

@@ -30,7 +30,7 @@ Matrix OwnedState::as_whole(std::size_t parameter, std::size_t slot, std::span<c
   return pieces_.holdings[parameter].whole(const_cast<std::byte*>(bytes.data()), describe(parameter).dtype);
 }
 
-// Returns the byte ranges that together cover a parameter that is not split.
+// Returns the byte ranges that together cover a replicated parameter.
 std::vector<OwnedState::Run> OwnedState::runs(std::size_t parameter, std::size_t slot) const {
   const Tensor whole = describe(parameter);
   const std::size_t widening = size_of(whole.dtype) / size_of(arena_.parameter(parameter).dtype);
@@ -49,7 +49,7 @@ void OwnedState::read(std::size_t parameter, std::size_t slot, std::span<std::by
   for (const int rank : holding.line) {
     memory_.read_block(rank, place(pieces_.first_of(parameter, rank), slot), holding.block(rank), matrix);
   }
-  if (holding.is_split()) return;
+  if (!holding.is_replicated()) return;
   for (const Run& run : runs(parameter, slot))
     memory_.read(run.owner, run.in_state, whole.subspan(run.in_whole, run.bytes));
 }
@@ -65,7 +65,7 @@ void OwnedState::write(std::size_t parameter, std::size_t slot, std::span<const 
       // The test keeps pages that were never written from being allocated.
       if (!all_zero(state)) std::ranges::fill(state, std::byte{});
     }
-  } else if (const Matrix matrix = as_whole(parameter, slot, whole); holding.is_split()) {
+  } else if (const Matrix matrix = as_whole(parameter, slot, whole); !holding.is_replicated()) {
     matrix.copy_out(holding.block(rank_), of(pieces_.first_of(parameter, rank_))[slot]);
   } else {
     for (const Run& run : runs(parameter, slot)) {
@@ -76,7 +76,8 @@ void OwnedState::write(std::size_t parameter, std::size_t slot, std::span<const 
 }
 
 void OwnedState::take_over(const OwnedState& old, std::size_t parameter, std::size_t slot) {
-  if (pieces_.holdings[parameter].is_split()) {
+  if (!pieces_.holdings[parameter].is_held_by(rank_)) return;
+  if (!pieces_.holdings[parameter].is_replicated() || !old.pieces_.holdings[parameter].is_replicated()) {
     std::vector<std::byte> whole(describe(parameter).bytes());
     old.read(parameter, slot, whole);
     return write(parameter, slot, whole);

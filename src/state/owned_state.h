@@ -19,7 +19,7 @@ class OwnedState final : public OptimizerState {
   [[nodiscard]] std::int64_t updates(std::size_t parameter) const override { return updates_.at(parameter); }
   void set_updates(std::size_t parameter, std::int64_t count) override { updates_.at(parameter) = count; }
   std::int64_t count_update(std::size_t parameter) { return ++updates_[parameter]; }
-  /// Fetches this rank's pieces from the state of another plan, in which the parameter is not split.
+  /// Fetches this rank's pieces from the state of another plan.
   void take_over(const OwnedState& old, std::size_t parameter, std::size_t slot);
 
  private:

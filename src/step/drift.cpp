@@ -15,13 +15,13 @@ std::span<const std::byte> padded_weights(const Arena& arena, std::size_t parame
   return {arena.data(Arena::weights) + offsets[parameter], offsets[parameter + 1] - offsets[parameter]};
 }
 
-// Collective. Names the first parameter that differs, unless it is split or the model steps on a GPU.
+// Collective. Names the first parameter that differs, unless it is not replicated or the model steps on a GPU.
 std::string find_difference(const Worker& worker, int first, int second) {
   const std::size_t count = worker.arena.size();
   std::vector<std::uint64_t> own(count);
   std::vector<std::uint64_t> all(count * worker.group.size());
   for (std::size_t parameter = 0; parameter < count && !worker.is_resident; ++parameter) {
-    if (!worker.now().holding(parameter).is_split())
+    if (worker.now().holding(parameter).is_replicated())
       own[parameter] = Fingerprints::of(padded_weights(worker.arena, parameter));
   }
   worker.group.all_gather(own, all);
@@ -38,7 +38,7 @@ std::uint64_t sample_weights(const Worker& worker) {
   constexpr std::size_t kSamples = 8;
   std::uint64_t hash = 0;
   for (std::size_t parameter = 0; parameter < worker.arena.size(); ++parameter) {
-    if (worker.group.size() == 1 || worker.is_resident || worker.now().holding(parameter).is_split()) continue;
+    if (worker.group.size() == 1 || worker.is_resident || !worker.now().holding(parameter).is_replicated()) continue;
     const auto weights = padded_weights(worker.arena, parameter);
     const std::size_t stride = round_up(ceil_div(weights.size(), kSamples), kCacheLine);
     for (std::size_t at = 0; at < weights.size(); at += stride)

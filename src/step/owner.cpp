@@ -43,11 +43,10 @@ double Owner::squared_norm(const Contributions& from, std::size_t parameter) {
                  [&](const Piece&, std::size_t index, const kernels::Gradient& gradient, Scratch&) {
                    parts[index] = kernels::squared_norm(gradient);
                  });
-  const auto workers = static_cast<double>(from.forms.size());
-  const double copies = holding.kind == Holding::Kind::sliced
-                            ? 1
-                            : workers / static_cast<double>(std::max<std::size_t>(1, holding.line.size()));
-  return std::accumulate(parts.begin(), parts.end(), 0.0) / copies;
+  std::size_t copies = from.forms.size() / std::max<std::size_t>(1, holding.line.size());
+  if (holding.kind == Holding::Kind::sliced) copies = 1;
+  if (holding.is_staged()) copies = worker_.now().plan.pipelines.size();
+  return std::accumulate(parts.begin(), parts.end(), 0.0) / static_cast<double>(copies);
 }
 
 void Owner::publish_gradient(const Contributions& from, std::size_t parameter) {
@@ -64,6 +63,10 @@ void Owner::publish_gradient(const Contributions& from, std::size_t parameter) {
   };
   for_each_owned(from, parameter, false, publish);
   if (holding.is_split()) share_blocks(parameter);
+  if (!holding.is_staged()) return;
+  const plan::Plan& plan = worker_.now().plan;
+  worker_.group.broadcast(std::span(arena.gradient(parameter), arena.parameter(parameter).bytes()),
+                          plan.pipelines[0][plan.placements[parameter].stage]);
 }
 
 void Owner::share_blocks(std::size_t parameter) const {
@@ -85,6 +88,7 @@ void Owner::update(const Contributions& from, std::size_t parameter, const Rule&
   const std::int64_t step = now.state.count_update(parameter);
   now.shards.settle(parameter);
   now.shards.forget_gathered(parameter);
+  now.staged.outdate(parameter);
   const auto update = [&](const Piece& piece, std::size_t, kernels::Gradient gradient, Scratch& scratch) {
     std::byte* const weights = is_split ? now.shards.of(piece) : worker_.arena.data(Arena::weights) + piece.offset;
     gradient.scale = scale;

@@ -41,37 +41,55 @@ SyncStep::SyncStep(const Group& group, const ModelDescription& model, Configurat
       whole_layers_(worker_, gradients_),
       split_layers_(worker_, gradients_),
       owners_(make_owners ? make_owners(worker_, gradients_) : make_host_owners(worker_, gradients_, model, config_)),
+      rules_(arena_.size()),
       tuner_(worker_, gradients_, config_),
+      pipeline_(worker_, gradients_, tuner_, config_, rules_),
       buffers_(group, model.buffers, config_.buffers),
       checks_(worker_, habits_),
       log_(*communicator_, model.has_local_batch_norm),
       table_(worker_, buffers_.size()),
-      rules_(arena_.size()),
       samples_(group.size()) {
   gradients_.send_through([this](std::size_t parameter) { owners_->send(parameter); });
   worker_.observer.begin_step();
 }
 
 Strategy::Parts SyncStep::parts() {
-  return {&arena_, &gradients_, &requests_, &whole_layers_, &split_layers_, this, config_.notices.get(), &habits_};
+  Parts own{&arena_, &gradients_, &requests_, &whole_layers_, &split_layers_, this, config_.notices.get(), &habits_};
+  own.pipeline = &pipeline_;
+  return own;
 }
 
 PlanSummary SyncStep::plan(const std::optional<Cluster>& what_if) const {
   if (!has_plan(config_))
-    fail("only strategies auto, hybrid and allreduce have a plan, and this is ", config_.strategy);
+    fail("only strategies auto, hybrid, allreduce and pipeline have a plan, and this is ", config_.strategy);
+  if (auto staged = pipeline_.planner().summary(what_if)) return std::move(*staged);
   return tuner_.summary(what_if);
 }
 
 void SyncStep::set_batch(double rows, double total, Sampler* sampler) {
   worker_.refuse_forked_child();  // This must precede a backward pass, which writes to the arena.
   gradients_.set_batch(rows, total);
-  if (sampler != nullptr && !balances_) sampler->fix_shares();  // This binds any other optimizer too.
+  // This binds any other optimizer too. A pipeline's result does not depend on the shares.
+  if (sampler != nullptr && !balances_ && !pipeline_.planner().stages()) sampler->fix_shares();
   balancer_.use(sampler);
   checks_.use(sampler);
 }
 
 void SyncStep::set_samples(double samples) {
-  if (!gradients_.try_set_samples(samples)) negotiate(Intent::next_pass, samples);
+  if (!gradients_.try_set_samples(samples)) negotiate(Intent::next_pass, {.samples = samples});
+}
+
+std::vector<PassReport> SyncStep::weigh_pass(const PassReport& own) {
+  if (!std::isfinite(own.samples) || own.samples < 0)
+    fail("the function returned the count ", own.samples, "; a count must be 0 or more");
+  worker_.refuse_forked_child();
+  config_.notices->learn(&Facts::calls_forward_backward);
+  has_weighed_a_pass_ = true;
+  gradients_.begin_weighed_pass();
+  negotiate(Intent::next_pass, own);
+  std::vector<PassReport> all(reports_.size());
+  std::ranges::transform(reports_, all.begin(), &Report::next);
+  return all;
 }
 
 void SyncStep::set_rules(std::vector<Rule> rules) {
@@ -96,20 +114,22 @@ void SyncStep::reduce_gradients() {
   habits_.looks_back = false;
 }
 
-std::optional<StepResult> SyncStep::negotiate(Intent intent, double next_samples) {
+std::optional<StepResult> SyncStep::negotiate(Intent intent, const PassReport& next) {
   worker_.arrivals.wait_for_all();
   hear_of_skip();
   gradients_.track_leftovers(habits_.reports_clearing);
-  edits_hash_ = intent == Intent::step ? mix(sample_weights(worker_), worker_.now().shards.take_edits()) : 0;
+  const auto edits = [&] { return mix(worker_.now().shards.take_edits(), worker_.now().staged.take_edits()); };
+  edits_hash_ = intent == Intent::step ? mix(sample_weights(worker_), edits()) : 0;
   const bool hash_is_due = steps_ % kStepsBetweenHashes == 0 || std::has_single_bit<std::uint64_t>(steps_);
   bool hashes =
       intent == Intent::finish ? !retired_ : intent == Intent::step && (hash_is_due || habits_.touched_weights);
   Intent reported = intent;
   while (true) {
-    swap_reports(std::exchange(reported, intent), next_samples, hashes);
+    swap_reports(std::exchange(reported, intent), next, hashes);
     const Intent served = least_intent(reports_);
     const auto reduced = std::ranges::count_if(reports_, &Report::reduced);
     if (served == Intent::next_pass) {
+      pipeline_.check_attendance(reports_);
       gradients_.settle_shares(reports_, reports_[group_.rank()]);
     } else if (served == Intent::finish) {
       check_replicas(worker_, reports_, steps_);
@@ -148,7 +168,7 @@ std::optional<StepResult> SyncStep::negotiate(Intent intent, double next_samples
   }
 }
 
-void SyncStep::swap_reports(Intent intent, double next_samples, bool hashes) {
+void SyncStep::swap_reports(Intent intent, const PassReport& next, bool hashes) {
   Report own;
   const std::span<std::uint8_t> forms = table_.own_forms();
   gradients_.describe(intent, own, forms, rules_);
@@ -157,7 +177,8 @@ void SyncStep::swap_reports(Intent intent, double next_samples, bool hashes) {
   own.stop = requests_.stop || sigterm_received();
   own.rules_hash = rules_hash_;
   own.edits_hash = edits_hash_;
-  own.next_samples = next_samples;
+  own.next = next;
+  pipeline_.describe(own);
   own.loss = requests_.loss;
   own.looked = looked_ && gradients_.reduced() && intent == Intent::step;
   if (intent >= Intent::step) buffers_.find_changed(table_.own_buffer_flags());
@@ -179,6 +200,7 @@ Contributions SyncStep::contributions(bool reduced) const {
 Contributions SyncStep::weigh_own_gradients() {
   weigh(reports_, config_.combine, weights_);
   checks_.before_combining(reports_, weights_);
+  pipeline_.check_scalings(reports_);
   log_.review(steps_ + 1, reports_, weights_, looked_);
   Contributions from = contributions(false);
   from.feeds_back = std::ranges::equal(
@@ -189,7 +211,7 @@ Contributions SyncStep::weigh_own_gradients() {
 // Workers that looked at the combined gradient may have changed it, as clipping does. The others have not.
 Contributions SyncStep::reduced_contributions() {
   const bool repeats_updates =
-      config_.survives_losses ||
+      config_.survives_losses || worker_.now().plan.pipelines.size() > 1 ||
       std::ranges::count(worker_.now().pieces.holdings, Holding::Kind::mirrored, &Holding::kind) > 0;
   if (const auto editor = checks_.gradient_editor(reports_, repeats_updates)) {
     publish_gradients(from_one(*editor));
@@ -219,6 +241,7 @@ void SyncStep::serve_reduce() {
 }
 
 void SyncStep::publish_gradients(const Contributions& from) {
+  pipeline_.refuse_if_too_large("read its gradients, other than with clip_grad_norm_");
   owners_->publish_gradients(from);
   gradients_.become_reduced(from);
 }
@@ -226,6 +249,7 @@ void SyncStep::publish_gradients(const Contributions& from) {
 StepResult SyncStep::serve_step(bool reduced) {
   checks_.before_step(reports_, steps_ + 1);
   check_replicas(worker_, reports_, steps_);
+  worker_.now().staged.take_back();
   if (reports_[0].state_hash != 0) {
     habits_.state.write_to(owners_->state());
     worker_.fence();  // Where servers hold the state, one worker has written for all.
@@ -248,11 +272,20 @@ StepResult SyncStep::serve_step(bool reduced) {
   requests_.loss = kNaN;
   looked_ = was_skipped_ = false;
   ++steps_;
-  const double batch = balancer_.after_step(reports_);
-  result.planned = tuner_.after_step({reports_, rules_, owners_->update_seconds(), reduced, batch});
-  if (result.planned) config_.notices->learn(&Facts::has_planned);
+  result.planned = tune(reduced);
   worker_.observer.begin_step();
   return result;
+}
+
+// Returns true if there is a new plan.
+bool SyncStep::tune(bool reduced) {
+  if (!has_weighed_a_pass_ && is_active(reports_[group_.rank()]))
+    config_.notices->learn(&Facts::steps_without_forward_backward);
+  bool has_planned = pipeline_.after_step(reports_);
+  const double batch = balancer_.after_step(reports_, pipeline_.planner().wanted_shares());
+  has_planned = has_planned || tuner_.after_step({reports_, rules_, owners_->update_seconds(), reduced, batch});
+  if (has_planned) config_.notices->learn(&Facts::has_planned);
+  return has_planned;
 }
 
 StepResult SyncStep::step_split_layers() {
@@ -328,6 +361,7 @@ OptimizerState& SyncStep::optimizer_state() {
 void SyncStep::prepare(TrainingState& state) {
   state.optimizer = &optimizer_state();
   state.shards = &worker_.now().shards;
+  state.staged = &worker_.now().staged;
   state.rules = rules_;
 }
 

@@ -26,6 +26,7 @@ class SyncStep final : public Resumable, private ModelLayout {
   [[nodiscard]] Status status() const override { return {steps_, std::ranges::any_of(reports_, &Report::stop)}; }
 
   void set_samples(double samples) override;
+  std::vector<PassReport> weigh_pass(const PassReport& own) override;
   void set_batch(double rows, double total, Sampler* sampler) override;
   void set_rules(std::vector<Rule> rules) override;
   void move_buffers(std::span<const std::span<std::byte>> places) override { buffers_.move(places); }
@@ -57,8 +58,8 @@ class SyncStep final : public Resumable, private ModelLayout {
   [[nodiscard]] bool overlaps_forward() const override { return config_.overlap_forward; }
   void wait_for_weights(std::optional<std::size_t> parameter) override;
 
-  std::optional<StepResult> negotiate(Intent intent, double next_samples = 0);
-  void swap_reports(Intent intent, double next_samples, bool hashes);
+  std::optional<StepResult> negotiate(Intent intent, const PassReport& next = {});
+  void swap_reports(Intent intent, const PassReport& next, bool hashes);
   [[nodiscard]] Contributions contributions(bool reduced) const;
   Contributions weigh_own_gradients();
   Contributions reduced_contributions();
@@ -67,6 +68,7 @@ class SyncStep final : public Resumable, private ModelLayout {
   void publish_gradients(const Contributions& from);
   StepResult serve_step(bool reduced);
   StepResult apply(bool reduced);
+  bool tune(bool reduced);
   void agree_on_rules();
   void hear_of_skip();
 
@@ -80,7 +82,9 @@ class SyncStep final : public Resumable, private ModelLayout {
   WholeLayers whole_layers_;
   SplitLayers split_layers_;
   std::unique_ptr<Owners> owners_;
+  std::vector<Rule> rules_;
   Tuner tuner_;
+  Pipeline pipeline_;
   Balancer balancer_;
   Buffers buffers_;
   Habits habits_;
@@ -90,13 +94,13 @@ class SyncStep final : public Resumable, private ModelLayout {
   ReportTable table_;
   const std::vector<Report>& reports_ = table_.reports;
 
-  std::vector<Rule> rules_;
   std::uint32_t rules_hash_ = 0;
   std::uint64_t edits_hash_ = 0;
   std::int64_t steps_ = 0;
   StepResult outcome_;
   bool was_skipped_ = false;
   bool looked_ = false;
+  bool has_weighed_a_pass_ = false;
   bool retired_ = false;
   bool standing_in_ = false;
   std::vector<double> weights_;  // These two are by rank.

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <string>
+#include <vector>
 
 namespace covey {
 
@@ -26,6 +28,12 @@ class Recovery {
   virtual void take_part() = 0;
   /// False while this worker's weights may not be the job's.
   [[nodiscard]] virtual bool is_current() const = 0;
+
+  /// A pipeline goes back several steps when it loses a stage. Returns the numbers of steps to which it may go back,
+  /// whose snapshots the adapter must keep.
+  [[nodiscard]] virtual std::vector<std::int64_t> restorable_steps() const = 0;
+  /// Collective. Gives every worker all of a pipeline's state, so that no step so far need be redone.
+  virtual void secure() = 0;
 };
 
 }  // namespace covey

@@ -8,6 +8,7 @@
 #include "covey/plan.h"
 #include "layers/split_layers.h"
 #include "layers/whole_layers.h"
+#include "pipeline/pipeline.h"
 #include "state/checkpoint.h"
 #include "strategy/recovery.h"
 #include "worker/habits.h"
@@ -75,6 +76,7 @@ class Strategy {
     Accelerator* accelerator = nullptr;  ///< Null for a model on the CPU.
     Recovery* recovery = nullptr;        ///< Null unless the job is elastic.
     RunRecord* record = nullptr;         ///< Null unless the run is recorded.
+    Pipeline* pipeline = nullptr;
   };
 
   struct Status {
@@ -91,6 +93,9 @@ class Strategy {
 
   /// The next backward pass is a mean over this many samples. A second call in one step is collective.
   virtual void set_samples(double samples) = 0;
+  /// Collective among the workers that step together, whose reports it returns; none if a worker has been lost. Until
+  /// `LocalGradients::end_weighed_pass`, backward passes are means over `own.samples`, whatever set_batch() says.
+  virtual std::vector<PassReport> weigh_pass(const PassReport& own) = 0;
   /// A loader has handed out `rows` of a global batch of `total`; `total` is 0 once it has no more. The shares of its
   /// `sampler`, which may be null and must live until the next call, then follow the workers' speeds.
   virtual void set_batch(double rows, double total, Sampler* sampler) = 0;

@@ -11,6 +11,7 @@ class Wrapper : public Strategy {
   [[nodiscard]] Status status() const override { return inner().status(); }
 
   void set_samples(double samples) override { inner().set_samples(samples); }
+  std::vector<PassReport> weigh_pass(const PassReport& own) override { return inner().weigh_pass(own); }
   void set_batch(double rows, double total, Sampler* sampler) override { inner().set_batch(rows, total, sampler); }
   void set_rules(std::vector<Rule> rules) override { inner().set_rules(std::move(rules)); }
   void move_buffers(std::span<const std::span<std::byte>> places) override { inner().move_buffers(places); }

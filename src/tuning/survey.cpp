@@ -1,7 +1,9 @@
 #include "tuning/survey.h"
 
+#include <fstream>
 #include <numeric>
 
+#include "base/control_groups.h"
 #include "base/parallel.h"
 #include "group/communicator.h"
 #include "kernels/product.h"
@@ -103,6 +105,29 @@ plan::Machine measure_machine(const Group& group) {
           .memory = own_memory(group),
           .link_rate = all[2 * leader],
           .delay = hosts > 1 ? all[2 * leader + 1] : 0};
+}
+
+double memory_to_spare(double memory) {
+  double used = 0;
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word;) {
+    if (double kib = 0; word == "RssAnon:" && status >> kib) used = kib * kKiB;
+  }
+  for (const auto& limit : control_groups::memory_limits()) memory = std::min(memory, limit.bytes - used);
+  return std::max(memory, 1.0);
+}
+
+void measure_again_if_wrong(const Group& group, std::span<plan::Machine> machines, double predicted, double measured) {
+  constexpr double kTolerance = 1.5;
+  // Another processor might round the prediction differently, so rank 0 decides.
+  std::array<std::uint8_t, 1> is_wrong = {measured > kTolerance * predicted || predicted > kTolerance * measured};
+  group.broadcast(is_wrong);
+  if (is_wrong[0] == 0) return;
+  const std::vector<plan::Machine> fresh = one_from_each(group, measure_machine(group));
+  for (std::size_t rank = 0; rank < machines.size(); ++rank) {
+    machines[rank].link_rate = fresh[rank].link_rate;
+    machines[rank].delay = fresh[rank].delay;
+  }
 }
 
 void make_relative(std::span<double> speeds) {

@@ -1,5 +1,7 @@
 #include "tuning/tuner.h"
 
+#include <cmath>
+
 #include "base/bytes.h"
 #include "base/log.h"
 #include "config/settings.h"
@@ -14,12 +16,7 @@
 namespace covey {
 namespace {
 
-template <class T>
-std::vector<T> from_all(const Group& group, std::span<const T> own) {
-  std::vector<T> all(own.size() * group.size());
-  group.all_gather(std::as_bytes(own), std::as_writable_bytes(std::span(all)));
-  return all;
-}
+using survey::from_all;
 
 // These flags hold if any step or any worker has set them.
 void add_exceptions(plan::Use& to, const plan::Use& from) {
@@ -39,6 +36,29 @@ void merge(plan::Use& all, const plan::Use& one, std::size_t parameters) {
   all.input_at = one.input_at;
   all.gradient_at = one.gradient_at;
   all.feeds = one.feeds >= 0 && std::cmp_less(one.feeds, parameters) ? one.feeds : -1;
+}
+
+bool stands_in(const Report& report) { return report.intent == Intent::finish; }
+
+struct Timing {
+  double busy;
+  double samples;
+};
+
+// Sets the machines' speeds and shares, and the time of the passes, from each worker's time for its samples.
+void set_speeds(plan::Profile& profile, const plan::Model& model, std::span<const Timing> timings) {
+  std::vector<double> speeds(timings.size());
+  std::ranges::transform(timings, speeds.begin(), [](const Timing& timing) { return timing.samples / timing.busy; });
+  const Timing& fastest = timings[std::ranges::max_element(speeds) - speeds.begin()];
+  survey::make_relative(speeds);
+  profile.seconds = 0;
+  for (std::size_t rank = 0; rank < timings.size(); ++rank) {
+    profile.machines[rank].speed = speeds[rank];
+    profile.machines[rank].batch_share = std::max(timings[rank].samples, 1e-9);
+    profile.seconds += timings[rank].busy * speeds[rank];
+  }
+  const double repeated = plan::fixed_seconds(model, profile) * static_cast<double>(timings.size() - 1);
+  profile.seconds = std::max(profile.seconds - repeated, fastest.busy);
 }
 
 }  // namespace
@@ -72,19 +92,20 @@ Tuner::Tuner(Worker& worker, const LocalGradients& gradients, const Configuratio
       plans_(has_plan(config) && !config.is_resident &&
              (preset_of(config) != Preset::allreduce || worker.group.size() == 1) &&
              !plan::is_laid_out(worker.model, config)),
-      profile_{.overlaps = config.overlap_forward,
-               .may_choose = preset_of(config) != Preset::allreduce,
-               .may_split = preset_of(config) == Preset::hybrid,
-               .may_factor = plan::adds_gradients(config.combine),
-               .shares = config.shares,
-               .replicates = config.survives_losses} {
+      freedoms_{.overlaps = config.overlap_forward,
+                .may_choose = preset_of(config) != Preset::allreduce,
+                .may_split = preset_of(config) == Preset::hybrid,
+                .may_factor = plan::adds_gradients(config.combine),
+                .shares = config.shares,
+                .replicates = config.survives_losses},
+      profile_(freedoms_) {
   worker.observer.watches = plans_;
   if (plan::is_laid_out(worker.model, config) && worker.group.rank() == 0 && worker.group.size() > 1)
     log(plan::in_one_line(summary({})));
 }
 
 bool Tuner::after_step(const Step& step) {
-  if (!worker_.observer.watches) return false;
+  if (!worker_.observer.watches) return review(step);
   const Report& own = step.reports[worker_.group.rank()];
   const double samples = own.rows > 0 ? own.rows : own.samples_seen;
   Watched other = {own.busy, samples, worker_.observer.uses()};
@@ -104,15 +125,34 @@ bool Tuner::after_step(const Step& step) {
       owned += worker_.model[parameter].count() * (is_dealt ? worker_.now().plan.shares[worker_.group.rank()] : 1);
   }
   if (step.update_seconds > 0) profile_.update_rate = std::max(profile_.update_rate, owned / step.update_seconds);
-  const auto stands_in = [](const Report& report) { return report.intent == Intent::finish; };
   if (steps_ < kWatchedSteps || std::ranges::any_of(step.reports, stands_in)) return false;
 
   worker_.observer.watches = false;
   worker_.arrivals.wait_for_all();
   gather_profile();
-  const std::string answer = on_rank(worker_.group, 0, [&] { return choose_and_log(); });
+  const auto choose = [&] {
+    plan::Plan plan = plan::choose(worker_.model, profile_);
+    log_plan(plan);
+    return plan;
+  };
+  adopt(choose, step.rules);
+  // A split layer stays split, since the adapters cannot hand it back to the framework.
+  if (profile_.spans_hosts() && !worker_.now().plan.splits_any()) monitor_.emplace(worker_.group);
+  return true;
+}
+
+// Collective. Rank 0 chooses. Returns true if that is not the present plan.
+bool Tuner::adopt(const std::function<plan::Plan()>& choose, std::span<const Rule> rules) {
+  const std::string answer = on_rank(worker_.group, 0, [&] {
+    const plan::Plan chosen = choose();
+    Writer writer;
+    for (const double share : chosen.shares) writer.put(share);
+    for (const plan::Placement& placement : chosen.placements) writer.put(placement);
+    return writer.bytes();
+  });
   Reader reader(answer);
   plan::Plan plan = worker_.now().plan;
+  plan.pipelines.clear();
   for (double& share : plan.shares) share = reader.get<double>();
   for (plan::Placement& placement : plan.placements) placement = reader.get<plan::Placement>();
   normalise_shares(plan.shares, worker_.group.size());
@@ -120,9 +160,56 @@ bool Tuner::after_step(const Step& step) {
     return static_cast<std::size_t>(placement.choice) >= plan::kChoiceNames.size() || placement.axis != 0;
   };
   if (std::ranges::any_of(plan.placements, is_unknown)) fail("rank 0 sent an invalid plan");
-  if (plan.shares != worker_.now().plan.shares || plan.placements != worker_.now().plan.placements)
-    worker_.rearrange(std::move(plan), step.rules);
+  if (plan.shares == worker_.now().plan.shares && plan.placements == worker_.now().plan.placements) return false;
+  worker_.rearrange(std::move(plan), rules);
   return true;
+}
+
+bool Tuner::review(const Step& step) {
+  constexpr double kLeastGain = 1.1;
+  if (!monitor_ || std::ranges::any_of(step.reports, stands_in)) return false;
+  const Report& own = step.reports[worker_.group.rank()];
+  const auto readings = monitor_->add(own.busy, own.rows > 0 ? own.rows : own.samples_seen, HUGE_VAL);
+  if (!readings) return false;
+
+  std::vector<Timing> timings;
+  for (const Monitor::Reading& reading : *readings) timings.push_back({reading.work, reading.rows});
+  profile_.batch = step.batch;
+  set_speeds(profile_, worker_.model, timings);
+  const auto seconds_of = [&](const plan::Plan& plan) {
+    return plan::CostModel(worker_.model, profile_, plan.shares).rating(plan);
+  };
+  worker_.arrivals.wait_for_all();
+  survey::measure_again_if_wrong(worker_.group, profile_.machines, seconds_of(worker_.now().plan),
+                                 Monitor::seconds_of(*readings));
+  const auto choose = [&] {
+    plan::Profile unsplit = profile_;
+    unsplit.may_split = false;
+    plan::Plan best = plan::choose(worker_.model, unsplit);
+    if (seconds_of(best) * kLeastGain > seconds_of(worker_.now().plan)) return worker_.now().plan;
+    log("the workers or links are not as the plan assumed, so the job plans again");
+    log_plan(best);
+    return best;
+  };
+  const bool has_new_plan = adopt(choose, step.rules);
+  monitor_->end_review(has_new_plan);
+  return has_new_plan;
+}
+
+void Tuner::pause() {
+  worker_.observer.watches = false;
+  monitor_.reset();
+}
+
+void Tuner::start_from(plan::Profile estimate, std::span<const Rule> rules) {
+  estimate.may_split = false;
+  adopt([&] { return plan::choose(worker_.model, estimate); }, rules);
+  monitor_.reset();
+  steps_ = 0;
+  quickest_ = {};
+  profile_ = freedoms_;
+  worker_.observer.watches = plans_;
+  worker_.observer.begin_step();
 }
 
 void Tuner::gather_profile() {
@@ -143,39 +230,26 @@ void Tuner::gather_profile() {
   for (std::size_t index = 0; index < uses.size(); ++index)
     merge(profile_.uses[index % profile_.uses.size()], uses[index], profile_.uses.size());
 
-  std::vector<double> speeds(workers.size());
-  std::ranges::transform(workers, speeds.begin(), [](const Own& worker) { return worker.samples / worker.busy; });
-  const Own& fastest = workers[std::ranges::max_element(speeds) - speeds.begin()];
-  survey::make_relative(speeds);
-  profile_.product_rate = fastest.product_rate;
-  constexpr double kUnmeasuredUpdateRate = 5e8;
-  profile_.update_rate = fastest.update_rate > 1 ? fastest.update_rate : kUnmeasuredUpdateRate;
-  for (std::size_t rank = 0; rank < workers.size(); ++rank) {
-    plan::Machine& machine = profile_.machines.emplace_back(workers[rank].machine);
-    machine.speed = speeds[rank];
-    machine.batch_share = std::max(workers[rank].samples, 1e-9);
-    profile_.seconds += workers[rank].busy * speeds[rank];
+  std::vector<Timing> timings;
+  for (const Own& worker : workers) {
+    profile_.machines.push_back(worker.machine);
+    timings.push_back({worker.busy, worker.samples});
   }
-  const double repeated = plan::fixed_seconds(worker_.model, profile_) * (group.size() - 1);
-  profile_.seconds = std::max(profile_.seconds - repeated, fastest.busy);
+  const Own& fastest = *std::ranges::max_element(workers, {}, [](const Own& one) { return one.samples / one.busy; });
+  profile_.product_rate = fastest.product_rate;
+  profile_.update_rate = fastest.update_rate > 1 ? fastest.update_rate : plan::kUnmeasuredUpdateRate;
+  set_speeds(profile_, worker_.model, timings);
 }
 
-std::string Tuner::choose_and_log() const {
-  const plan::Plan plan = plan::choose(worker_.model, profile_);
-  if (worker_.group.size() > 1) {
-    const PlanSummary chosen = plan::summarise(worker_.model, plan, &profile_);
-    log(plan::in_one_line(chosen));
-    std::vector<std::string> names(chosen.slowing.size());
-    std::ranges::transform(chosen.slowing, names.begin(), [&](int rank) { return worker_.communicator->name(rank); });
-    if (!names.empty()) {
-      log("the job would be faster without ", join(names), ": a step should take ",
-          plan::milliseconds(chosen.seconds_without), " in place of ", plan::milliseconds(chosen.seconds));
-    }
-  }
-  Writer answer;
-  for (const double share : plan.shares) answer.put(share);
-  for (const plan::Placement& placement : plan.placements) answer.put(placement);
-  return answer.bytes();
+void Tuner::log_plan(const plan::Plan& plan) const {
+  if (worker_.group.size() == 1) return;
+  const PlanSummary chosen = plan::summarise(worker_.model, plan, &profile_);
+  log(plan::in_one_line(chosen));
+  std::vector<std::string> names(chosen.slowing.size());
+  std::ranges::transform(chosen.slowing, names.begin(), [&](int rank) { return worker_.communicator->name(rank); });
+  if (names.empty()) return;
+  log("the job would be faster without ", join(names), ": a step should take ",
+      plan::milliseconds(chosen.seconds_without), " in place of ", plan::milliseconds(chosen.seconds));
 }
 
 // A layer whose passes the framework has kept to itself, as under autocast, sends its whole gradient in place of

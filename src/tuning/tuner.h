@@ -3,6 +3,7 @@
 #include "config/resolve.h"
 #include "covey/plan.h"
 #include "covey/sampler.h"
+#include "tuning/monitor.h"
 #include "worker/local_gradients.h"
 
 namespace covey {
@@ -10,7 +11,8 @@ namespace covey {
 /// Collective. Returns the plan that a job starts with, before any step has been measured.
 plan::Plan first_plan(const Group& group, const ModelDescription& description, const TrainingOptions& options);
 
-/// Watches the first steps of a job and then has the planner choose, once.
+/// Plans data parallelism. It watches the first steps of a job and then has the planner choose. Between hosts it goes
+/// on timing the steps, and plans again when the workers or links are not as the plan assumed.
 class Tuner {
  public:
   /// The first step is not typical, and of the others the quickest counts.
@@ -30,6 +32,13 @@ class Tuner {
   bool after_step(const Step& step);
   [[nodiscard]] PlanSummary summary(const std::optional<Cluster>& what_if) const;
 
+  /// Returns what the planner may choose, with no measurements.
+  [[nodiscard]] const plan::Profile& freedoms() const { return freedoms_; }
+  /// While a pipeline runs the job, the tuner does nothing.
+  void pause();
+  /// Collective. Moves to the best plan for an estimated profile that splits nothing, and watches the next steps.
+  void start_from(plan::Profile estimate, std::span<const Rule> rules);
+
  private:
   struct Watched {
     double busy = 0;
@@ -39,14 +48,18 @@ class Tuner {
 
   void gather_profile();
   [[nodiscard]] PlanSummary summary_as_run() const;
-  [[nodiscard]] std::string choose_and_log() const;
+  void log_plan(const plan::Plan& plan) const;
+  bool adopt(const std::function<plan::Plan()>& choose, std::span<const Rule> rules);
+  bool review(const Step& step);
 
   Worker& worker_;
   const LocalGradients& gradients_;
   bool plans_;
   int steps_ = 0;
   Watched quickest_;
+  plan::Profile freedoms_;
   plan::Profile profile_;
+  std::optional<Monitor> monitor_;
 };
 
 }  // namespace covey

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <numeric>
 
 #include "base/bytes.h"
 #include "base/parallel.h"
@@ -85,7 +86,7 @@ void LocalGradients::dropped(std::size_t parameter) {
   if ((in_progress_ || reduced_) && std::ranges::none_of(entries_, &Entry::exists)) {
     // The step was given up, as a gradient scaler does after an overflow.
     gave_up_ = gave_up_ || reduced_;
-    in_progress_ = reduced_ = accumulated_ = pass_counted_ = false;
+    in_progress_ = reduced_ = accumulated_ = pass_counted_ = was_weighed_ = is_counted_in_ = false;
     samples_seen_ = rows_seen_ = 0;
     if (!declared_) adopt_batch();
   }
@@ -126,7 +127,7 @@ void LocalGradients::send_all() {
 
 void LocalGradients::set_batch(double rows, double total) {
   batch_ = {rows, total};
-  if (declared_ || (in_progress_ && total == 0)) return;
+  if (declared_ || is_pinned_ || ((in_progress_ || was_weighed_) && total == 0)) return;
   if (!in_progress_ && total > 0 && weighted_ && !is_same_weight(leftover_weight_, rows / total) &&
       std::ranges::any_of(entries_, &Entry::is_leftover)) {
     share_ = samples_ = leftover_weight_;
@@ -148,7 +149,7 @@ void LocalGradients::adopt_batch() {
 bool LocalGradients::try_set_samples(double samples) {
   if (!std::isfinite(samples) || samples < 0)
     fail("set_samples was given ", samples, "; it needs a count of 0 or more");
-  if (std::exchange(declared_, true)) return false;
+  if (std::exchange(declared_, true) || was_weighed_) return false;
   samples_ = samples;
   share_.reset();
   if (pass_counted_) samples_seen_ = samples;
@@ -160,12 +161,40 @@ void LocalGradients::settle_shares(std::span<const Report> reports, const Report
   double next_total = 0;
   for (const Report& report : reports) {
     total += report.samples;
-    next_total += report.next_samples;
+    next_total += report.next.samples;
   }
   if (!share_) share_ = total > 0 ? own.samples / total : 0;
   accumulated_ = true;
   if (own.intent == Intent::next_pass)
-    change_share(own.next_samples, next_total > 0 ? own.next_samples / next_total : 0);
+    change_share(own.next.samples, next_total > 0 ? own.next.samples / next_total : 0);
+}
+
+void LocalGradients::begin_weighed_pass() {
+  is_pinned_ = was_weighed_ = true;
+  if (in_progress_ || !weighted_ || std::ranges::none_of(entries_, &Entry::is_leftover)) return;
+  share_ = samples_ = leftover_weight_;
+  in_progress_ = true;
+}
+
+void LocalGradients::count_in(double rows) {
+  is_counted_in_ = in_progress_ = moved_on_ = pass_counted_ = true;
+  reduced_ = false;
+  samples_seen_ += rows;
+  rows_seen_ += rows;
+}
+
+double LocalGradients::squared_norm(std::size_t parameter) {
+  constexpr std::size_t kBlockBytes = 4 * kParallelBytes;
+  const Tensor& tensor = arena_.parameter(parameter);
+  std::vector<double> parts(ceil_div(tensor.bytes(), kBlockBytes));
+  in_parallel(threads_for(tensor.bytes(), worker_.threads), parts.size(), [&](std::size_t, std::size_t part) {
+    const std::size_t bytes = std::min(kBlockBytes, tensor.bytes() - part * kBlockBytes);
+    parts[part] = kernels::sum_of_squares(tensor.dtype, arena_.gradient(parameter) + part * kBlockBytes,
+                                          bytes / size_of(tensor.dtype));
+  });
+  const double sum = std::accumulate(parts.begin(), parts.end(), 0.0);
+  entries_[parameter].finite = std::isfinite(sum);
+  return sum;
 }
 
 void LocalGradients::change_share(double samples, double share) {
@@ -221,6 +250,7 @@ void LocalGradients::describe(Intent intent, Report& report, std::span<std::uint
     report.has_gradients = 1;
     report.not_finite |= entry.in_arena && !entry.finite;
   }
+  report.has_gradients |= is_counted_in_ && sends;
   report.rows = active ? rows_seen_ : 0;
   report.samples = active ? samples : 0;
   report.share = !active ? 0 : repeats ? leftover_weight_ : share_.value_or(-1);
@@ -271,6 +301,7 @@ void LocalGradients::end_step(double weight) {
   moved_on_ = false;
   samples_seen_ = rows_seen_ = 0;
   pass_counted_ = in_progress_ = declared_ = accumulated_ = reduced_ = false;
+  is_pinned_ = was_weighed_ = is_counted_in_ = false;
   adopt_batch();
 }
 

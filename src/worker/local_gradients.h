@@ -49,6 +49,13 @@ class LocalGradients {
   bool try_set_samples(double samples);
   /// Works out the passes' shares after a swap of reports for `next_pass`. `own` is this worker's report in that swap.
   void settle_shares(std::span<const Report> reports, const Report& own);
+  /// Between these two, set_batch() does not change the weight that a swap of reports gives the passes.
+  void begin_weighed_pass();
+  void end_weighed_pass() { is_pinned_ = false; }
+  /// This worker counts in the step even with no gradient, since a pipeline has computed its `rows` elsewhere.
+  void count_in(double rows);
+  /// Returns the squared norm of a gradient in the arena, which then needs no scan for NaN.
+  double squared_norm(std::size_t parameter);
   [[nodiscard]] double weight() const { return samples_; }
   /// This worker's weight in the current pass, in a unit that all workers share.
   [[nodiscard]] double pass_weight() const { return weighted_ ? samples_ : 1; }
@@ -105,6 +112,9 @@ class LocalGradients {
   bool pass_counted_ = false;
   bool in_progress_ = false;  // This step has had a backward pass.
   bool declared_ = false;
+  bool is_pinned_ = false;
+  bool was_weighed_ = false;
+  bool is_counted_in_ = false;
   bool accumulated_ = false;
   bool reduced_ = false;
   bool edited_ = false;    // Gradients have changed since they were reduced.

@@ -45,6 +45,16 @@ void weigh(std::span<const Report> reports, Combine combine, std::vector<double>
   if (combine == Combine::best) keep_best(reports, weights);
 }
 
+double mean_loss(std::span<const PassReport> reports) {
+  double sum = 0;
+  double samples = 0;
+  for (const PassReport& report : reports) {
+    if (report.samples > 0) sum += report.samples * report.loss;
+    samples += report.samples;
+  }
+  return samples > 0 ? sum / samples : std::numeric_limits<double>::quiet_NaN();
+}
+
 double mean_loss(std::span<const Report> reports) {
   double sum = 0;
   double samples = 0;

@@ -34,6 +34,16 @@ struct Leftover {
   [[nodiscard]] bool exists() const { return parameter != kNone; }
 };
 
+/// What one worker tells all others before a pass of forward_backward().
+struct PassReport {
+  double samples = 0;  ///< Its weight in the pass. It is 0 for a worker that is not running one.
+  double loss = 0;     ///< The mean over those samples.
+  double rows = 0;     ///< The rows of its share of the batch.
+};
+
+/// Returns the mean loss over all workers' samples, which is NaN if there are none.
+double mean_loss(std::span<const PassReport> reports);
+
 /// What one worker tells all others before a step. Flags are bytes, since a peer's bool could hold any value.
 struct Report {
   Intent intent = Intent::step;
@@ -55,7 +65,7 @@ struct Report {
   std::array<std::uint32_t, plan::Mesh::kMaxAxes> shard_hashes{};  ///< Split weights have one hash for each axis.
   double samples = 0;                                              ///< Its weight, when `share` is not needed.
   double share = -1;        ///< Its share of the global batch; negative if it does not know.
-  double next_samples = 0;  ///< The samples of its next pass, if the intent is `next_pass`.
+  PassReport next;          ///< Its next pass, if the intent is `next_pass`.
   double samples_seen = 0;  ///< The samples of all its passes in this step.
   double loss = 0;
   double busy = 0;            ///< Seconds of its own work since the last step.
@@ -70,6 +80,7 @@ struct Report {
   std::uint64_t seed = 0;        ///< The value of `Habits::seed`.
   std::uint64_t data = 0;        ///< Equal on workers that train on the same rows; 0 if not known.
   std::uint64_t state_hash = 0;  ///< It hashes the loop's changes to the optimizer's state.
+  std::uint64_t scalings = 0;    ///< It hashes the factors by which the loop has scaled a pipeline's gradients.
   double edited_squares = 0;     ///< The squared norm of a sample of the gradients that it has changed.
   Leftover trained_leftover;     ///< This one is among the parameters that the step updates.
   Leftover other_leftover;

@@ -86,7 +86,8 @@ Arrangement::Arrangement(const Worker& worker, std::uint64_t id, plan::Plan chos
                  worker.threads, worker.fuses_},
                 worker.model, plan),
       state(worker.communicator, mix(id, 2), worker.arena, pieces),
-      shards(worker.communicator, mix(id, 3), worker.arena, pieces) {}
+      shards(worker.communicator, mix(id, 3), worker.arena, pieces),
+      staged(worker.communicator, mix(id, 5), worker.arena, pieces) {}
 
 Worker::Worker(const Group& workers, const ModelDescription& description, TrainingOptions options, plan::Plan first)
     : group(workers),
@@ -106,10 +107,13 @@ Worker::Worker(const Group& workers, const ModelDescription& description, Traini
   for (std::size_t parameter = 0; parameter < model.size() && has_plan(options_) && !is_resident; ++parameter)
     model[parameter].compressed = cost_of_compression(arena.parameter(parameter), options_);
   arrangement_ = arrange(std::move(first));
-  if (!is_resident)
-    for_whole_stretches([&](std::size_t offset, std::size_t bytes) { replicas.use_huge_pages(offset, bytes); });
+  if (!is_resident && !description.fills_meta_parameters) use_huge_pages();
   group.barrier();  // After this, every worker's windows are open.
-  if (!description.has_same_weights) start_from_rank_zero(description.seed);
+  if (!description.has_same_weights) start_from_rank_zero(description);
+}
+
+void Worker::use_huge_pages() const {
+  for_whole_stretches([&](std::size_t offset, std::size_t bytes) { replicas.use_huge_pages(offset, bytes); });
 }
 
 std::unique_ptr<Arrangement> Worker::arrange(plan::Plan plan) {
@@ -117,7 +121,8 @@ std::unique_ptr<Arrangement> Worker::arrange(plan::Plan plan) {
   return std::make_unique<Arrangement>(*this, id, std::move(plan));
 }
 
-void Worker::start_from_rank_zero(std::uint64_t seed) {
+void Worker::start_from_rank_zero(const ModelDescription& description) {
+  std::uint64_t seed = description.seed;
   const std::vector<double> bounds = bounds_of_meta(model);
   group.broadcast(std::span(&seed, 1));
   Shards& shards = now().shards;
@@ -134,11 +139,29 @@ void Worker::start_from_rank_zero(std::uint64_t seed) {
       arena.memory(Arena::weights)->release(arena.offsets()[parameter], tensor.bytes());
     }
   }
-  for_whole_stretches([&](std::size_t offset, std::size_t bytes) {
-    group.broadcast(std::span(arena.data(Arena::weights) + offset, bytes));
-  });
+  if (group.size() > 1) send_weights_that_differ(description);
   communicator->engine().regions().synchronise();
   group.barrier();
+}
+
+void Worker::send_weights_that_differ(const ModelDescription& description) const {
+  const std::size_t count = arena.size();
+  std::vector<std::uint32_t> own(count);
+  for (std::size_t parameter = 0; parameter < count; ++parameter) {
+    if (now().holding(parameter).is_replicated() && description.parameters[parameter].data != nullptr)
+      own[parameter] = checksum(as_text(arena.parameter(parameter).span()));
+  }
+  std::vector<std::uint32_t> all(count * group.size());
+  group.all_gather(own, all);
+  std::vector<bool> differs(count);
+  for (std::size_t index = count; index < all.size(); ++index) {
+    if (all[index] != all[index % count]) differs[index % count] = true;
+  }
+  for (std::size_t first = 0, end = 0; first < count; first = ++end) {
+    while (end < count && differs[end]) ++end;
+    const std::size_t offset = arena.offsets()[first];
+    if (end > first) group.broadcast(std::span(arena.data(Arena::weights) + offset, arena.offsets()[end] - offset));
+  }
 }
 
 void Worker::rearrange(plan::Plan plan, std::span<const Rule> rules) {
@@ -150,8 +173,15 @@ void Worker::rearrange(plan::Plan plan, std::span<const Rule> rules) {
     for (std::size_t slot = 0; slot < kStateSlots && next->state.updates(parameter) > 0; ++slot) {
       if (!names[slot].empty()) next->state.take_over(now().state, parameter, slot);
     }
+    if (next->holding(parameter).is_held_by(group.rank())) {
+      if (now().staged.fetch(parameter) && gpu)
+        gpu->put(Arena::weights, [&](std::size_t one) { return one == parameter; });
+    } else if (now().holding(parameter).is_staged()) {
+      next->staged.outdate(parameter);
+    }
     if (next->holding(parameter).is_split()) next->shards.keep(parameter, arena.parameter(parameter).data);
   }
+  communicator->engine().regions().synchronise();
   group.barrier();
   arrangement_ = std::move(next);
 }
@@ -171,7 +201,7 @@ void Worker::fence(const Buffer& input, const Buffer& output) const {
 
 void Worker::for_whole_stretches(const std::function<void(std::size_t, std::size_t)>& body) const {
   for (std::size_t first = 0, end = 0; first < arena.size(); first = ++end) {
-    while (end < arena.size() && !now().holding(end).is_split()) ++end;
+    while (end < arena.size() && now().holding(end).is_replicated()) ++end;
     if (end > first) body(arena.offsets()[first], arena.offsets()[end] - arena.offsets()[first]);
   }
 }

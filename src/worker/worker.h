@@ -4,6 +4,7 @@
 #include "exchange/exchanges.h"
 #include "state/owned_state.h"
 #include "state/shards.h"
+#include "state/staged_weights.h"
 #include "worker/arrivals.h"
 #include "worker/observer.h"
 
@@ -25,6 +26,7 @@ struct Arrangement {
   Exchanges exchanges;
   OwnedState state;
   Shards shards;
+  StagedWeights staged;
 };
 
 /// One worker's model, and where its plan puts it. The parts of a synchronous strategy share this.
@@ -36,11 +38,13 @@ class Worker {
   [[nodiscard]] Arrangement& now() const { return *arrangement_; }
   /// Collective, between two steps: moves the weights and the optimizer's state from a plan that splits nothing.
   void rearrange(plan::Plan plan, std::span<const Rule> rules);
+  /// Moves the replicated parameters and their gradients to huge pages, which commits their memory.
+  void use_huge_pages() const;
   /// An all-gather that ends only when all one-sided puts that any worker made to this one before it have arrived.
   void fence(const Buffer& input = {}, const Buffer& output = {}) const;
   /// Throws in a forked child, since that shares the arena with its parent and with any other child.
   void refuse_forked_child() const;
-  /// Calls `body(offset, bytes)` for each stretch of the arena that is not split.
+  /// Calls `body(offset, bytes)` for each stretch of the arena that is replicated.
   void for_whole_stretches(const std::function<void(std::size_t, std::size_t)>& body) const;
 
   Group group;
@@ -59,7 +63,8 @@ class Worker {
   friend Arrangement;
 
   std::unique_ptr<Arrangement> arrange(plan::Plan plan);
-  void start_from_rank_zero(std::uint64_t seed);
+  void start_from_rank_zero(const ModelDescription& description);
+  void send_weights_that_differ(const ModelDescription& description) const;
 
   int pid_;
   TrainingOptions options_;

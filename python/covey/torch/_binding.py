@@ -12,6 +12,7 @@ from covey.torch import _batches, _linear, _parameter, _watched
 from covey.torch._entry import Entry, entry_of, weakly
 from covey.torch._gradients import Gradients
 from covey.torch._habits import Observer, buffer_places
+from covey.torch._staged import StagedParameters
 from covey.torch._tensors import describe_all, device_of, plain_name
 from torch import Tensor, nn
 
@@ -24,13 +25,14 @@ class Binding(Gradients):
         group: Group,
         model: nn.Module,
         trained: Collection[Tensor],
-        layers: Mapping[str, nn.Linear | nn.Embedding],
+        layers: Mapping[str, nn.Module],
         options: _core.TrainingOptions,
         *,
         steps_with_others: bool,
         has_local_batch_norm: bool,
         overlap_forward: bool,
         fused: bool,
+        fills_meta_parameters: bool,
     ) -> None:
         self.group, self.options = group, options
         # A parameter that another optimizer trains stays with it.
@@ -44,7 +46,8 @@ class Binding(Gradients):
         self.buffer_places = buffer_places(model)
         self.buffers = [getattr(module, name) for _, module, name in self.buffer_places]
         buffers = describe_all((full, getattr(module, name)) for full, module, name in self.buffer_places)
-        seed = int(torch.randint(1 << 62, (), device="cpu")) if any(parameter.is_meta for _, parameter in named) else 0
+        draws = not fills_meta_parameters and any(parameter.is_meta for _, parameter in named)
+        seed = int(torch.randint(1 << 62, (), device="cpu")) if draws else 0
         self.device = device_of(named)
         self.gpu = self.device.index if self.device.type == "cuda" else -1
         _core.use_openmp_threads()
@@ -65,6 +68,7 @@ class Binding(Gradients):
             self.gpu,
             self.current_stream(),
             is_frozen=[not parameter.requires_grad for _, parameter in named],
+            fills_meta_parameters=fills_meta_parameters,
         )
         self.overlap_forward = self.engine.overlaps_forward()
         for name, parameter in named if self.overlap_forward else []:
@@ -92,6 +96,7 @@ class Binding(Gradients):
             if self.entries[-1].take_gradient():  # It predates distribute(), so one rank may read it alone.
                 self.engine.gradient_changed(index)
         self.by_index = list(self.entries)
+        self.staged = StagedParameters(self.engine, self.entries)
         for entry in [] if self.is_unhooked else self.entries:
             self.hook(entry)
         self.observer = Observer(model, self.entries, group.rank, self.gpu) if steps_with_others else None
@@ -103,11 +108,14 @@ class Binding(Gradients):
         self.follow_plan()
 
     def follow_plan(self) -> None:
+        self.staged.follow_plan(self.pipeline)
         for entry in self.entries:
             if self.split_layers.is_split(entry.index):
                 _watched.watch(entry.parameter, split=(self.split_layers, entry.index))
             elif self.whole_layers.hurries_other_uses(entry.index):
                 _watched.watch(entry.parameter, tap=_linear.tap)
+            elif isinstance(entry.parameter, _watched.Tapped):
+                _watched.watch(entry.parameter, tap=None)
 
     def release(self, entry: Entry) -> None:
         self.entries.remove(entry)
@@ -129,8 +137,12 @@ class Binding(Gradients):
 
     def begin_pass(self) -> None:
         """Runs before a backward pass changes any gradient, since a new batch may rescale the accumulated ones."""
-        if self.in_pass:
-            return
+        if not self.in_pass:
+            self.open_pass()
+            torch.autograd.Variable._execution_engine.queue_callback(self.end_pass)
+
+    def open_pass(self) -> None:
+        self.staged.norms = {}
         self.wait_for_weights()
         self.notice_gradients()
         self.declare_batch()
@@ -141,7 +153,6 @@ class Binding(Gradients):
                 entry.parameter.grad, entry.is_placeholder = None, False
         self.cleared = set()
         self.in_pass = self.has_had_pass = True
-        torch.autograd.Variable._execution_engine.queue_callback(self.end_pass)
 
     def before_gradient(self, index: int, gradients: tuple[Tensor | None]) -> None:
         self.begin_pass()
@@ -192,6 +203,18 @@ class Binding(Gradients):
                 entry.show_slot(is_placeholder=True)
                 entry.ask(weakly(self.settle_unused, entry.index))
         for entry in self.with_late_hooks:
+            _parameter.run_late_hooks(entry)
+
+    def end_staged_pass(self) -> None:
+        """Collective. Sets placeholders for the gradients that other stages hold, whose norms all workers now learn."""
+        self.in_pass, self.has_new_gradients = False, True
+        gradients = self.pipeline.share_norms()
+        self.staged.norms = {index: one.norm for index, one in enumerate(gradients) if one.norm is not None}
+        for entry in self.entries:
+            if entry.gradient is None and gradients[entry.index].exists:
+                entry.show_slot(is_placeholder=True)
+        for entry in self.with_late_hooks:
+            entry.awaits_late_hooks = gradients[entry.index].exists
             _parameter.run_late_hooks(entry)
 
     def forget_gradients(self) -> None:
@@ -268,7 +291,7 @@ class Binding(Gradients):
 
 
 def _describe_layers(
-    layers: Mapping[str, nn.Linear | nn.Embedding], named: list[tuple[str, nn.Parameter]]
+    layers: Mapping[str, nn.Module], named: list[tuple[str, nn.Parameter]]
 ) -> list[_core.Layer]:
     index = {id(parameter): number for number, (_, parameter) in enumerate(named)}
     described = []
@@ -277,5 +300,7 @@ def _describe_layers(
             padding = getattr(layer, "padding_idx", None)
             bias = index.get(id(getattr(layer, "bias", None)))
             weight, is_embedding = index[id(layer.weight)], isinstance(layer, nn.Embedding)
-            described.append(_core.layer(name, is_embedding, weight, bias, -1 if padding is None else padding))
+            is_transposed = not isinstance(layer, nn.Linear | nn.Embedding)
+            padding = -1 if padding is None else padding
+            described.append(_core.layer(name, is_embedding, weight, bias, padding, is_transposed))
     return described

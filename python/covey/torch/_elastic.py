@@ -26,6 +26,9 @@ class Snapshots:
         self._recovery, self._fused = recovery, fused
         self._taken: dict[object, bytes] = {}  # Each loader's snapshot from before this step's first batch.
         self._due: dict[str, Any] | None = None  # The snapshot to restore before the next batch.
+        self._restorable: dict[int, bytes] = {}  # A pipeline may go back several steps, whose snapshots these are.
+        self._trains_from: object = None  # The loader from which a pipeline takes its batches.
+        self._steps = 0  # The steps that the loop has taken.
         self.changes = 0  # This grows whenever the set of workers changes.
 
     def place_for(self, own: Place) -> Place | None:
@@ -48,6 +51,19 @@ class Snapshots:
         """A loop with no backward pass, such as an evaluation, is no part of the step."""
         if not self._optimizer._binding.has_had_pass:
             self._taken.pop(loader, None)
+        if loader is self._trains_from:
+            self._restorable, self._trains_from = {}, None
+
+    def before_pass(self) -> None:
+        """A loop that was left early cannot be redone, so the next one begins by securing its steps."""
+        if self._recovery.restorable_steps() and not self._restorable:
+            self._recovery.secure()
+
+    def secure(self, loader: object) -> bool:
+        """Ends a pipeline's epoch, so that no later loss undoes any of it. Returns False if that has failed."""
+        if loader is self._trains_from:
+            self._recovery.secure()
+        return not (loader is self._trains_from and self._recovery.must_recover())
 
     def before_step(self) -> None:
         if self._due and self._due["place"] and not self._recovery.is_current():
@@ -55,18 +71,28 @@ class Snapshots:
         if len(self._taken) > 1:
             raise _core.Error("with --min a step's batches must come from one Loader; join the data sets into one")
         self.resume()
+        if not self._recovery.must_recover():  # A checkpoint may have been loaded since the last step.
+            self._steps = self._optimizer.steps
         self._taken = self._taken or {"": self._describe(None)}
+        if self._optimizer._binding.pipeline.stages() and not self._recovery.must_recover():
+            [(self._trains_from, snapshot)] = self._taken.items()
+            self._restorable[self._optimizer.steps] = snapshot
 
     def after_step(self, result: _core.StepResult) -> None:
         if not result.committed:
             self.recover()
+        self._steps = self._optimizer.steps
         self._taken = {}
+        kept = self._recovery.restorable_steps()
+        self._restorable = {steps: snapshot for steps, snapshot in self._restorable.items() if steps in kept}
 
     def recover(self) -> None:
         self._optimizer._prepare()
         snapshot, whole = _core.recover(self._recovery, self._describe_for_others)
         self._due = _unpack(snapshot)
+        self._restorable, self._steps = {}, self._optimizer.steps
         self.changes += 1
+        self._optimizer._binding.follow_plan()
         self._optimizer._binding.forget_gradients()
         if not self._due["place"]:  # The caller deals the next batch itself, by its rank.
             self._recovery.take_part()
@@ -101,6 +127,13 @@ class Snapshots:
 
     def _describe_for_others(self, for_newcomer: bool) -> tuple[bytes, bytes]:
         snapshot = _pack(self._due) if self._due else [*self._taken.values()][-1]
+        if (steps := self._optimizer.steps) < self._steps:
+            if steps not in self._restorable:
+                raise _core.Error(
+                    f"the pipeline has lost a stage, and cannot go back to step {steps}, since its loop has ended; "
+                    "resume from the last checkpoint"
+                )
+            snapshot = self._restorable[steps]
         if not for_newcomer:
             return snapshot, b""
         extra = {name: value for name, value in self._model.state_dict().items() if name.endswith("_extra_state")}

@@ -47,8 +47,11 @@ class BindingBase:
     reveal: Callable[[int], None]
     clear: Callable[[int], bool]
     is_of_last_step: Callable[[int], bool]
+    shortcut: Callable[[int, Any, Any, Any], Any]
+    on_gradient: Callable[[int], None]
+    put_off: Any = None  # While a pipeline's stage runs, this takes the factors of its weight gradients.
 
-    # These two are not kept, since each generation of an elastic job has its own.
+    # These three are not kept, since each generation of an elastic job has its own.
     @property
     def whole_layers(self) -> _core.WholeLayers:
         return self.engine.whole_layers()
@@ -56,6 +59,12 @@ class BindingBase:
     @property
     def split_layers(self) -> _core.SplitLayers:
         return self.engine.split_layers()
+
+    @property
+    def pipeline(self) -> _core.Pipeline:
+        pipeline = self.engine.pipeline()
+        assert pipeline
+        return pipeline
 
 
 class Entry:
@@ -86,7 +95,8 @@ class Entry:
     @property
     def home(self) -> Home:
         if self._home is None:
-            questions = self.binding.reveal, self.binding.clear, self.binding.is_of_last_step
+            binding = self.binding
+            questions = binding.reveal, binding.clear, binding.is_of_last_step, binding.shortcut
             self._home = Home(self.view(gradient=True), *(weakly(question, self.index) for question in questions))
         return self._home
 

@@ -1,6 +1,7 @@
 """What the caller sees of `.grad` outside a backward pass, and what it does to it."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from covey import _core
@@ -8,6 +9,7 @@ from covey.torch import _batches
 from covey.torch._entry import BindingBase, Entry, entry_of, take_gradients
 from covey.torch._guard import is_called_by
 from covey.torch._habits import Observer
+from covey.torch._staged import StagedParameters
 from torch import Tensor
 
 
@@ -17,6 +19,7 @@ class Gradients(BindingBase):
     entries: list[Entry]
     by_index: list[Entry]  # Unlike `entries`, this includes those that another optimizer has since taken.
     observer: Observer | None
+    staged: StagedParameters
     is_unhooked: bool
     warns_of_assignment: bool
     cleared: set[Entry]  # Their gradients were set to None since the last pass, while others were not.
@@ -56,6 +59,12 @@ class Gradients(BindingBase):
             self.engine.whole_layers().fold(index)
             entry.is_placeholder = False
 
+    def shortcut(self, index: int, function: Any, args: Any, kwargs: Any) -> Any:
+        entry = self.by_index[index]
+        if not self.has_new_gradients or self.in_pass or not entry.shows_slot():
+            return None
+        return self.staged.shortcut(entry, function, args, kwargs)
+
     def is_of_last_step(self, index: int) -> bool:
         return self.by_index[index].is_uncombined
 
@@ -65,7 +74,10 @@ class Gradients(BindingBase):
         if not entry.shows_slot():
             return False
         entry.home.forget()
-        entry.slot.zero_()
+        self.staged.norms.pop(index, None)
+        # The slot of a parameter that another stage holds has no memory, unless this worker has a gradient for it.
+        if self.engine.has_gradient(index) or self.pipeline.holds(index) or not self.pipeline.is_too_large():
+            entry.slot.zero_()
         if entry.is_uncombined or self.engine.has_gradient(index):
             entry.is_placeholder = entry.is_uncombined = False
             self.engine.gradient_changed(index)

@@ -71,6 +71,8 @@ class Gradient(Tensor):
                 if args[1] is not first:
                     first.copy_(args[1].detach())
                 return None
+            if first is home.guard and (answer := home.shortcut(function, args, kwargs)) is not None:
+                return answer
         return _call(function, args, kwargs)
 
 
@@ -122,7 +124,10 @@ def _over(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
 class Home:
     """A gradient's slot in the arena, and all the views of it (its members) that the caller holds."""
 
-    def __init__(self, slot: Tensor, reveal: Question, clear: Question, is_of_last_step: Question) -> None:
+    def __init__(
+        self, slot: Tensor, reveal: Question, clear: Question, is_of_last_step: Question, shortcut: Callable[..., Any]
+    ) -> None:
+        self.shortcut = shortcut  # It may answer a call on the guard without revealing the gradient.
         self.slot, self.reveal, self.clear, self.is_of_last_step = slot, reveal, clear, is_of_last_step
         self.graph: Tensor | None = None  # This worker's gradient as `create_graph=True` left it.
         # This copy takes the slot's place while NumPy or a graph may point into it.
@@ -188,7 +193,8 @@ class Home:
 def _count_own_references() -> tuple[tuple[int, int], ...]:
     """Counts a guard's references before and after it becomes a `.grad`. They vary with Python and PyTorch."""
     with torch.inference_mode(False):
-        parameter, home = nn.Parameter(torch.zeros(1, device="cpu")), Home(torch.zeros(1, device="cpu"), int, int, int)
+        parameter = nn.Parameter(torch.zeros(1, device="cpu"))
+        home = Home(torch.zeros(1, device="cpu"), int, int, int, int)
     alone = home.count_references()
     parameter.grad = home.guard
     return alone, home.count_references()

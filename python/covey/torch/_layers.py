@@ -19,6 +19,7 @@ from covey.torch._entry import entry_of
 from covey.torch._tensors import plain_name
 from torch import Tensor, nn
 
+Layer = Any  # It is an `nn.Linear`, an `nn.Embedding` or Hugging Face's `Conv1D`.
 _MIN_BYTES = 128 << 10  # Below this, Python's overhead is more than any gain.
 
 _synchronised: weakref.WeakKeyDictionary[nn.Module, tuple[weakref.ref[Binding], str]] = weakref.WeakKeyDictionary()
@@ -32,6 +33,14 @@ class _Linear:
             if _linear.is_plain_pass(input, self.weight) and input.shape[-1:] == self.weight.shape[1:]:
                 return _linear.apply(input, self.weight, self.bias)
         return nn.functional.linear(input, self.weight, self.bias)
+
+
+class _Conv1D:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if _linear.is_plain_pass(x, self.weight) and x.shape[-1:] == self.weight.shape[:1]:
+                return _linear.apply_transposed(x, self.weight, self.bias)
+        return nn.functional.linear(x, self.weight.T, self.bias)
 
 
 class _Embedding:
@@ -75,22 +84,33 @@ def split_batch_norms(model: nn.Module, *, synchronise: bool) -> tuple[Mapping[s
     return chosen, len(chosen) < len(layers)
 
 
-def find_layers(model: nn.Module) -> dict[str, nn.Linear | nn.Embedding]:
-    """Finds the linear and embedding layers that have PyTorch's own `forward` and a weight of their own."""
-    layers: dict[str, nn.Linear | nn.Embedding] = {}
+def _replacement_for(layer: nn.Module) -> Any:
+    if type(layer) is nn.Embedding:
+        return None if layer.max_norm is not None or layer.scale_grad_by_freq else _Embedding.forward
+    if (type(layer).__module__, type(layer).__name__) == ("transformers.pytorch_utils", "Conv1D"):
+        return _Conv1D.forward
+    return _Linear.forward if type(layer) is nn.Linear else None
+
+
+def columns_of(layer: Layer) -> int:
+    """Returns how many elements of the layer's input make one row."""
+    return 1 if isinstance(layer, nn.Embedding) else max(1, layer.weight.shape[isinstance(layer, nn.Linear)])
+
+
+def find_layers(model: nn.Module) -> dict[str, Layer]:
+    """Finds the linear and embedding layers that have their library's own `forward` and a weight of their own."""
+    layers: dict[str, Layer] = {}
     for name, layer in model.named_modules():
-        if type(layer) is not nn.Linear and (
-            type(layer) is not nn.Embedding or layer.max_norm is not None or layer.scale_grad_by_freq
-        ):
+        if not (replacement := _replacement_for(layer)):
             continue
-        known = type(layer).forward, _Linear.forward, _Embedding.forward
+        known = type(layer).forward, replacement
         untouched = getattr(layer.forward, "__func__", None) in known
         if untouched and isinstance(layer._parameters.get("weight"), nn.Parameter):
             layers[plain_name(name)] = layer
     return layers
 
 
-def install(layers: Iterable[nn.Linear | nn.Embedding], batch_norms: Mapping[str, nn.Module], binding: Binding) -> None:
+def install(layers: Iterable[Layer], batch_norms: Mapping[str, nn.Module], binding: Binding) -> None:
     for name, norm in batch_norms.items() if (binding.group.size > 1 or binding.recovery) else []:
         _synchronised[norm] = weakref.ref(binding), plain_name(name)
         norm.forward = types.MethodType(_Norm.forward, norm)
@@ -100,6 +120,5 @@ def install(layers: Iterable[nn.Linear | nn.Embedding], batch_norms: Mapping[str
             continue
         is_laid_out = binding.split_layers.is_split(entry.index) or binding.whole_layers.sends_factors(entry.index)
         if is_laid_out or layer.weight.nbytes >= _MIN_BYTES:
-            forward = _Linear.forward if isinstance(layer, nn.Linear) else _Embedding.forward
-            layer.forward = types.MethodType(forward, layer)  # type: ignore[method-assign]
+            layer.forward = types.MethodType(_replacement_for(layer), layer)
             entry.has_covey_forward = True

@@ -47,6 +47,12 @@ def has_run_compiled(entry: Entry) -> bool:
     return _has_been_traced and entry.has_covey_forward and not entry.has_run_eagerly
 
 
+def apply_transposed(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For a weight that has a row for each input."""
+    output: Tensor = _TransposedProduct.apply(input.reshape(-1, weight.shape[0]), weight, bias)
+    return output if input.dim() == 2 else output.view(*input.shape[:-1], weight.shape[1])
+
+
 def apply(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     entry = entry_of(weight)
     source = _source_of(input) if entry and entry.binding.whole_layers.watches() else None
@@ -96,15 +102,80 @@ def _write(entry: Entry, output_gradient: Tensor, input: Tensor) -> None:
     entry.binding.wrote(entry)
 
 
+class PutOff:
+    """Weight gradients that a pipeline's stage keeps as their factors, until it would otherwise wait."""
+
+    # A stage that is waiting computes about this many multiplications before it looks for other work again.
+    _HURRIED_WORK = 2e9
+
+    def __init__(self) -> None:
+        self._factors: dict[Entry, list[tuple[Tensor, Tensor]]] = {}
+        self.nbytes = 0
+
+    def add(self, entry: Entry, left: Tensor, right: Tensor) -> None:
+        self._factors.setdefault(entry, []).append((left, right))
+        self.nbytes += left.nbytes + right.nbytes + 1
+
+    def compute_some(self, *, is_hurried: bool) -> None:
+        """Takes the weight that has the most micro-batches, since one thick product is faster than several thin ones."""
+        entry = max(self._factors, key=lambda one: len(self._factors[one]))
+        pending = self._factors.pop(entry)
+        count = max(1, int(self._HURRIED_WORK / max(1, entry.slot.numel() * len(pending[0][0])))) if is_hurried else None
+        if count and pending[count:]:
+            self._factors[entry] = pending[count:]
+        lefts, rights = zip(*pending[:count], strict=True)
+        self.nbytes -= sum(factor.nbytes for factor in lefts + rights) + len(lefts)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            _write(entry, *(torch.cat(side) if len(side) > 1 else side[0].contiguous() for side in (lefts, rights)))
+
+
+def _weight_gradient(entry: Entry, entered: Any, left: Tensor, right: Tensor, passes_back: bool) -> Tensor | None:
+    """The gradient is `left.T @ right`. It is returned only if autograd must deliver it."""
+    binding = entry.binding
+    if not _is_ours_to_write(entry):
+        binding.whole_layers.note_other_use(entry.index)
+        return left.T @ right
+    if binding.put_off is not None:
+        binding.put_off.add(entry, left.detach(), right.detach())
+    elif (
+        entered
+        and binding.whole_layers.leave_linear(entry.index, entered, as_array(left), passes_back)
+        == _core.Outcome.FACTORS
+    ):
+        binding.has_new_gradients = True
+    else:
+        _write(entry, left.contiguous(), right.contiguous())
+    return None
+
+
+def _enter(entry: Entry, right: Tensor) -> Any:
+    return entry.binding.whole_layers.enter_linear(entry.index, as_array(right)) if right.dtype in _WIDE else None
+
+
+class _TransposedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(input, weight)
+        context.entry = entry_of(weight)
+        return input @ weight if bias is None else torch.addmm(bias, input, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (input, weight), entry = context.saved_tensors, context.entry
+        wants_input, _, wants_bias = context.needs_input_grad
+        with torch.autocast("cpu", enabled=False):
+            entered = _enter(entry, gradient) if _is_ours_to_write(entry) else None
+            of_weight = _weight_gradient(entry, entered, input, gradient, wants_input)
+            return gradient @ weight.T if wants_input else None, of_weight, gradient.sum(0) if wants_bias else None
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(input, weight)
         entry = context.entry = entry_of(weight)
         assert entry
-        context.entered = (
-            entry.binding.whole_layers.enter_linear(entry.index, as_array(input)) if input.dtype in _WIDE else None
-        )
+        context.entered = _enter(entry, input)
         return torch.nn.functional.linear(input, weight, bias)
 
     @staticmethod
@@ -114,19 +185,8 @@ class _Product(torch.autograd.Function):
         entry, entered = context.entry, context.entered
         context.entered = entered if keeps_graph() else None
         with torch.autocast("cpu", enabled=False):
-            weight_gradient = None
-            if not _is_ours_to_write(entry):
-                weight_gradient = gradient.T @ input
-                entry.binding.whole_layers.note_other_use(entry.index)
-            elif (
-                entered
-                and entry.binding.whole_layers.leave_linear(entry.index, entered, as_array(gradient), wants_input)
-                == _core.Outcome.FACTORS
-            ):
-                entry.binding.has_new_gradients = True
-            else:
-                _write(entry, gradient.contiguous(), input.contiguous())
-            return gradient @ weight if wants_input else None, weight_gradient, gradient.sum(0) if wants_bias else None
+            of_weight = _weight_gradient(entry, entered, gradient, input, wants_input)
+            return gradient @ weight if wants_input else None, of_weight, gradient.sum(0) if wants_bias else None
 
 
 class _LookUp(torch.autograd.Function):

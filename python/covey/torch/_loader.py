@@ -174,6 +174,8 @@ class Loader:
                     if snapshots and snapshots.due_for(self._name):
                         break
                 else:
+                    if snapshots and not snapshots.secure(self):
+                        continue
                     if epoch == asked_for:
                         break
                     epoch, offset = epoch + 1, 0  # The step that was redone had begun in the epoch before.

@@ -17,8 +17,10 @@ from covey.torch._binding import Binding
 from covey.torch._bound_optimizer import BoundOptimizer
 from covey.torch._elastic import Snapshots
 from covey.torch._entry import entry_of
+from covey.torch._pipeline.passes import Passes
 from covey.torch._sliced_state import FUSED, SlicedState, rule_of
 from covey.torch._watched import split_of
+from covey.torch._weights import Weights
 from torch import Tensor, nn
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -38,6 +40,7 @@ class Optimizer(BoundOptimizer):
     """The norm of the last step's global gradient before clipping, if `clip_norm` is set."""
 
     _original: type[torch.optim.Optimizer]
+    _passes: Passes
     _clip_norm: float
     _snapshots: Snapshots | None = None
     _stop_requested = False
@@ -49,6 +52,28 @@ class Optimizer(BoundOptimizer):
         if self._snapshots:
             self._snapshots.before_step()
         return self._step(closure)
+
+    def forward_backward(self, function: Callable[..., Any], *batch: Any) -> Tensor:
+        """Collective. Adds the gradient of the global batch's mean loss to `.grad`, and returns that loss.
+
+        Each worker passes its share, as tensors in any nesting of tuples, lists and dicts, with the rows along their
+        first axis. `function(*rows)` returns the mean loss of any of those rows, or that and the count of what it is a
+        mean over, such as tokens. It may run several times and on any worker, so it must treat rows independently.
+        """
+        if self._snapshots:
+            self._snapshots.before_pass()
+        if self._binding.pipeline.awaits_rehearsal():
+            self._prepare()
+        loss = self._passes.forward_backward(function, batch, self._find_trained)
+        return torch.tensor(loss, dtype=torch.float64, device="cpu")
+
+    def forward(self, function: Callable[..., Any], *batch: Any) -> Any:
+        """Collective. Returns `function(*batch)` for this worker's rows, with no gradients, or None if it has none.
+
+        The function returns tensors that have its rows along their first axis, or are means over them. They come back
+        in plain tuples, lists and dicts.
+        """
+        return self._passes.forward(function, batch)
 
     def step_split_layers(self) -> None:
         """Collective. Updates the split layers alone, from the passes since their last update.
@@ -156,6 +181,10 @@ class Optimizer(BoundOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         raise _core.Error("a distributed optimizer cannot be pickled or copied; use its state_dict()")
+
+    def _find_trained(self) -> list[bool]:
+        own = set(map(id, self._parameters()))
+        return [id(entry.parameter) in own and entry.parameter.requires_grad for entry in self._binding.by_index]
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         """This works for any optimizer: every worker gets the whole gradient and runs the whole update."""
@@ -306,6 +335,7 @@ def distribute(
     layout: Mapping[str, str] | None = None,
     compression: str | None = None,
     buffers: Mapping[str, str] | None = None,
+    weights: str | os.PathLike[str] | None = None,
     group: Group | None = None,
     out: str | os.PathLike[str] = "",
     trace: bool = False,
@@ -315,7 +345,8 @@ def distribute(
 
     Args:
         strategy: "auto" chooses what to send for each layer. "hybrid" may also split layers, so every rank must then
-            run every forward and backward pass. "allreduce" always sends gradients. docs/strategies.md has the others:
+            run every forward and backward pass. Both may choose a pipeline for a loop that calls `forward_backward`,
+            and "pipeline" always does. "allreduce" always sends gradients. docs/strategies.md has the others:
             "reduction-server", "parameter-server", "downpour", "hogwild", "distributed-hogwild", "local-sgd" and
             "federated".
         combine: "mean", weighted by samples; "sum", "min", "max"; or "best", the gradient with the lowest loss.
@@ -323,13 +354,15 @@ def distribute(
         sync_batch_norm: Takes batch statistics over all workers, which must then all run every pass.
         overlap_forward: Lets new weights from other hosts arrive during the next forward pass.
         shares: Each worker's part of every batch and of the update, in any unit. By default they follow its speed.
-        mesh: Named axes over the workers, such as "data:2,model:2".
+        mesh: Named axes over the workers, such as "data:2,model:2" or "data:2,pipeline:2".
         layout: Overrides the planner for the named layers, such as {"fc1": "columns", "fc2": "rows"}.
         compression: Lossy compression of what the workers send, with error feedback. "bfloat16" and "int8" round the
             values. "powersgd" sends a low-rank approximation of each large gradient of two or more dimensions, under
             "auto", "hybrid" and "allreduce". Every worker then keeps those parameters' whole optimizer state.
         buffers: How the workers' changes to the named buffers combine, such as {"*.count": "sum"}: "mean", "sum",
             "min", "max" or "first".
+        weights: A folder of plain or sharded safetensors, from which a model on the meta device is filled. Each worker
+            reads only what it holds, so the model may be larger than any of them.
         group: By default `covey.init()`.
         out: The folder in which rank 0 records the run, for `covey report` and TensorBoard. By default COVEY_OUT.
         trace: Adds a timeline of all workers, for Perfetto.
@@ -364,7 +397,10 @@ def distribute(
     if batch_norms and not options.is_synchronous:
         raise _core.Error(f"synchronised batch norm needs a synchronous strategy, and {strategy} is not one")
     layers = _layers.find_layers(model)
-    _meta.make_all_but(model, layers.values(), speaks=group.rank == 0)
+    files = None if weights is None else Weights(weights, model)
+    if not files:
+        drawn = [layer for layer in layers.values() if isinstance(layer, nn.Linear | nn.Embedding)]
+        _meta.make_all_but(model, drawn, speaks=group.rank == 0)
     binding = Binding(
         group,
         model,
@@ -375,6 +411,7 @@ def distribute(
         fused=fused,
         has_local_batch_norm=has_local_batch_norm,
         overlap_forward=overlap_forward,
+        fills_meta_parameters=files is not None,
     )
     _layers.install(layers.values(), batch_norms, binding)
     group._shares = list(shares or ())
@@ -388,11 +425,16 @@ def distribute(
     attributes = vars(optimizer)
     attributes.pop("step", None)  # A scheduler's wrapper of the old step().
     attributes.update(_binding=binding, _original=original, _clip_norm=clip_norm or 0, _tracked=[])
+    attributes["_passes"] = Passes(model, binding, list(layers.values()), needs_every_worker=bool(batch_norms))
     attributes["_step_supports_amp_scaling"] = False  # A gradient scaler must unscale by itself.
     if isinstance(optimizer, FusedOptimizer):
         optimizer._state = SlicedState(FUSED[original], optimizer, binding.engine)
         optimizer._replace_state(attributes.pop("state"))
     optimizer._prepare()
+    if files:
+        optimizer._passes.plan_for_memory(optimizer._find_trained())
+        files.fill(binding.pipeline.holds)
+        group.barrier()  # From here on, any worker may fetch the others' weights.
     group._asynchronous = None if options.is_synchronous else weakref.ref(optimizer)
     if binding.recovery:
         optimizer._snapshots = Snapshots(optimizer, model, binding.recovery, fused=fused)

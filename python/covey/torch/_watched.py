@@ -28,6 +28,7 @@ class Watch:
     split: tuple[_core.SplitLayers, int] | None = None
     tap: Callable[[Tensor], Tensor] | None = None
     asked: Callable[[], None] | None = None
+    staged: Callable[[Any], None] | None = None  # It is told which function uses the parameter, if that is known.
 
 
 _watches: dict[int, Watch] = {}  # By id, to leave the parameter's own attributes alone.
@@ -44,7 +45,7 @@ def watch(parameter: Tensor, **changes: Any) -> None:
     now = _watches[id(parameter)]
     vars(now).update(changes)
     parameter.__class__ = (
-        Watched if now.arriving or now.split else Tapped if now.tap else Asked if now.asked else nn.Parameter
+        Watched if now.arriving or now.split or now.staged else Tapped if now.tap else Asked if now.asked else nn.Parameter
     )
 
 
@@ -54,21 +55,23 @@ def wait_for_arrival(parameter: Any) -> None:
         watch(parameter, arriving=None)
 
 
-def make_whole(parameter: Any) -> None:
+def make_whole(parameter: Any, function: Any = None) -> None:
     wait_for_arrival(parameter)
     if split := split_of(parameter):
         split[0].gather(split[1])
+    if type(parameter) is Watched and (lend := _watches[id(parameter)].staged):
+        lend(function)
 
 
-def _make_all_whole(values: Sequence[Any]) -> None:
+def _make_all_whole(values: Sequence[Any], function: Any) -> None:
     for value in values:
-        _make_all_whole(value) if isinstance(value, list | tuple) else make_whole(value)
+        _make_all_whole(value, function) if isinstance(value, list | tuple) else make_whole(value, function)
 
 
 def make_plain(parameter: Tensor) -> None:
     if isinstance(parameter, Asked):
         make_whole(parameter)
-        watch(parameter, split=None, tap=None, asked=None)
+        watch(parameter, split=None, tap=None, asked=None, staged=None)
 
 
 class Asked(nn.Parameter):
@@ -101,12 +104,12 @@ class Tapped(Asked):
 
 
 class Watched(Tapped):
-    """A parameter that is split, or whose new values are still arriving. Its first use makes it whole."""
+    """A parameter that is split or staged, or whose new values are still arriving. Its first use makes it whole."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
-            raise _core.Error("split layers and overlap_forward cannot be used with torch.compile")
+            raise _core.Error("split layers and overlap_forward cannot be used with torch.compile, nor can pipelines")
         if function not in ABOUT_A_TENSOR:
-            _make_all_whole((*args, *(kwargs or {}).values()))
+            _make_all_whole((*args, *(kwargs or {}).values()), function)
         return super().__torch_function__(function, types, args, kwargs)
