@@ -39,8 +39,9 @@ class Rows(torch.utils.data.Dataset[Batch]):
     def __len__(self) -> int:
         return self.rows * self.steps
 
-    def __getitem__(self, index: int) -> Batch:
-        return {name: values[index % self.rows] for name, values in self.batch.items()}
+    def __getitems__(self, indices: list[int]) -> Batch:
+        rows = torch.tensor(indices) % self.rows
+        return {name: values[rows] for name, values in self.batch.items()}
 
 
 def build(name: str, rows: int | None) -> tuple[nn.Module, Batch, Callable[[Batch], Tensor]]:
@@ -130,7 +131,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=10, help="how many steps to take (default: 10)")
     parser.add_argument("--timed", type=int, default=5, help="how many of the last steps count (default: 5)")
     parser.add_argument("--micro-batches", type=int, default=4, help="for zb-v (default: 4)")
-    parser.add_argument("--slow-from", type=int, metavar="STEP", help="rank 1 has half a core after so many steps")
+    parser.add_argument("--slow-from", type=int, metavar="STEP", help="from then on, or -1, rank 1 has half a core")
     return parser.parse_args()
 
 
@@ -140,11 +141,15 @@ def main() -> None:
     torch.manual_seed(0)
     model, batch, loss_of = build(arguments.workload, arguments.rows)
     data, is_peer = Rows(batch, arguments.steps), arguments.mode in ("alone", "zb-v")
-    loader = (torch.utils.data.DataLoader if is_peer else covey.torch.Loader)(data, data.rows)
+    loader = (torch.utils.data.DataLoader if is_peer else covey.torch.Loader)(data, data.rows, collate_fn=dict)
     if arguments.slow_from is not None:
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[RANK % len(cores)]})
+        if arguments.slow_from < 0 and RANK == 1:
+            halve_speed()
 
+    if not is_peer:
+        covey.init().barrier()  # The clock starts when all hosts have built the model.
     clock, losses = [time.perf_counter()], []
     if is_peer:
         step = alone(model, loss_of) if arguments.mode == "alone" else with_zb_v(model, arguments.micro_batches)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import demo
+import pipelines
 import plans
 import real
 import recording
@@ -77,6 +78,9 @@ SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "unequal": plans.unequal_hosts,
     "delay": plans.delays,
     "plot": plans.plot,
+    "pipeline-hosts": pipelines.other_hosts,
+    "pipeline-floor": pipelines.floor,
+    "pipeline-slowdown": pipelines.slowdown,
     "reducers": strategies.reducers,
     "hogwild": strategies.hogwild,
     "downpour": strategies.downpour,
@@ -95,6 +99,7 @@ SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
 }
 # These suites also take the workloads that the user chose, if any.
 REAL_SUITES: dict[str, Callable[[int, Sequence[str]], Iterator[Row]]] = {
+    "pipeline": pipelines.transformers,
     "real": real.gigabit,
     "real-slow-link": real.slow_link,
     "powersgd": real.powersgd,

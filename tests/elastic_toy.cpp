@@ -40,7 +40,7 @@ class Loop {
                                  .can_redo_steps = true},
                                 {})),
         sampler_(Sampler(group_.rank(), group_.size(), kSamples, {.batch_size = kBatch, .shuffle = true})),
-        snapshots_(strategy_->parts().recovery, group_, rules_, sampler_) {
+        snapshots_(*strategy_, group_, rules_, sampler_) {
     strategy_->set_rules(rules_);
     snapshots_.track([this] { return cat(passes_); },
                      [this](const std::string& saved) { passes_ = std::stoll(saved); });

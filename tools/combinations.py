@@ -25,7 +25,8 @@ you asked for and says so. Find one feature in the rows and the other in the col
 | no | `distribute()` raises the error with that number on every rank. Under `torch.compile`, the first steps do. |
 | blank | The two are values of the same option. |
 
-Rows that name no strategy are for the default, `auto`. [Strategies](strategies.md), [layouts](planning.md) and the
+Rows that name no strategy are for the default, `auto`. The loop of the `pipeline` row calls `forward_backward`.
+[Strategies](strategies.md), [layouts](planning.md) and the
 [other options](training.md) are arguments of `distribute()`. Of the columns, `--min` is [elastic training](elastic.md),
 and *GPU* means that each worker has [a GPU](gpus.md) of its own. *Other optimizer* is any but SGD, Adam, AdamW, Adagrad
 and RMSprop, which Covey runs itself. `clip_grad_norm_` stands for any code that reads `.grad` before `step()`.
@@ -60,6 +61,7 @@ ROWS = {
     **strategy("auto"),
     **strategy("allreduce"),
     **strategy("hybrid"),
+    **strategy("pipeline"),
     **strategy("reduction-server"),
     **strategy("parameter-server"),
     "staleness": Feature("`parameter-server` with `staleness`", {"strategy": "parameter-server", "staleness": 1}),

@@ -16,6 +16,7 @@ WHEELS = [
     "--python-version=3.12",
     "--only-binary=:all:",
     "--platform=manylinux_2_28_x86_64",
+    "greenlet",
     "nanobind<3",
     "numpy",
     "pytest",

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <torch/nn/module.h>
+#include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
 
@@ -23,6 +24,26 @@ struct ParameterGroup {
   Rule rule;
 };
 
+/// A model as layers that each take the output of the one before, which is what a pipeline can cut.
+struct Chain {
+  struct Link {
+    std::string name;
+    std::function<::torch::Tensor(const ::torch::Tensor&)> forward;
+    std::vector<::torch::Tensor> parameters;  ///< All those that `forward` uses.
+  };
+
+  Chain() = default;
+  /// The modules must each take and return one tensor.
+  Chain(::torch::nn::Sequential model);  // NOLINT(google-explicit-constructor)
+
+  std::vector<Link> links;
+};
+
+/// Returns the mean loss of any of a batch's rows.
+using Loss = std::function<::torch::Tensor(const ::torch::Tensor& outputs, const ::torch::Tensor& targets)>;
+/// Returns how many samples that is a mean over, such as tokens.
+using Count = std::function<double(const ::torch::Tensor& targets)>;
+
 /// Combines the workers' gradients and updates every worker's weights. Made by distribute().
 class Optimizer {
  public:
@@ -37,6 +58,13 @@ class Optimizer {
   /// Calls join(), unless an exception is unwinding.
   ~Optimizer();
 
+  /// Collective. Adds the gradient of the global batch's mean loss, and returns that loss. Each worker passes its
+  /// share, and Covey decides where the rows are computed, so the model may get a pipeline. Without `count`, the
+  /// samples are the rows.
+  double forward_backward(const Chain& model, const Loss& loss, const ::torch::Tensor& inputs,
+                          const ::torch::Tensor& targets, const Count& count = {});
+  /// Whether forward_backward() has given the job a pipeline, or may yet choose one.
+  [[nodiscard]] bool may_pipeline() const;
   /// Returns with the new weights in place. `loss` is needed for Combine::best and for StepResult::loss.
   StepResult step(std::optional<double> loss = std::nullopt);
   void zero_grad();
@@ -113,7 +141,7 @@ Optimizer distribute(const Group& group, ::torch::nn::Module& model, const std::
 ::torch::nn::Linear unmade_linear(std::int64_t inputs, std::int64_t outputs, bool bias = true);
 ::torch::nn::Embedding unmade_embedding(std::int64_t rows, std::int64_t width);
 
-/// Makes split parameters whole until the next step. Operators on them do that themselves; torch::save() and
+/// Makes split and staged parameters whole until the next step. Operators on them do that themselves; torch::save() and
 /// data_ptr() do not. One rank may call it alone.
 void gather_weights(const ::torch::nn::Module& model);
 

@@ -246,7 +246,6 @@ class Resolver {
     const std::string_view obstacle = first_reason(
         {{facts_.has_own_optimizer && !is_asked_for, kOwnOptimizer},
          {config_.is_resident, "steps run on the GPUs; strategy pipeline passes them through the hosts' memory"},
-         {config_.sync_batch_norm, "sync_batch_norm needs every worker to run every layer"},
          {facts_.compiled, "the model runs under torch.compile"}});
     config_.may_pipeline = obstacle.empty();
     config_.stages_parameters = !facts_.has_own_optimizer;

@@ -29,6 +29,8 @@ class Pipeline {
   std::unique_ptr<pipeline::Mailbox> open_mailbox();
   /// This worker has passed `rows` to a call of forward_backward(), in which it has computed for `seconds`.
   void count_call(double rows, double seconds);
+  /// Returns how many calls this step has had.
+  [[nodiscard]] std::int64_t calls() const { return static_cast<std::int64_t>(calls_); }
   [[nodiscard]] double seconds_waited() const { return worker_.communicator->engine().seconds_waited(); }
   /// Collective, after a call's passes. Returns each global gradient's norm, so that clipping needs no traffic.
   std::vector<GradientNorm> share_norms();

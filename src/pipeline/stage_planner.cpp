@@ -105,6 +105,7 @@ void StagePlanner::describe(const Rehearsal& rehearsal) {
   }
   workload_.state_slots = 0;
   for (std::size_t parameter = 0; parameter < model.size(); ++parameter) {
+    uses_[parameter].feeds = worker_.observer.use(parameter).feeds;
     const double trained = uses_[parameter].is_trained ? 1 : 0;
     unit_of[parameter]->weight_bytes += model[parameter].bytes();
     unit_of[parameter]->trained_bytes += trained * model[parameter].bytes();
@@ -148,7 +149,12 @@ void StagePlanner::plan(const Rehearsal& rehearsal) {
   const double rows = rehearsal.rehearsed_rows;
   double one_over_all = 0;
   for (const Timing& timing : timings) one_over_all += timing.seconds_of_one / timing.seconds / std::ssize(timings);
-  one_over_all = std::clamp(one_over_all, 1 / rows, 0.95);
+  // Noise can hide a small overhead, but a pass takes at least the time to read and repack its weights.
+  constexpr double kWeightBytesASecond = 4e9;
+  double reading = 0;
+  for (const Unit& unit : workload_.units) reading += unit.is_movable ? unit.weight_bytes / kWeightBytesASecond : 0;
+  const double least_share = reading / fastest.seconds;
+  one_over_all = std::min(std::max(one_over_all, least_share + (1 - least_share) / rows), 0.95);
   workload_.overhead_rows = rows > 1 ? (one_over_all * rows - 1) / (1 - one_over_all) : 0;
   double total = 0;
   for (const Unit& unit : workload_.units) total += unit.seconds;
@@ -227,9 +233,10 @@ plan::Profile StagePlanner::data_parallel_profile(const Workload& workload) cons
     // The forward pass takes a third of the time, and the backward pass goes through it in reverse.
     profile.uses.push_back({.rows = rows,
                             .touched = rows,
-                            .calls = use.calls,
+                            .calls = worker_.model[parameter].kind == plan::Weight::Kind::other ? 0 : use.calls,
                             .input_at = use.at / 3,
                             .gradient_at = use.is_trained ? 1 - 2 * use.at / 3 : -1,
+                            .feeds = use.feeds,
                             .passes_gradient_back = use.at > 0,
                             .used_elsewhere = worker_.model[parameter].tied});
   }
@@ -292,7 +299,6 @@ void StagePlanner::adopt(std::optional<Stages> stages) {
 void StagePlanner::learn_speeds(std::span<const Monitor::Reading> readings) {
   workload_.rows = 0;
   for (const Monitor::Reading& reading : readings) workload_.rows += reading.rows;
-  workload_.rows = std::max(workload_.rows, 1.0);
   std::vector<double> speeds(readings.size());
   if (stages_) {
     const std::vector<double> work = simulate(workload_, *stages_).work;
@@ -338,6 +344,8 @@ bool StagePlanner::after_step(double work, double rows) {
   const bool has_idle = stages_ && !idle_ranks(workload_, *stages_).empty();
   const auto readings = monitor_->add(work, rows, has_idle ? kSecondsBetweenProbes : HUGE_VAL);
   if (!readings) return false;
+  // Steps that did not call forward_backward() tell nothing.
+  if (std::ranges::max(*readings, {}, &Monitor::Reading::rows).rows == 0) return monitor_->end_review(false), false;
   learn_speeds(*readings);
   const double measured = Monitor::seconds_of(*readings);
   const auto predict = [&] { return stages_ ? rating(workload_, *stages_) : data_parallel_seconds(workload_); };

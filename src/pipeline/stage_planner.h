@@ -14,6 +14,7 @@ struct Rehearsal {
     double calls = 0;  ///< How often its layer was called.
     double at = 0;     ///< When it was first used, as a fraction of the forward pass.
     bool is_trained = false;
+    int feeds = -1;  ///< The core has seen this for itself.
   };
 
   std::vector<Unit> units;  ///< Their `seconds` are only in proportion, and they name every parameter that may move.

@@ -6,6 +6,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include "pipeline/micro_batches.h"
 #include "pipeline/pipeline.h"
 #include "python/arrays.h"
 #include "python/bindings.h"
@@ -60,6 +61,8 @@ void bind_schedule(nb::module_& module) {
       .def_ro("of_unit", &Stages::of_unit)
       .def_ro("micro_batches", &Stages::micro_batches)
       .def("pipeline_of", [](const Stages& stages, int rank) { return plan::pipeline_of(stages.pipelines, rank); })
+      .def("parts_of_shares", [](const Stages& stages, const std::vector<std::int64_t>& rows,
+                                 int rank) { return pipeline::parts_of_shares(stages, rows, rank); })
       .def("next_task", [](const Stages& stages, const std::vector<Task>& ready, int in_flight, double deferred_bytes) {
         return pipeline::next_task(ready, {in_flight, deferred_bytes}, stages.limits);
       });
@@ -115,6 +118,7 @@ void bind_pipeline(nb::module_& module) {
       .def("decline", [](Pipeline& pipeline, const std::string& reason) { pipeline.planner().decline(reason); })
       .def("open_mailbox", &Pipeline::open_mailbox)
       .def("count_call", &Pipeline::count_call)
+      .def("calls", &Pipeline::calls)
       .def("seconds_waited", &Pipeline::seconds_waited)
       .def("share_norms", &Pipeline::share_norms, WithoutGil())
       .def("note_scaling", &Pipeline::note_scaling)

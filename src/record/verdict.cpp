@@ -19,6 +19,7 @@ std::string remedy_for_network(const std::string& strategy) {
   if (is_among(strategy, {"allreduce", "reduction-server", "parameter-server"}))
     return "strategy auto, which sends each layer in its cheapest form, or a larger batch";
   if (strategy == "auto") return "strategy hybrid, a larger batch, or int8 compression";
+  if (strategy == "pipeline") return "a faster link, or strategy auto, which leaves hosts idle if they do not pay";
   if (strategy == "hybrid") return "a larger batch, int8 compression, or strategy local-sgd";
   if (is_among(strategy, {"local-sgd", "federated"})) return "more local_steps";
   return strategy == "downpour" ? "a larger n_fetch and n_push" : "a larger batch, or strategy local-sgd";

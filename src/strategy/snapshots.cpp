@@ -34,19 +34,36 @@ void Snapshots::end_epoch() {
   if (batches_ == 1) end_step();  // There was no batch after all.
 }
 
+void Snapshots::secure_finished_epoch() {
+  if (recovery_ == nullptr || !sampler_ || taken_ || due_) return;
+  const std::int64_t end =
+      std::min(sampler_->samples(), sampler_->batches_per_epoch() * sampler_->options().batch_size);
+  if (sampler_->position().offset >= end) recovery_->secure();
+}
+
 void Snapshots::before_step() {
   if (recovery_ == nullptr) return;
   resume();
   if (!taken_) taken_ = describe();
+  if (recovery_->must_recover()) return;
+  const std::vector<std::int64_t> kept = recovery_->restorable_steps();
+  std::erase_if(restorable_, [&](const auto& snapshot) { return std::ranges::count(kept, snapshot.first) == 0; });
+  steps_ = strategy_.steps();
+  if (strategy_.parts().pipeline->planner().stages()) restorable_[steps_] = *taken_;
 }
 
 void Snapshots::end_step() {
+  steps_ = strategy_.steps();
   taken_.reset();
   batches_ = 0;
 }
 
 void Snapshots::recover() {
-  due_ = recovery_->recover([&](bool) { return due_ ? *due_ : taken_ ? *taken_ : describe(); });
+  due_ = recovery_->recover([&](bool) {
+    if (strategy_.steps() < steps_) return restorable_.at(strategy_.steps());
+    return due_ ? *due_ : taken_ ? *taken_ : describe();
+  });
+  restorable_.clear();
   if (!sampler_) recovery_->take_part();  // The caller deals the next batch itself, by its rank.
   end_step();
 }

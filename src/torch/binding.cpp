@@ -173,6 +173,7 @@ Binding::Binding(const Group& group, nn::Module& model, const TrainingOptions& o
   const Named parameters = distinct(model.named_parameters().pairs());
   const Named buffers = distinct(model.named_buffers().pairs());
   const Named markers = batch_norm_markers(model);
+  has_batch_norm_ = !markers.empty();
   const auto& job = group.communicator()->job;
   const bool synchronise = options.sync_batch_norm && (group.size() > 1 || (job && job->is_elastic()));
   for (const auto& [name, marker] : markers) {
@@ -242,7 +243,8 @@ std::int64_t Binding::count_versions() const {
 
 void Binding::follow_plan() {
   for (std::size_t index = 0; index < size(); ++index) {
-    if (strategy_->split_layers().is_split(index)) parameters_[index].place->lasting = strategy_;
+    if (strategy_->split_layers().is_split(index) || strategy_->parts().pipeline->is_staged(index))
+      parameters_[index].place->lasting = strategy_;
   }
 }
 

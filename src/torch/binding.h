@@ -19,12 +19,18 @@ class Binding {
   [[nodiscard]] std::size_t size() const { return parameters_.size(); }
   [[nodiscard]] std::size_t index_of(const at::Tensor& parameter) const;
   [[nodiscard]] std::vector<Tensor> state() const;
+  [[nodiscard]] Place& place(std::size_t index) const { return *parameters_.at(index).place; }
+  [[nodiscard]] const std::vector<at::Tensor>& buffers() const { return buffers_; }
+  [[nodiscard]] const at::Device& device() const { return device_; }
+  [[nodiscard]] bool has_batch_norm() const { return has_batch_norm_; }
+  [[nodiscard]] bool synchronises_batch_norm() const { return static_cast<bool>(batch_norm_); }
 
   /// Catches up with whatever happened outside a backward pass: gradients cleared or edited, tensors replaced.
   void notice_changes();
   /// Points each grad() at the arena if the strategy has a gradient for it, and clears it if not.
   void show_gradients();
   void clear_gradients();
+  void follow_plan();
   /// Tells autograd that the weights have changed, and takes up a new plan.
   void mark_updated(bool split_alone = false);
 
@@ -43,7 +49,6 @@ class Binding {
   /// On a GPU, the first call allocates the gradient of a frozen parameter.
   at::Tensor& gradient_of(std::size_t index);
   [[nodiscard]] std::int64_t count_versions() const;
-  void follow_plan();
   void hook(std::size_t index);
   void unhook(std::size_t index);
   /// Moves a gradient that autograd made into the arena. Returns true if it has changed since the last call.
@@ -57,6 +62,7 @@ class Binding {
   std::vector<std::span<std::byte>> buffer_places_;
   std::shared_ptr<Strategy> strategy_;
   std::shared_ptr<SynchronisedBatchNorm> batch_norm_;
+  bool has_batch_norm_ = false;
 };
 
 }  // namespace covey::torch

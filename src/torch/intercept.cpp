@@ -49,8 +49,10 @@ bool prepare(Tensor& tensor, std::string_view name) {
     fail("a layer from unmade_linear() or unmade_embedding() has no values until distribute()");
   // A detached tensor keeps its mark.
   if (mark.kind == Kind::gradient && name != "detach") before_gradient_is_used(tensor, *mark.place, name == "zero_");
-  if (mark.place && mark.place->lasting && mark.kind != Kind::gradient)
+  if (mark.place && mark.place->lasting && mark.kind != Kind::gradient && !mark.place->is_in_pass) {
     mark.place->lasting->split_layers().gather(mark.place->index);
+    mark.place->lasting->parts().pipeline->lend(mark.place->index);
+  }
   if (mark.kind != Kind::hidden) return false;
   tensor = reveal(*mark.hidden);
   return true;

@@ -14,13 +14,18 @@ namespace covey::torch {
 
 DType core_dtype(const std::string& name, const at::Tensor& tensor);
 
+class PutOff;
+
 /// One parameter, as its strategy knows it.
 struct Place {
   std::weak_ptr<Strategy> strategy;
-  std::shared_ptr<Strategy> lasting;  ///< It is set once the layer is split, so that the layer outlives the optimizer.
+  std::shared_ptr<Strategy>
+      lasting;  ///< It is set once the layer is split or staged, so that the layer outlives the optimizer.
   std::size_t index = 0;
   const c10::TensorImpl* parameter = nullptr;
-  bool factored = false;  ///< Its grad() stands for factors, and the arena holds nothing yet.
+  bool factored = false;      ///< Its grad() stands for factors, and the arena holds nothing yet.
+  bool is_in_pass = false;    ///< This worker is running it as its stage of a pipeline.
+  PutOff* put_off = nullptr;  ///< If this is set, it takes the factors of the weight's gradient.
 };
 
 struct Hidden;

@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "torch/operators.h"
+#include "torch/put_off.h"
 
 namespace covey::torch {
 
@@ -71,13 +72,13 @@ struct Linear : autograd::Function<Linear> {
     if (ArenaHook* hook = context->needs_input_grad(1) ? hook_to_write_through(weight) : nullptr) {
       WholeLayers& layers = entered.place->strategy.lock()->whole_layers();
       catch_up_with_gradient(weight, *hook);
-      if (layers.leave_linear(entered.place->index, entered.input, as_matrix(output), context->needs_input_grad(0)) ==
-          Outcome::factors) {
+      if (entered.place->put_off != nullptr) {
+        entered.place->put_off->add(weight, *hook, output, input);
+      } else if (layers.leave_linear(entered.place->index, entered.input, as_matrix(output),
+                                     context->needs_input_grad(0)) == Outcome::factors) {
         show_factors(weight, *hook);
       } else {
-        has_values(weight) ? void(hook->slot.addmm_(output.t(), input))
-                           : write_product(*hook, output.contiguous(), input.contiguous());
-        wrote(weight, *hook, layers);
+        write_gradient(weight, *hook, output, input);
       }
     } else if (context->needs_input_grad(1)) {
       gradients[1] = output.t().mm(input);
@@ -168,6 +169,12 @@ void show_factors(const Tensor& weight, const ArenaHook& hook) {
   if (weight.grad().defined()) return;
   weight.mutable_grad() = hook.slot;
   mark_of(weight).place->factored = true;
+}
+
+void write_gradient(const Tensor& weight, ArenaHook& hook, const Tensor& output, const Tensor& input) {
+  has_values(weight) ? void(hook.slot.addmm_(output.t(), input))
+                     : write_product(hook, output.contiguous(), input.contiguous());
+  wrote(weight, hook, mark_of(weight).place->strategy.lock()->whole_layers());
 }
 
 Tensor whole_linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias) {

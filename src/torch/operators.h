@@ -26,6 +26,8 @@ ArenaHook* hook_to_write_through(const at::Tensor& weight);
 /// A layer calls the first before it adds factors to the weight's gradient, and the second afterwards.
 void catch_up_with_gradient(const at::Tensor& weight, const ArenaHook& hook);
 void show_factors(const at::Tensor& weight, const ArenaHook& hook);
+/// Writes or adds `output.t() * input` to the weight's gradient in the arena.
+void write_gradient(const at::Tensor& weight, ArenaHook& hook, const at::Tensor& output, const at::Tensor& input);
 at::Tensor whole_linear(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias);
 at::Tensor whole_embedding(const at::Tensor& input, const at::Tensor& weight, std::int64_t padding);
 

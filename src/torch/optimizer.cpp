@@ -5,7 +5,7 @@
 #include "covey/torch.h"
 #include "group/on_rank.h"
 #include "strategy/snapshots.h"
-#include "torch/binding.h"
+#include "torch/chain.h"
 
 namespace covey::torch {
 
@@ -17,7 +17,7 @@ struct Optimizer::State {
         synchronous(is_synchronous(options)),
         federated(preset_of(options) == Preset::federated),
         group_of(binding.size()),
-        snapshots(strategy().parts().recovery, group, rules, sampler) {}
+        snapshots(strategy(), group, rules, sampler) {}
 
   [[nodiscard]] Strategy& strategy() const { return binding.strategy(); }
   [[nodiscard]] double factor() const { return schedule ? schedule(strategy().steps()) : 1; }
@@ -100,6 +100,25 @@ StepResult Optimizer::step(std::optional<double> loss) {
   return result;
 }
 
+double Optimizer::forward_backward(const Chain& model, const Loss& loss, const ::torch::Tensor& inputs,
+                                   const ::torch::Tensor& targets, const Count& count) {
+  state_->bring_up_to_date();
+  std::vector<bool> is_trained(state_->binding.size());
+  for (const Chain::Link& link : model.links) {
+    for (const at::Tensor& parameter : link.parameters) {
+      const std::size_t index = state_->binding.index_of(parameter);
+      is_trained[index] = parameter.requires_grad() && state_->group_of[index];
+    }
+  }
+  return torch::forward_backward(state_->binding, {model, loss, count, inputs, targets}, is_trained,
+                                 state_->sampler.has_value());
+}
+
+bool Optimizer::may_pipeline() const {
+  const pipeline::StagePlanner& planner = state_->strategy().parts().pipeline->planner();
+  return planner.stages() || planner.awaits_rehearsal();
+}
+
 StepResult Optimizer::step_split_layers() {
   state_->bring_up_to_date();
   const StepResult result = state_->strategy().layout().step_split_layers();
@@ -161,6 +180,7 @@ std::optional<Share> Optimizer::next_share() {
   std::optional<Sampler>& given = state_->sampler;
   if (!given) fail("next_share() needs use_sampler() first");
   Sampler& sampler = *given;
+  state_->snapshots.secure_finished_epoch();
   state_->recover_if_due();
   if (!state_->snapshots.before_batch()) return std::nullopt;
   auto share = sampler.next();
@@ -178,6 +198,7 @@ void Optimizer::track(std::function<std::string()> save, std::function<void(cons
 }
 
 bool Optimizer::catch_up() {
+  state_->snapshots.secure_finished_epoch();
   state_->recover_if_due();
   return state_->snapshots.resume();
 }

@@ -23,13 +23,23 @@ using Kind = Layer::Kind;
 class Stack : public nn::Module {
  public:
   explicit Stack(const std::vector<Layer>& layers) {
-    for (const Layer& layer : layers) steps_.emplace_back(layer.input, build(layer, std::to_string(steps_.size())));
+    for (const Layer& layer : layers) {
+      const std::string name = std::to_string(chain.links.size());
+      const auto forward = [step = build(layer, name), axes = std::ssize(layer.input)](const Tensor& x) {
+        return step(x.dim() == axes ? x.unsqueeze(1) : x);
+      };
+      const auto children = named_children();
+      chain.links.push_back(
+          {name, forward, children.contains(name) ? children[name]->parameters() : std::vector<Tensor>()});
+    }
   }
 
   Tensor forward(Tensor x) const {
-    for (const auto& [shape, step] : steps_) x = step(x.dim() == std::ssize(shape) ? x.unsqueeze(1) : x);
+    for (const torch::Chain::Link& link : chain.links) x = link.forward(x);
     return x;
   }
+
+  torch::Chain chain;
 
  private:
   using Step = std::function<Tensor(const Tensor&)>;
@@ -90,8 +100,6 @@ class Stack : public nn::Module {
     }
     return [](const Tensor& x) { return x.sigmoid(); };
   }
-
-  std::vector<std::pair<Shape, Step>> steps_;
 };
 
 void seed_generator(const at::Device& device, std::uint64_t seed) {
@@ -111,13 +119,13 @@ at::Device device_for(Processor processor) {
 }  // namespace
 
 struct Learner::Parts {
-  Tensor forward(const Samples& samples, std::span<const std::int64_t> indices, bool training) const {
+  [[nodiscard]] Tensor inputs_for(const Samples& samples, std::span<const std::int64_t> indices, bool training) const {
     Shape shape = encoding.shape;
     shape.insert(shape.begin(), std::ssize(indices));
     const Tensor inputs = at::empty(shape);
     encoding.gather_inputs(samples, indices, inputs.data_ptr<float>());
     if (model->is_training() != training) model->train(training);
-    return model->forward(inputs.to(device));
+    return inputs.to(device);
   }
 
   Task task;
@@ -125,6 +133,8 @@ struct Learner::Parts {
   std::shared_ptr<Stack> model;
   at::Device device;
   std::unique_ptr<torch::Optimizer> optimizer;
+  bool lets_covey_place_rows = false;
+  bool is_pipelined = false;
 };
 
 Learner::Learner(const ModelPlan& plan, const Encoding& encoding, std::uint64_t seed, Processor processor) {
@@ -140,6 +150,8 @@ const Sampler& Learner::distribute(const Group& group, const JobFile& job, std::
   parts_->optimizer =
       std::make_unique<torch::Optimizer>(torch::distribute(group, *parts_->model, job.rule, job.training));
   parts_->optimizer->set_schedule(job.schedule);
+  parts_->lets_covey_place_rows = !job.variable_batch;
+  parts_->is_pipelined = false;
   return parts_->optimizer->use_sampler(samples, job.sampling);
 }
 
@@ -150,20 +162,32 @@ double Learner::backward(const Split& split, std::span<const std::int64_t> posit
   std::vector<std::int64_t> indices(positions.size());
   std::ranges::transform(positions, indices.begin(), [&](std::int64_t position) { return split.indices[position]; });
   seed_generator(parts_->device, dropout_seed);
-  const Tensor outputs = parts_->forward(*split.samples, indices, true);
-  const std::int64_t width = parts_->task == Task::regression ? outputs.size(1) : 1;
+  const Tensor inputs = parts_->inputs_for(*split.samples, indices, true);
+  const std::int64_t width = std::ssize(split.targets) / std::max<std::int64_t>(1, split.samples->inputs.samples);
   Tensor targets = at::empty({std::ssize(indices), width});
   float* to = targets.data_ptr<float>();
   for (const std::int64_t index : indices) to = std::copy_n(&split.targets[index * width], width, to);
   targets = targets.to(parts_->device);
+  const auto loss_of = [task = parts_->task](const Tensor& outputs, const Tensor& wanted) {
+    return task == Task::regression ? at::mse_loss(outputs, wanted)
+                                    : at::cross_entropy_loss(outputs, wanted.squeeze(1).to(at::kLong));
+  };
+  // The planner reviews its choice only for as long as it runs the passes.
+  parts_->is_pipelined |= parts_->lets_covey_place_rows && parts_->optimizer->may_pipeline();
+  if (parts_->is_pipelined) {
+    const auto weighted = [&](const Tensor& outputs, const Tensor& wanted) {
+      return loss_of(outputs, wanted) * weight;
+    };
+    return parts_->optimizer->forward_backward(parts_->model->chain, weighted, inputs, targets) / weight;
+  }
   // An empty share still runs both passes: synchronised batch norm needs every worker.
-  const Tensor loss = indices.empty() ? outputs.sum()
-                      : parts_->task == Task::regression
-                          ? at::mse_loss(outputs, targets)
-                          : at::cross_entropy_loss(outputs, targets.squeeze(1).to(at::kLong));
+  const Tensor outputs = parts_->model->forward(inputs);
+  const Tensor loss = indices.empty() ? outputs.sum() : loss_of(outputs, targets);
   (loss * weight).backward();
   return loss.item<double>();
 }
+
+bool Learner::is_pipelined() const { return parts_->is_pipelined; }
 
 StepResult Learner::step(double loss) {
   const StepResult result = parts_->optimizer->step(loss);
@@ -200,7 +224,7 @@ double Learner::learning_rate() const { return parts_->optimizer->learning_rate(
 
 std::vector<float> Learner::infer(const Samples& samples, std::span<const std::int64_t> indices) {
   const at::NoGradGuard no_grad;
-  const Tensor outputs = parts_->forward(samples, indices, false).contiguous().cpu();
+  const Tensor outputs = parts_->model->forward(parts_->inputs_for(samples, indices, false)).contiguous().cpu();
   return {outputs.data_ptr<float>(), outputs.data_ptr<float>() + outputs.numel()};
 }
 

@@ -21,6 +21,8 @@ class Learner {
   /// Adds the gradient of the mean loss, times `weight`, and returns that mean.
   double backward(const Split& split, std::span<const std::int64_t> positions, double weight,
                   std::uint64_t dropout_seed);
+  /// Whether backward() is collective and returns the mean over the global batch, since the job may have a pipeline.
+  [[nodiscard]] bool is_pipelined() const;
   StepResult step(double loss);
   /// These three forward to the optimizer's methods of the same names, for an elastic job.
   void track(std::function<std::string()> save, std::function<void(const std::string&)> restore);

@@ -39,8 +39,10 @@ void print_plan(const std::filesystem::path& job_file, std::span<const std::stri
   if (!options.mesh.empty() || !options.layout.empty() || !options.shares.empty()) {
     log("this is the planner's own choice; it leaves the job's mesh, layout and shares aside");
   }
+  if (preset_of(options) == Preset::pipeline)
+    log("this plan is for data parallelism; a job plans its pipeline when it starts");
   if (job.device != Processor::cpu) log("this plan is for CPUs like this one; it leaves train.device aside");
-  if (!has_plan(options)) fail(job.train_place, ": only strategies auto, hybrid and allreduce have a plan");
+  if (!has_plan(options)) fail(job.train_place, ": only strategies auto, hybrid, allreduce and pipeline have a plan");
   options.mesh.clear();
   options.layout.clear();
   options.shares.clear();

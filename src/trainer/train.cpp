@@ -196,11 +196,12 @@ class Run {
         const Share share = learner_.next_share().value_or(Share{.total = in_step});
         const std::uint64_t seed =
             mix(mix(mix(job_.sampling.seed, epoch()), sampler_->position().offset), group_.rank());
-        const auto own = static_cast<double>(share.indices.size());
-        loss += own * learner_.backward(data_.train, share.indices,
-                                        static_cast<double>(share.total) / static_cast<double>(in_step), seed);
+        const double mean = learner_.backward(data_.train, share.indices,
+                                              static_cast<double>(share.total) / static_cast<double>(in_step), seed);
         if (job_.variable_batch) learner_.step_split_layers();
-        rows += own;
+        const auto counted = static_cast<double>(learner_.is_pipelined() ? share.total : std::ssize(share.indices));
+        loss += counted * mean;
+        rows += counted;
         taken += share.total;
       }
       const StepResult result = learner_.step(rows > 0 ? loss / rows : 0);
@@ -213,6 +214,8 @@ class Run {
       if (result.exhausted) return Ending::exhausted;
       if (result.planned && !leave_out_slowing_hosts()) return Ending::left_out;
       if (seconds_since(saved_) > job_.save_every_seconds) save(RunFolder::kLatest);
+      // A pipeline that loses a stage at the end of an epoch goes back into it.
+      if (sampler_->position().offset >= end) catch_up();
     }
     learner_.next_share();
     return Ending::finished;

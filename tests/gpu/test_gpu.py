@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from jobs import PYTEST, ROOT, run
+from jobs import ROOT, run
+from rank_tests import PytestFiles, per_test
 
 import torch
 
@@ -54,7 +55,7 @@ Pair().train(2).check()
 """
 
 
-def job(gpus, *command, options=(), env=None, **keywords):
+def job(gpus, *command, options=(), env=None, runner=run, **keywords):
     """`gpus` has each rank's number, or - for none."""
     places = gpus.split(",")
     variables = {
@@ -77,19 +78,27 @@ def job(gpus, *command, options=(), env=None, **keywords):
         "--",
         *(word for part in command for word in part),
     ]
-    return run(*words, env=variables | (env or {}), **keywords)
+    return runner(*words, env=variables | (env or {}), **keywords)
 
 
 def test_the_kernels_give_the_bits_of_the_cpu_s():
     assert "the kernels agree" in job("0", "gpu_kernels").stdout
 
 
-@pytest.mark.parametrize(
-    "gpus", ["0", "0,1", "0,-", *(pytest.param(gpus, marks=pytest.mark.slow) for gpus in ("0,0", "0,1,2"))]
-)
-def test_python_on_every_rank(gpus, tmp_path):
-    tests = [*PYTEST, ROOT / "tests" / "gpu" / "test_ranks.py"]
-    assert job(gpus, "python3", *tests, env={"TEST_FOLDER": tmp_path}).stdout.count(" passed") == len(gpus.split(","))
+@pytest.fixture
+def check_on_gpus(gpus, check_on_ranks, start):
+    def launch(command, variables):
+        return [job(gpus, *command, env=variables, runner=start)]
+
+    return lambda: check_on_ranks(len(gpus.split(",")), launch)
+
+
+ON_GPUS = PytestFiles("ranks", folder="gpu", python="python3")
+
+
+@pytest.mark.parametrize(("rank_test", "gpus"), per_test(ON_GPUS, [("0",), ("0,1",), ("0,-",)], [("0,0",), ("0,1,2",)]))
+def test_python_on_every_rank(check_on_gpus):
+    check_on_gpus()
 
 
 @pytest.mark.parametrize(("gpus", "reason"), [("0", ""), ("0,1", ""), ("0,0", "share a GPU"), ("0,-", "have no GPU")])
@@ -100,12 +109,10 @@ def test_libtorch_matches_one_process(gpus, reason, tmp_path):
     assert ("hosts' memory" in done.stderr) == bool(reason)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(GPUS > 0, reason="these tests keep their tensors on the CPU")
-@pytest.mark.parametrize("gpus", ["0,1", "0,0"])
-def test_all_that_the_cpu_s_training_must_do(gpus, tmp_path):
-    tests = [*PYTEST, ROOT / "tests" / "ranks" / "test_training.py"]
-    assert job(gpus, "python3", *tests, env={"TEST_FOLDER": tmp_path}).stdout.count(" passed") == 2
+@pytest.mark.parametrize(("rank_test", "gpus"), per_test(PytestFiles("training"), slow=[("0,1",), ("0,0",)]))
+def test_all_that_the_cpu_s_training_must_do(check_on_gpus):
+    check_on_gpus()
 
 
 def test_a_job_file(tmp_path):

@@ -301,3 +301,21 @@ def test_collective_calls_take_tensors_on_the_device():
     values = torch.full((3,), RANK + 1.0, device=DEVICE)
     assert group.all_gather(values).device == values.device
     assert group.all_reduce(values).tolist() == [SIZE * (SIZE + 1) / 2] * 3
+
+
+def test_a_pipeline_with_stages_on_gpus():
+    def deep():
+        return nn.Sequential(nn.Linear(6, 40), *(nn.Linear(40, 40) for _ in range(4)), nn.Tanh(), nn.Linear(40, 3))
+
+    pair = Pair(deep, ADAMW, strategy="pipeline")
+    for index in range(4):
+        pair.optimizer.forward_backward(partial(loss, pair.model), *own(*batch(index)))
+        loss(pair.expected, *batch(index)).backward()
+        for model in (pair.model, pair.expected) if index == 2 else ():
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        pair.step()
+        if index % SIZE == RANK:
+            x = batch(9)[0]
+            torch.testing.assert_close(pair.model(x.to(DEVICE)).cpu(), pair.expected(x))
+    pair.check()
+    assert SIZE == 1 or "stage 1" in str(pair.optimizer.plan())

@@ -24,7 +24,12 @@ STEPS, BATCH = 6, 32  # The planner chooses after the third step.
 X = batch(0, STEPS * BATCH)[0].float()
 Y = X[:, :3].argmax(1)
 # The last of these is about the reference's optimizer.
-NOT_NOTES = ("plan for 2 workers", "the job has no servers", "have not been through covey.torch.distribute")
+NOT_NOTES = (
+    "plan for 2 workers",
+    "pipeline for 2 workers",
+    "the job has no servers",
+    "have not been through covey.torch.distribute",
+)
 
 
 def net(has_batch_norm):
@@ -53,7 +58,10 @@ class Cell:
             model = torch.compile(model, backend=lambda graph, _: self.graphs.append(graph) or graph)
         loader = covey.torch.Loader(range(len(X)), BATCH)
         for rows, whole in zip(loader, torch.arange(len(X)).split(BATCH), strict=True):
-            self.loss(model, rows).backward()
+            if self.row == "pipeline":
+                pair.optimizer.forward_backward(partial(self.loss, model), rows)
+            else:
+                self.loss(model, rows).backward()
             self.backward_in_one_process(whole)
             for clipped in (pair.model, pair.expected) if self.column == "clip" else ():
                 nn.utils.clip_grad_norm_(clipped.parameters(), 0.5)
@@ -98,6 +106,9 @@ class Cell:
         assert bool(self.graphs) == (self.column == "compile")
         overlaps = "overlap_forward" in self.options and "overlap_forward is off" not in notes
         assert binding.engine.overlaps_forward() == overlaps
+        if self.row == "pipeline":
+            is_staged = not notes or "overlap_forward" in notes or self.column == "gpu"
+            assert ("stage 1" in str(optimizer.plan())) == is_staged
         if self.options["strategy"] not in ("auto", "allreduce", "hybrid"):
             return
         choices = {layer.layer: layer.choice for layer in optimizer.plan().layers}

@@ -410,7 +410,7 @@ def test_one_rank_alone_calls_the_model_generates_and_saves(alone, folder):
     twins = Twins(models.gpt2, token_loss, text)
     for index in range(2):
         twins.train(1, index)
-        if RANK != alone:
+        if alone != RANK:
             continue
         ids = text(0)["input_ids"][:2, :2]
         torch.testing.assert_close(twins.model(ids).logits, twins.expected(ids).logits)
@@ -427,10 +427,10 @@ def test_weights_that_every_worker_edits():
     twins = Twins()
     for index in range(3):
         twins.train(1, index)
-        if RANK == index % SIZE:  # One worker finishes its edit before the others begin.
+        if index % SIZE == RANK:  # One worker finishes its edit before the others begin.
             edit(twins.model)
         group.barrier()
-        if RANK != index % SIZE:
+        if index % SIZE != RANK:
             edit(twins.model)
         edit(twins.expected)
         twins.check()

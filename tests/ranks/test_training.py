@@ -6,6 +6,7 @@ from functools import partial
 import covey.torch
 import pytest
 from reference import RANK, SIZE, Pair, assert_like, batch, group, loss, net, own, sgd
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch
 from torch import nn, optim
@@ -377,3 +378,24 @@ def test_what_cannot_be_supported_is_refused_by_name():
     with pytest.raises(covey.Error, match=r"0.weight was torch.float64"):
         pair.optimizer.step()
     group.barrier()
+
+
+def test_synchronised_batch_norm_in_half_precision_keeps_cudas_contract(monkeypatch):
+    """CUDA's kernel refuses saved moments that are not float32, even empty ones. Here a mock stands for it."""
+    kinds = []
+
+    class Kernel(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.aten.native_batch_norm_backward.default:
+                kinds.extend(moment.dtype for moment in args[5:7])
+                args = (*args[:5], None, None, *args[7:])
+            return operator(*args, **kwargs or {})
+
+    model = nn.BatchNorm1d(4).half()
+    _, optimizer = covey.torch.distribute(model, torch.optim.SGD(model.parameters()), sync_batch_norm=True)
+    output = model(torch.randn(3, 4).half())
+    with monkeypatch.context() as patch, Kernel():
+        patch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+        output.sum().backward()
+    optimizer.step()
+    assert kinds == [torch.float32] * 2

@@ -38,11 +38,15 @@ def train(folder, faults=(), hold=None, plain=False, kind="AdamW", loop="epochs"
     model = nn.Sequential(*first, nn.Tanh(), nn.Linear(400, 400), nn.Tanh(), nn.Linear(400, 3)).double()
     optimizer = getattr(torch.optim, kind)(model.parameters(), lr=1e-3)
     schedule, count = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.98), Count()
-    group, loader = covey.init(), covey.torch.Loader(range(SAMPLES), BATCH, shuffle=True)
+    group, loader = covey.init(), covey.torch.Loader(range(SAMPLES), options.pop("batch", BATCH), shuffle=True)
+    epochs = options.pop("epochs", EPOCHS)
     if not plain:
         covey.torch.distribute(model, optimizer, sync_batch_norm=norm, **options)
         optimizer.track(schedule), optimizer.track(count)
         covey.torch.resume(folder / "checkpoint", model, optimizer, loader)
+
+    def loss_of(rows):
+        return nn.functional.cross_entropy(model(inputs[rows]), labels[rows])
 
     def strike(when):
         for fault in faults:
@@ -51,12 +55,14 @@ def train(folder, faults=(), hold=None, plain=False, kind="AdamW", loop="epochs"
                 mark.write_text(str(os.getpid()))
                 os.kill(os.getpid(), getattr(signal, fault[3]))
 
-    for _ in loader.epochs(EPOCHS) if loop == "epochs" else range(EPOCHS):
+    for _ in loader.epochs(epochs) if loop == "epochs" else range(epochs):
         taken = []
         for rows in loader:
             strike("forward")
-            loss = nn.functional.cross_entropy(model(inputs[rows]), labels[rows])
-            loss.backward()
+            if options.get("strategy") == "pipeline" and not plain:
+                loss = optimizer.forward_backward(loss_of, rows)
+            else:
+                (loss := loss_of(rows)).backward()
             taken += rows.tolist()
             if (loader.index + 1) % accumulate:
                 continue

@@ -59,7 +59,7 @@ class Hosts:
     def cap(self, index, rate):
         """What reaches that host."""
         limit = ["root", "tbf", "rate", rate, "burst", "128kb", "latency", "50ms"]
-        run("tc", "-n", f"{self.prefix}-switch", "qdisc", "add", "dev", f"p{index}", *limit)
+        run("tc", "-n", f"{self.prefix}-switch", "qdisc", "replace", "dev", f"p{index}", *limit)
 
     def filter(self, index, rules):
         table = f"table inet test {{ chain input {{ type filter hook input priority 0; iif lo accept; {rules}; }}; }}"

@@ -67,7 +67,10 @@ def token_loss(model, batch):
 
 def vectors(seed, rows=9):
     generator = torch.Generator().manual_seed(seed)
-    return {"x": torch.randn(rows, 6, generator=generator).double(), "y": torch.randint(3, (rows,), generator=generator)}
+    return {
+        "x": torch.randn(rows, 6, generator=generator).double(),
+        "y": torch.randint(3, (rows,), generator=generator),
+    }
 
 
 def row_loss(model, batch):

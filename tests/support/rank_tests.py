@@ -28,8 +28,8 @@ class Result(NamedTuple):
 class PytestFiles:
     """Files of tests/ranks, by their names without `test_`. A test's name is like `training.test_clipping`."""
 
-    def __init__(self, *names):
-        self.paths = {name: ROOT / "tests" / "ranks" / f"test_{name}.py" for name in names}
+    def __init__(self, *names, folder="ranks", python="python"):
+        self.paths, self.python = {name: ROOT / "tests" / folder / f"test_{name}.py" for name in names}, python
 
     @functools.cached_property
     def names(self):
@@ -42,10 +42,10 @@ class PytestFiles:
         ]
 
     def command(self, names):
-        return ["python", *PYTEST, *(f"{self.paths[file]}::{test}" for file, test in (n.split(".") for n in names))]
+        return [self.python, *PYTEST, *(f"{self.paths[file]}::{test}" for file, test in (n.split(".") for n in names))]
 
     def results(self, folder, output):
-        """Yields the name, the rank and the result of each test that has ended. tests/ranks/conftest.py writes them."""
+        """Yields the name, the rank and the result of each test that has ended. rank_reports.py writes them."""
         for path in folder.glob("*.jsonl"):
             cases = defaultdict(list)
             for line in path.read_text().split("\n")[:-1]:  # A crash may have cut the last line short.

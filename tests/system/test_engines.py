@@ -8,10 +8,10 @@ import threading
 
 import pytest
 import yaml
-from jobs import PYTEST, ROOT, free_port, run, wait_until
+from jobs import ROOT, free_port, run, wait_until
+from rank_tests import GoogleTests, PytestFiles, per_test
 
 MPI = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
-COLLECTIVES = ["python", *PYTEST, ROOT / "tests" / "ranks" / "test_collectives.py"]
 
 
 def assert_trains_on_two(launcher, folder, env=None):
@@ -54,24 +54,24 @@ def test_srun(start, make_hosts, tmp_path):
     assert "set COVEY_KEY" in run(*with_pmi, env=variables | {"COVEY_KEY": ""}, status=1).stderr
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("workers", [2, 3, 4])
-def test_the_collectives_over_mpi(workers, tmp_path):
-    variables = MPI | {"TEST_FOLDER": tmp_path}
-    result = run("covey", "run", "-n", workers, "--transport", "mpi", "--", *COLLECTIVES, env=variables)
-    assert result.stdout.count(" passed") == workers
+def under_covey_run(start, *options, env=None):
+    return lambda command, variables: [start("covey", "run", *options, "--", *command, env=variables | (env or {}))]
 
 
-def test_training_over_mpi_s_own_tcp():
+@pytest.mark.parametrize(("rank_test", "workers"), per_test(PytestFiles("collectives"), slow=[(2,), (3,), (4,)]))
+def test_the_collectives_over_mpi(workers, check_on_ranks, start):
+    check_on_ranks(workers, under_covey_run(start, "-n", workers, "--transport", "mpi", env=MPI))
+
+
+@pytest.mark.parametrize(("rank_test", "workers"), per_test(GoogleTests("torch_tests"), fast=[(2,)]))
+def test_training_over_mpi_s_own_tcp(workers, check_on_ranks, start):
     variables = MPI | {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "tcp,self", "OMPI_MCA_btl_tcp_if_include": "lo"}
-    done = run("covey", "run", "-n", 2, "--transport", "mpi", "--", "torch_tests", env=variables)
-    assert done.stdout.count("[  PASSED  ]") == 2
+    check_on_ranks(workers, under_covey_run(start, "-n", workers, "--transport", "mpi", env=variables))
 
 
-@pytest.mark.slow
-def test_training_with_tls():
-    done = run("covey", "run", "-n", 3, "--tls", "--transport", "tcp", "--", "torch_tests")
-    assert done.stdout.count("[  PASSED  ]") == 3
+@pytest.mark.parametrize(("rank_test", "workers"), per_test(GoogleTests("torch_tests"), slow=[(3,)]))
+def test_training_with_tls(workers, check_on_ranks, start):
+    check_on_ranks(workers, under_covey_run(start, "-n", workers, "--tls", "--transport", "tcp"))
 
 
 @pytest.mark.parametrize("tls", [0, 1])

@@ -49,5 +49,21 @@ def test_distilgpt2(example, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_pretrained_gpt2_is_fine_tuned_across_hosts(make_hosts, start, tmp_path):
+    (tmp_path / "text").write_text("".join(f"Worker {n} trains{' and trains' * n}.\n" for n in range(9)))
+    command = ["python", ROOT / "examples" / "gpt2_pipeline.py", tmp_path / "text", "--out", tmp_path / "out"]
+    run(*command, "--epochs", 0)  # Test hosts cannot reach the hub, so this fills its cache.
+    ranks = make_hosts(2).start_ranks(start, *command, env={"HF_HUB_OFFLINE": 1, "OMP_NUM_THREADS": 1})
+    output, _ = (process.finish() for process in ranks)
+    assert "pipeline for 2 workers" in output
+    first, second = (last_number(line) for line in output.splitlines() if line.startswith("epoch"))
+    assert second < first < 7
+    check = "import sys, transformers as t\n"
+    check += "_, report = t.AutoModelForCausalLM.from_pretrained(sys.argv[1], output_loading_info=True)\n"
+    check += "assert not report['missing_keys']"
+    run("python", "-c", check, tmp_path / "out")
+
+
+@pytest.mark.slow
 def test_dqn_learns_to_balance(example):
     assert last_number(example("dqn.py")[-1]) >= 195

@@ -290,9 +290,7 @@ class Binding(Gradients):
                 _watched.wait_for_arrival(entry.parameter)
 
 
-def _describe_layers(
-    layers: Mapping[str, nn.Module], named: list[tuple[str, nn.Parameter]]
-) -> list[_core.Layer]:
+def _describe_layers(layers: Mapping[str, nn.Module], named: list[tuple[str, nn.Parameter]]) -> list[_core.Layer]:
     index = {id(parameter): number for number, (_, parameter) in enumerate(named)}
     described = []
     for name, layer in layers.items():

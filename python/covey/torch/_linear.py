@@ -120,7 +120,9 @@ class PutOff:
         """Takes the weight that has the most micro-batches, since one thick product is faster than several thin ones."""
         entry = max(self._factors, key=lambda one: len(self._factors[one]))
         pending = self._factors.pop(entry)
-        count = max(1, int(self._HURRIED_WORK / max(1, entry.slot.numel() * len(pending[0][0])))) if is_hurried else None
+        count = (
+            max(1, int(self._HURRIED_WORK / max(1, entry.slot.numel() * len(pending[0][0])))) if is_hurried else None
+        )
         if count and pending[count:]:
             self._factors[entry] = pending[count:]
         lefts, rights = zip(*pending[:count], strict=True)

@@ -45,7 +45,13 @@ def watch(parameter: Tensor, **changes: Any) -> None:
     now = _watches[id(parameter)]
     vars(now).update(changes)
     parameter.__class__ = (
-        Watched if now.arriving or now.split or now.staged else Tapped if now.tap else Asked if now.asked else nn.Parameter
+        Watched
+        if now.arriving or now.split or now.staged
+        else Tapped
+        if now.tap
+        else Asked
+        if now.asked
+        else nn.Parameter
     )
 
 

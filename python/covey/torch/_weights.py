@@ -30,10 +30,14 @@ class Weights:
                 if (shape := self._files[key][1]) != list(tensor.shape):
                     raise _core.Error(f"{folder} has {key} with the shape {shape}, and {name} is {list(tensor.shape)}")
         if not any(parameter.is_meta for parameter in model.parameters()):
-            raise _core.Error('weights= is for a model that was built under `with torch.device("meta")`; this one was not')
+            raise _core.Error(
+                'weights= is for a model that was built under `with torch.device("meta")`; this one was not'
+            )
         if missing := [name for name, one in model.named_parameters() if one.is_meta and id(one) not in self._keys]:
             more = f" or {len(missing) - 1} other parameters" if len(missing) > 1 else ""
-            raise _core.Error(f"{folder} has no tensor for {missing[0]}{more}; build new layers outside the meta device")
+            raise _core.Error(
+                f"{folder} has no tensor for {missing[0]}{more}; build new layers outside the meta device"
+            )
         for name, module in model.named_modules():
             self._make_buffers(name, module)
 
@@ -77,7 +81,9 @@ class Weights:
             initialise(module)
         for key, blank in unfilled:
             if blank.numel() and torch.allclose(getattr(module, key).double(), blank.double(), equal_nan=True):
-                raise _core.Error(f"{self._folder} has no tensor for the buffer {name}.{key}; make it off the meta device")
+                raise _core.Error(
+                    f"{self._folder} has no tensor for the buffer {name}.{key}; make it off the meta device"
+                )
 
     def fill(self, holds: Callable[[int], bool]) -> None:
         """Reads the parameters that this worker holds into the arena."""

@@ -54,7 +54,9 @@ class Driver(Stage):
         interceptors: dict[nn.Module, Callable[..., Any]] = {}
         if self._shared_blocks():
             interceptors = dict.fromkeys(self._setting.blocks.all, self._call_own)
-            interceptors |= dict.fromkeys(layout.held, self._call_held) | dict.fromkeys(layout.halved, self._call_halved)
+            interceptors |= dict.fromkeys(layout.held, self._call_held) | dict.fromkeys(
+                layout.halved, self._call_halved
+            )
             interceptors |= {layer: self._call_layer for block in layout.halved for layer in layers_of(block)}
         try:
             with intercepted(interceptors):

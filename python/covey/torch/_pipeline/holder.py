@@ -33,7 +33,9 @@ class Holder(Stage):
     def _begin(self) -> None:
         for number, part in enumerate(self._parts):
             form, tensors = flatten(part.leaves)
-            self._setting.post.send(self._setting.layout.driver, {"kind": "rows", "part": number, "form": form}, tensors)
+            self._setting.post.send(
+                self._setting.layout.driver, {"kind": "rows", "part": number, "form": form}, tensors
+            )
 
     def _is_done(self) -> bool:
         return self._has_heard_the_last and not self._segments
@@ -47,7 +49,9 @@ class Holder(Stage):
         elif header["kind"] == "gradients":
             segment = self._segments[header["to"]]
             if segment.take_gradients(message) and segment.program:
-                self._schedule(_core.TaskKind.BACKWARD, segment.program["micro_batch"], partial(self._backward, segment))
+                self._schedule(
+                    _core.TaskKind.BACKWARD, segment.program["micro_batch"], partial(self._backward, segment)
+                )
         else:
             segment = self._segments.setdefault(header["to"], _Segment(self._setting, header["to"]))
             segment.take_values(message)

@@ -97,7 +97,9 @@ class Post:
                 continue
             kept.append(tensor.clone() if is_constant else None)
             forms.append([_name_of(tensor.dtype), list(tensor.shape)])
-            parts.append(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy() if tensor.numel() else [])
+            parts.append(
+                tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy() if tensor.numel() else []
+            )
         if repeats:
             self._last_sent[rank] = kept
         text = np.frombuffer(json.dumps([header, forms, repeats]).encode(), np.uint8)

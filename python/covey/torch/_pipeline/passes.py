@@ -38,7 +38,6 @@ class Passes:
         self._blocks: Blocks | None = None
         self._outline = outline.Outline()
         self._forms = Forms()
-        self._calls = (0, 0)  # A number of steps, and the calls since then.
         self._samples_in_a_row = 1.0
         self._without_counts: set[object] = set()  # The code of functions whose means are over rows.
         self._told_of: set[str] = set()
@@ -50,7 +49,9 @@ class Passes:
         self._binding.pipeline.plan_for_memory(self._outline.for_core(trained))
         self._binding.follow_plan()
 
-    def forward_backward(self, function: Function, arguments: tuple[Any, ...], trained: Callable[[], list[bool]]) -> float:
+    def forward_backward(
+        self, function: Function, arguments: tuple[Any, ...], trained: Callable[[], list[bool]]
+    ) -> float:
         binding, batch = self._binding, Batch.of(arguments)
         if not torch.is_grad_enabled():
             raise _core.Error("forward_backward() needs gradients, and they are off; to do without, call forward()")
@@ -154,12 +155,9 @@ class Passes:
                 "pipeline; call train() before the first forward_backward(), or use strategy allreduce"
             )
         layout, own = outline.Layout(blocks, self._outline, stages, rank), stages.pipeline_of(rank)
-        members = [other for other in range(len(rows)) if stages.pipeline_of(other) == own]
-        total = max(1, sum(rows[other] for other in members))
-        parts = {one: min(rows[one], max(1, round(rows[one] * stages.micro_batches / total))) for one in members}
-        steps = binding.engine.steps()
-        self._calls = steps, self._calls[1] + (scale is not None) if self._calls[0] == steps else 0
-        seed = hash((torch.initial_seed(), *self._calls, rank))
+        counts = stages.parts_of_shares(rows, rank)
+        parts = {other: count for other, count in enumerate(counts) if stages.pipeline_of(other) == own}
+        seed = hash((torch.initial_seed(), binding.engine.steps(), binding.pipeline.calls(), rank))
         post = Post(binding.pipeline.open_mailbox(), binding.device)
         setting = Setting(rank, len(rows), stages, layout, blocks, post, binding.device, PutOff(), scale is not None)
         # A worker that has no other stage to wait for gains nothing by putting weight gradients off.
@@ -167,7 +165,9 @@ class Passes:
         try:
             with thread_state.own_random_numbers(binding.device, seed), binding.staged.in_pass():
                 if rank == layout.driver:
-                    yield Driver(setting, Job(function, batch, parts, scale or 0, seed, self._forms, self._on_stray_call))
+                    yield Driver(
+                        setting, Job(function, batch, parts, scale or 0, seed, self._forms, self._on_stray_call)
+                    )
                 else:
                     yield Holder(setting, batch.split(parts[rank]))
         finally:

@@ -72,7 +72,9 @@ class Rehearsal:
         assert message
         return batch.with_leaves(unpack(message.header["form"], message.tensors.__getitem__), author)
 
-    def _measure(self, function: Callable[..., Any], probe: Batch, buffers: list[Tensor]) -> tuple[Outline, float, float]:
+    def _measure(
+        self, function: Callable[..., Any], probe: Batch, buffers: list[Tensor]
+    ) -> tuple[Outline, float, float]:
         blocks, device = self._blocks, self._binding.device
 
         def on(rows: int) -> Callable[[], Tensor]:
@@ -165,7 +167,9 @@ class _Outliner:
                 continue
             if not passed_on:
                 self._add_drivers_code(last, call)
-            self._add_block(call, passed_on or [tensor for tensor in call.inputs if tensor.requires_grad] or call.inputs)
+            self._add_block(
+                call, passed_on or [tensor for tensor in call.inputs if tensor.requires_grad] or call.inputs
+            )
             last = call
         if not outline.units:
             self._add("the start", lambda _: 0, 0, [])

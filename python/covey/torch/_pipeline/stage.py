@@ -122,7 +122,9 @@ class Stage:
         while self._ready or setting.put_off.nbytes or not self._is_done():
             while message := setting.post.receive(may_wait=False):
                 self._sort(message)
-            choice = setting.stages.next_task([task for task, _ in self._ready], self._in_flight, setting.put_off.nbytes)
+            choice = setting.stages.next_task(
+                [task for task, _ in self._ready], self._in_flight, setting.put_off.nbytes
+            )
             if choice == _core.WEIGHT_GRADIENT:
                 setting.put_off.compute_some(is_hurried=not self._is_done())
             elif choice != _core.WAIT:

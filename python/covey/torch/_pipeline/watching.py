@@ -110,7 +110,11 @@ class Inspection(TorchFunctionMode):
         self._open[-1] = call
         output = forward(*args, **kwargs)
         self._open[-1] = None
-        call.nodes, call.saved_after, call.outputs = range(first_node, _next_node()), self.saved_bytes, _tensors_in(output)
+        call.nodes, call.saved_after, call.outputs = (
+            range(first_node, _next_node()),
+            self.saved_bytes,
+            _tensors_in(output),
+        )
         call.output_nodes = _nodes_of(call.outputs)
         call.edited = [tensor for tensor, was in zip(call.inputs, versions, strict=True) if tensor._version != was]
         try:

@@ -1,4 +1,4 @@
-"""Every rank of a real job runs the tests in this folder. tests/support/rank_tests.py starts and reports them."""
+"""A plugin for the pytest that runs on each rank of a real job. rank_tests.py starts it, and reads its results."""
 
 import json
 import os
@@ -28,7 +28,8 @@ class Reporter:
 
     def __init__(self, items):
         self.names = {item.nodeid: name_of(item) for item in items}
-        rank = os.environ.get("RANK") or json.loads(os.environ["TF_CONFIG"])["task"]["index"]
+        rank = os.environ.get("RANK") or os.environ.get("OMPI_COMM_WORLD_RANK")
+        rank = rank or json.loads(os.environ["TF_CONFIG"])["task"]["index"]
         self.path = Path(os.environ["TEST_REPORTS"], f"{rank}.jsonl")
 
     def pytest_runtest_logreport(self, report):
