@@ -49,8 +49,8 @@ def transformers(runs: int, workloads: Sequence[str]) -> Iterator[Row]:
             if peer := ms.get(f"zb-v {rate}"):
                 yield Row(f"{workload}, {rate}, against ZB-V cut by hand", "ms", ms[rate], peer, decimals=0)
         if workload == "llama":
-            totals = [column(lines[name], "all_ms", 1e3) for name in ("100mbit", "alone")]
-            yield Row("llama, 100mbit, from distribute() to the end of step 10, against one host", "s", *totals)
+            ours, theirs = (column(lines[name], "all_ms", 1e3) for name in ("100mbit", "alone"))
+            yield Row("llama, 100mbit, from distribute() to the end of step 10, against one host", "s", ours, theirs)
     if not workloads:
         draw(speeds)
 

@@ -31,8 +31,8 @@ loader = covey.torch.Loader(
 )
 with torch.device("meta"):  # The model takes no memory until distribute() fills it from the folder.
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
-model, optimizer = covey.torch.distribute(model, optimizer, "pipeline", weights=folder, clip_norm=1)
+adamw = torch.optim.AdamW(model.parameters(), lr=5e-5)
+model, optimizer = covey.torch.distribute(model, adamw, "pipeline", weights=folder, clip_norm=1)
 
 
 def loss_of(batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:

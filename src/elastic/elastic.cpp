@@ -50,7 +50,10 @@ Elastic::Elastic(const Group& world, const ModelDescription& model, Configuratio
       is_current_(!job_.joins) {
   checkpoint_mirror::start_using();
   kept_.replication.before_vote = [this] { check_for_changes(); };
-  kept_.replication.change_is_due = [this] { return !is_new_ && membership_->change_is_due(); };
+  kept_.replication.change_is_due = [this] {
+    if (!is_new_) membership_->wait_for_lease();
+    return !is_new_ && membership_->change_is_due();
+  };
   inner_ = build(group_, is_new_);
   kept_.remember_buffers();
   if (!is_new_) {
@@ -157,6 +160,16 @@ void Elastic::go_back() {
   deferred_.clear();
 }
 
+// The error may come after the program's last line, where nothing would report it.
+void Elastic::give_up_lost_steps() const {
+  const std::string reason =
+      cat("a stage of the pipeline was lost after its loop had ended, and with it the steps after step ",
+          progress_.steps, "; resume from the last checkpoint");
+  fail_at_exit();
+  log(reason);
+  fail(reason);
+}
+
 void Elastic::reduce_gradients() {
   attempt([&] { inner_->reduce_gradients(); });
 }
@@ -221,15 +234,13 @@ std::optional<StepResult> Elastic::settle_step(bool finishing) {
 std::optional<StepResult> Elastic::stand_in() {
   if (is_new_ || (!is_current_ && !coming_)) return std::nullopt;
   take_part();
-  secure();
-  if (went_back_from_) {
-    fail("a stage of the pipeline was lost after its loop had ended, and with it the steps after step ",
-         progress_.steps, "; resume from the last checkpoint");
-  }
   for (std::optional<StepResult> result;;) {
     // Once all have met, the others may exit. Until then they can make a save again that is only on this disk.
     checkpoint_mirror::flush();
+    kept_.replication.steps = progress_.steps;
     if (attempt([&] { result = inner_->stand_in(); }) && result) return count(*result);
+    secure();
+    if (went_back_from_) give_up_lost_steps();
     if (auto settled = broken_since_ && !turn_ ? settle_step(true) : std::nullopt) return settled;
     if (!broken_since_ || turn_ == Turn::catch_up) break;
     if (!regroup({})) return std::nullopt;

@@ -45,6 +45,7 @@ class Elastic final : public Wrapper, public Recovery {
   [[nodiscard]] Strategy& inner() const override { return *inner_; }
   [[nodiscard]] RestorePoint& point() const { return kept_.replication.point; }
   void go_back();
+  [[noreturn]] void give_up_lost_steps() const;
   bool attempt(const std::function<void()>& action);
   void break_off(const std::string& reason);
   void check_for_changes();

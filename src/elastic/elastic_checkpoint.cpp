@@ -14,7 +14,8 @@ void Elastic::save(const fs::path& folder, TrainingState state) {
   if (!is_current_) return;
   // Only the stages together have a pipeline's state. If one is lost, the loop goes back and comes to this save again.
   if (!point().is_whole()) {
-    if (group_.rank() == 0) attempt([&] { write(folder, std::move(state)); });
+    if (group_.rank() == 0 && !attempt([&] { write(folder, std::move(state)); }))
+      log("step ", progress_.steps, " is not saved to ", folder.string(), ", since the pipeline has lost a stage");
     return;
   }
   if (group_.rank() != 0) return deferred_.add(folder, std::move(state));

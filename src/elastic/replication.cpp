@@ -73,8 +73,10 @@ class Replicated final : public Owners {
     // A worker that joins ends the generation, which need not cost any step.
     std::array<std::uint8_t, 1> is_ending = {replication_.change_is_due()};
     worker_.group.broadcast(is_ending);
-    if (is_ending[0] != 0) replication_.point.complete(worker_, rules, replication_.steps);
-    replication_.before_vote();
+    if (is_ending[0] != 0) {
+      replication_.point.complete(worker_, rules, replication_.steps);
+      replication_.before_vote();
+    }
     fault_point(FaultPoint::step_voting);
     replication_.point.around_update(worker_, rules, replication_.steps, [&] { summers_->update(from, rules, scale); });
     fault_point(FaultPoint::step_applied);

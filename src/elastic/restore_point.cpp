@@ -8,6 +8,15 @@ namespace {
 // Beginning a copy and keeping it each take a pass through memory, which only several steps make up for.
 constexpr std::int64_t kLeastStepsBetweenCopies = 8;
 
+// A parameter that has had no update has a state of zeros, even if it had another before the state was reset.
+void replace_state(const OptimizerState& from, OptimizerState& to, std::span<const Rule> rules) {
+  for (std::size_t parameter = 0; parameter < rules.size(); ++parameter) {
+    for (std::size_t slot = 0; slot < kStateSlots && from.updates(parameter) == 0; ++slot)
+      to.write(parameter, slot, {});
+  }
+  copy_state(from, to, rules);
+}
+
 }  // namespace
 
 RestorePoint::RestorePoint(const Arena& arena, WholeState& state, BufferValues& buffers)
@@ -37,13 +46,13 @@ void RestorePoint::begin_copy(const Worker& worker, std::span<const Rule> rules,
   const Arrangement& now = worker.now();
   for (std::size_t parameter = 0; parameter < arena_.size(); ++parameter) {
     next_state_.set_updates(parameter, now.state.updates(parameter));
-    if (now.state.updates(parameter) == 0) continue;  // Every worker has weights that were never updated.
+    if (!has_moved_[parameter] && now.state.updates(parameter) == 0) continue;  // Every worker has it already.
     const int holder = now.holding(parameter).line.at(0);
     unsent_.push_back(
         {{next_.weights->data() + arena_.offsets()[parameter], arena_.parameter(parameter).bytes()}, holder});
     const auto names = state_names(rules[parameter]);
     for (std::size_t slot = 0; slot < kStateSlots; ++slot) {
-      if (names.at(slot).empty()) continue;
+      if (names.at(slot).empty() || now.state.updates(parameter) == 0) continue;
       unsent_.push_back({next_state_.of(parameter, slot), holder});
       if (holder == worker.group.rank()) now.state.read(parameter, slot, unsent_.back().bytes);
     }
@@ -65,7 +74,7 @@ std::vector<Work> RestorePoint::send_parts(const Group& group, double most_bytes
 
 void RestorePoint::promote() {
   std::swap(point_, next_);
-  copy_state(next_state_, state_, next_rules_);
+  replace_state(next_state_, state_, next_rules_);
   next_.steps = -1;
   has_next_ = false;
 }
@@ -74,7 +83,8 @@ void RestorePoint::around_update(Worker& worker, std::span<const Rule> rules, st
                                  const std::function<void()>& update) {
   if (is_whole_) {
     take_weights(point_, steps);
-    copy_state(state_, worker.now().state, rules);
+    replace_state(state_, worker.now().state, rules);
+    has_moved_.assign(arena_.size(), false);
     unsent_.clear();
     next_.steps = -1;
     has_next_ = is_whole_ = false;
@@ -83,6 +93,9 @@ void RestorePoint::around_update(Worker& worker, std::span<const Rule> rules, st
   if (next_.steps < 0 && steps >= point_.steps + kLeastStepsBetweenCopies) begin_copy(worker, rules, steps);
   std::vector<Work> calls = send_parts(worker.group, worker.now().plan.spare_bytes);
   update();
+  for (std::size_t parameter = 0; parameter < arena_.size(); ++parameter) {
+    if (worker.now().state.updates(parameter) > 0) has_moved_[parameter] = true;
+  }
   std::ranges::for_each(calls, &Work::wait);
   has_next_ = next_.steps >= 0 && unsent_.empty();
 }

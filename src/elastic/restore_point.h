@@ -58,7 +58,8 @@ class RestorePoint {
   WholeState next_state_;
   std::vector<Rule> next_rules_;
   std::deque<Part> unsent_;
-  bool has_next_ = false;  // This worker has all of the next copy.
+  std::vector<bool> has_moved_;  // By parameter: whether it has been updated since the workers were whole.
+  bool has_next_ = false;        // This worker has all of the next copy.
 };
 
 }  // namespace covey

@@ -102,6 +102,20 @@ void WholeLayers::fold(std::size_t parameter) {
     fail("the gradient of ", worker_.model[parameter].name,
          " is spread over the workers, since its layer is split; call reduce_gradients() before step() to see it");
   }
+  multiply_out(parameter);
+  gradients_.changed(parameter);
+}
+
+void WholeLayers::fold_all() {
+  for (std::size_t parameter = 0; parameter < worker_.arena.size(); ++parameter) {
+    if (!gradients_.has_factors(parameter)) continue;
+    multiply_out(parameter);
+    gradients_.multiplied_out(parameter);
+  }
+}
+
+void WholeLayers::multiply_out(std::size_t parameter) {
+  const Holding& holding = worker_.now().holding(parameter);
   const DType dtype = worker_.model[parameter].dtype;
   const Matrix gradient = holding.whole(worker_.arena.gradient(parameter), dtype);
   const bool adds = gradients_.is_in_arena(parameter);
@@ -110,7 +124,6 @@ void WholeLayers::fold(std::size_t parameter) {
   in_blocks(worker_.threads, sum.rows, 4 * kernels::kProductRows,
             [&](std::size_t first, std::size_t rows) { product.compute(first, sum.slice(first, rows)); });
   if (adds) kernels::reduce(dtype, Op::sum, gradient.data, sum.data, sum.count());
-  gradients_.changed(parameter);
 }
 
 }  // namespace covey

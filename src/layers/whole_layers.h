@@ -30,6 +30,8 @@ class WholeLayers {
 
   /// Multiplies this worker's own factors out into the arena, for code that wants to see its gradient there.
   void fold(std::size_t parameter);
+  /// Does so for all parameters, since a new plan has no place for the old one's factors.
+  void fold_all();
 
   /// The next two methods tell the planner about the model, and matter only while this is true.
   [[nodiscard]] bool watches() const { return worker_.observer.watches; }
@@ -38,6 +40,7 @@ class WholeLayers {
 
  private:
   [[nodiscard]] bool is_within_budget(std::size_t parameter, std::size_t bytes) const;
+  void multiply_out(std::size_t parameter);
   void record(std::size_t parameter, const Matrix& left, const Matrix& right);
 
   Worker& worker_;

@@ -64,6 +64,8 @@ bool Pipeline::holds(std::size_t parameter) const {
 }
 
 void Pipeline::lend(std::size_t parameter) {
+  if (is_staged(parameter))
+    worker_.arrivals.wait_for_all();  // Under overlap_forward, its holder may still be updating it.
   if (worker_.now().staged.lend(parameter) && worker_.gpu)
     worker_.gpu->put(Arena::weights, [&](std::size_t other) { return other == parameter; });
 }

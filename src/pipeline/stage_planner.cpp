@@ -88,9 +88,13 @@ bool StagePlanner::awaits_rehearsal() const {
          (is_asked_for_ || worker_.communicator->topology().island_count() > 1);
 }
 
-void StagePlanner::decline(const std::string& reason) {
-  has_decided_ = true;
-  if (worker_.group.rank() == 0) log("the job gets no pipeline, since ", reason);
+bool StagePlanner::declines(const std::string& reason) {
+  const std::vector<std::uint8_t> objects = survey::one_from_each<std::uint8_t>(worker_.group, reason.empty() ? 0 : 1);
+  const int first = static_cast<int>(std::ranges::find(objects, 1) - objects.begin());
+  if (first == worker_.group.size()) return false;
+  const std::string text = on_rank(worker_.group, first, [&] { return reason; });
+  if (worker_.group.rank() == 0) log("the job gets no pipeline, since ", text);
+  return has_decided_ = true;
 }
 
 // Collective. Fills in the workload, apart from its times and speeds.

@@ -34,12 +34,12 @@ class StagePlanner {
   StagePlanner(Worker& worker, const LocalGradients& gradients, Tuner& tuner, const Configuration& config,
                const std::vector<Rule>& rules);
 
-  /// Whether forward_backward() must rehearse, and then call plan() or decline().
+  /// Whether forward_backward() must rehearse, and call declines() and then plan().
   [[nodiscard]] bool awaits_rehearsal() const;
   /// Collective.
   void plan(const Rehearsal& rehearsal);
-  /// The job stays data parallel for this reason.
-  void decline(const std::string& reason);
+  /// Collective. Returns true if some worker gives a reason why the job must stay data parallel.
+  bool declines(const std::string& reason);
   /// Collective, for a model whose weights have not been loaded yet. If a worker could not train all of it, this cuts
   /// it by its sizes or throws. Otherwise it leaves the choice to a rehearsal.
   void plan_for_memory(Rehearsal sizes);

@@ -115,7 +115,9 @@ void bind_pipeline(nb::module_& module) {
       .def(
           "plan_for_memory",
           [](Pipeline& pipeline, const Rehearsal& sizes) { pipeline.planner().plan_for_memory(sizes); }, WithoutGil())
-      .def("decline", [](Pipeline& pipeline, const std::string& reason) { pipeline.planner().decline(reason); })
+      .def(
+          "declines", [](Pipeline& pipeline, const std::string& reason) { return pipeline.planner().declines(reason); },
+          WithoutGil())
       .def("open_mailbox", &Pipeline::open_mailbox)
       .def("count_call", &Pipeline::count_call)
       .def("calls", &Pipeline::calls)

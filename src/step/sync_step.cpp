@@ -50,6 +50,7 @@ SyncStep::SyncStep(const Group& group, const ModelDescription& model, Configurat
       table_(worker_, buffers_.size()),
       samples_(group.size()) {
   gradients_.send_through([this](std::size_t parameter) { owners_->send(parameter); });
+  worker_.before_rearranging = [this] { whole_layers_.fold_all(); };
   worker_.observer.begin_step();
 }
 

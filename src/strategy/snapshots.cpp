@@ -32,10 +32,11 @@ bool Snapshots::before_batch() {
 
 void Snapshots::end_epoch() {
   if (batches_ == 1) end_step();  // There was no batch after all.
+  spans_epochs_ = batches_ > 1;
 }
 
 void Snapshots::secure_finished_epoch() {
-  if (recovery_ == nullptr || !sampler_ || taken_ || due_) return;
+  if (recovery_ == nullptr || !sampler_ || due_) return;
   const std::int64_t end =
       std::min(sampler_->samples(), sampler_->batches_per_epoch() * sampler_->options().batch_size);
   if (sampler_->position().offset >= end) recovery_->secure();
@@ -54,6 +55,8 @@ void Snapshots::before_step() {
 
 void Snapshots::end_step() {
   steps_ = strategy_.steps();
+  // A pipeline must not go back to a step that began in another epoch.
+  if (std::exchange(spans_epochs_, false) && !due_) recovery_->secure();
   taken_.reset();
   batches_ = 0;
 }

@@ -58,6 +58,7 @@ class Snapshots {
   std::map<std::int64_t, std::string> restorable_;  // A pipeline may go back several steps, whose snapshots these are.
   std::int64_t steps_ = 0;                          // The steps that the loop has taken.
   std::pair<int, int> dealt_to_{group_.rank(), group_.size()};
+  bool spans_epochs_ = false;
   int batches_ = 0;  // How many batches the loop has asked for in this step.
 };
 

@@ -243,6 +243,8 @@ std::int64_t Binding::count_versions() const {
 
 void Binding::follow_plan() {
   for (std::size_t index = 0; index < size(); ++index) {
+    // A new plan multiplies out the factors that were left.
+    parameters_[index].place->factored &= !strategy_->gradients().is_in_arena(index);
     if (strategy_->split_layers().is_split(index) || strategy_->parts().pipeline->is_staged(index))
       parameters_[index].place->lasting = strategy_;
   }

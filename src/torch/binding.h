@@ -23,7 +23,7 @@ class Binding {
   [[nodiscard]] const std::vector<at::Tensor>& buffers() const { return buffers_; }
   [[nodiscard]] const at::Device& device() const { return device_; }
   [[nodiscard]] bool has_batch_norm() const { return has_batch_norm_; }
-  [[nodiscard]] bool synchronises_batch_norm() const { return static_cast<bool>(batch_norm_); }
+  [[nodiscard]] bool synchronises_batch_norm() const { return has_batch_norm_ && batch_norm_; }
 
   /// Catches up with whatever happened outside a backward pass: gradients cleared or edited, tensors replaced.
   void notice_changes();

@@ -9,7 +9,7 @@ namespace {
 
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
-std::string_view find_obstacle(const Binding& binding, bool can_redo_steps) {
+std::string find_obstacle(const Binding& binding, bool can_redo_steps) {
   if (binding.device().is_cuda()) return "LibTorch models get one only on CPUs";
   if (binding.synchronises_batch_norm()) return "synchronised batch norm needs every worker to run every layer";
   if (binding.strategy().parts().recovery != nullptr && !can_redo_steps)
@@ -48,11 +48,7 @@ std::optional<double> train_in_stages(Binding& binding, const ChainCall& call, c
   std::ranges::transform(reports, rows.begin(), [](const PassReport& report) { return std::llround(report.rows); });
   if (planner.awaits_rehearsal() && std::ranges::max(rows) > 0 &&
       std::ranges::count(reports, 0, &PassReport::samples) == 0) {
-    for (std::size_t index = 0; index < binding.size(); ++index) {
-      if (strategy.gradients().has_factors(index)) strategy.whole_layers().fold(index), binding.show_gradients();
-    }
-    const std::string_view obstacle = find_obstacle(binding, can_redo_steps);
-    obstacle.empty() ? rehearse(binding, call, rows, is_trained) : planner.decline(std::string(obstacle));
+    if (!planner.declines(find_obstacle(binding, can_redo_steps))) rehearse(binding, call, rows, is_trained);
     restart_clock();
   }
   const std::optional<pipeline::Stages>& stages = planner.stages();

@@ -114,8 +114,12 @@ void rehearse(Binding& binding, const ChainCall& call, std::span<const std::int6
   }
   if (rehearsal.couples_rows)
     rehearsal.obstacle = "the model is not cut into stages, since it has a batch norm, or its passes change a buffer";
-  for (int run = 0; run < runs && !rehearsal.couples_rows; ++run)
-    rehearsal.seconds_of_one += Run(call, probe[0].slice(0, 0, 1), probe[1].slice(0, 0, 1)).total / runs;
+  // The quickest runs give the truest ratio.
+  for (int run = 0; run < runs && !rehearsal.couples_rows; ++run) {
+    const double seconds =
+        Run(call, probe[0].slice(0, 0, 1), probe[1].slice(0, 0, 1)).total * rehearsal.seconds / quickest.total;
+    rehearsal.seconds_of_one = run == 0 ? seconds : std::min(rehearsal.seconds_of_one, seconds);
+  }
   generator.set_state(random_state);
   pipeline.planner().plan(rehearsal);
   binding.follow_plan();

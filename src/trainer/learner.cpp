@@ -199,7 +199,11 @@ void Learner::track(std::function<std::string()> save, std::function<void(const 
   parts_->optimizer->track(std::move(save), std::move(restore));
 }
 
-bool Learner::catch_up() { return parts_->optimizer->catch_up(); }
+bool Learner::catch_up() {
+  if (!parts_->optimizer->catch_up()) return false;
+  parts_->is_pipelined = false;  // The workers of a new generation decide afresh, and so alike.
+  return true;
+}
 
 bool Learner::join() {
   parts_->optimizer->join();

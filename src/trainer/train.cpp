@@ -100,6 +100,7 @@ class Run {
   enum class Ending : std::uint8_t { finished, stopped, left_out, exhausted };
 
   void distribute() {
+    has_planned_ = false;
     try {
       sampler_ = &learner_.distribute(group_, job_, samples_);
       learner_.track([this] { return terms_ + record_.progress(); },
@@ -212,7 +213,8 @@ class Run {
       count(result);
       if (result.stop) return Ending::stopped;
       if (result.exhausted) return Ending::exhausted;
-      if (result.planned && !leave_out_slowing_hosts()) return Ending::left_out;
+      // Later plans answer passing changes, for which no host should be dropped for good.
+      if (result.planned && !std::exchange(has_planned_, true) && !leave_out_slowing_hosts()) return Ending::left_out;
       if (seconds_since(saved_) > job_.save_every_seconds) save(RunFolder::kLatest);
       // A pipeline that loses a stage at the end of an epoch goes back into it.
       if (sampler_->position().offset >= end) catch_up();
@@ -298,6 +300,7 @@ class Run {
   std::int64_t batches_ = 0;
   std::int64_t total_steps_ = 0;
   int skipped_in_a_row_ = 0;
+  bool has_planned_ = false;
   Clock::time_point saved_ = Clock::now();
 };
 

@@ -76,6 +76,12 @@ void LocalGradients::replaced(std::size_t parameter) {
   if (std::exchange(entry.has_factors, false)) worker_.now().factors.drop_passes(parameter);
 }
 
+void LocalGradients::multiplied_out(std::size_t parameter) {
+  written(parameter);
+  entries_[parameter].has_factors = false;
+  worker_.now().factors.drop_passes(parameter);
+}
+
 void LocalGradients::dropped(std::size_t parameter) {
   if (worker_.gpu) worker_.gpu->forget_copy(parameter);
   Entry& entry = entries_.at(parameter);

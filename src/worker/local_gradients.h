@@ -29,6 +29,8 @@ class LocalGradients {
   void recorded(std::size_t parameter);
   /// Something else has written the gradient, and the arena now holds all of it.
   void changed(std::size_t parameter);
+  /// The gradient is the same, but its factors have been multiplied out into the arena.
+  void multiplied_out(std::size_t parameter);
   /// The gradient is gone, as after zero_grad().
   void dropped(std::size_t parameter);
   [[nodiscard]] bool exists(std::size_t parameter) const { return entries_.at(parameter).exists; }

@@ -166,6 +166,7 @@ void Worker::send_weights_that_differ(const ModelDescription& description) const
 
 void Worker::rearrange(plan::Plan plan, std::span<const Rule> rules) {
   arrivals.wait_for_all();
+  if (before_rearranging) before_rearranging();
   auto next = arrange(std::move(plan));
   for (std::size_t parameter = 0; parameter < arena.size(); ++parameter) {
     next->state.set_updates(parameter, now().state.updates(parameter));

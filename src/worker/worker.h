@@ -58,6 +58,7 @@ class Worker {
   Replicas replicas;
   Arrivals arrivals;
   Observer observer;
+  std::function<void()> before_rearranging;  ///< It saves whatever lives in the arrangement that is about to go.
 
  private:
   friend Arrangement;

@@ -95,6 +95,36 @@ def dropping_by_value(model, x):
     return x
 
 
+class Skipping(Stack):
+    """The gradient of a skip is the very tensor that is also a factor of the wide layer's."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide = nn.Linear(256, 64)
+
+    def forward(self, x):
+        outputs = [self.first(x)]
+        for block in self.blocks:
+            outputs.append(block(outputs[-1] * 0.9))
+        return self.last(sum(outputs[1:-1]) + self.wide(outputs[-1].repeat(1, 4)))
+
+
+class AddingInPlace(Stack):
+    def __init__(self):
+        super().__init__(lambda: nn.Sequential(nn.Tanh(), nn.Linear(64, 64)), count=8)
+
+    def forward(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            x += block(x)
+        return self.last(x)
+
+
+@pytest.mark.parametrize("make", [Skipping, AddingInPlace])
+def test_tensors_that_the_driver_shares_or_edits_around_a_visit(make):
+    assert len(Twins(make, batch=partial(vectors, rows=96)).train().check().stages()) == SIZE
+
+
 class Doubled(torch.autograd.Function):
     forward = staticmethod(lambda _, x: 2 * x)
     backward = staticmethod(lambda _, gradient: 2 * gradient)
@@ -161,6 +191,21 @@ def hooked():
     return model
 
 
+def through_an_attribute(model, x):
+    model.early = x
+    return models.in_order(model, x) + model.early
+
+
+class Counting(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.calls
+
+
 def first_with(block, walk):
     return partial(Stack, block, walk, 1)
 
@@ -173,6 +218,8 @@ OBSTACLES = {
     "use_reentrant=True": first_with(Block, lambda m, x: checkpoint(m.blocks[0], x, use_reentrant=True)),
     "shares a parameter": sharing,
     "has a hook on one of its layers": hooked,
+    "that micro-batches would share": partial(Stack, walk=through_an_attribute),
+    "changes the buffer blocks.0.calls": partial(Stack, Counting),
     "is a batch norm in training mode": lambda: Stack(lambda: nn.BatchNorm1d(64)),
     "calls no member of a ModuleList": partial(nn.Linear, 6, 3),
 }
@@ -187,6 +234,64 @@ def test_a_model_that_cannot_be_cut_says_why_and_still_trains(reason, capfd):
     assert reason in logged(capfd)
     if "batch norm" not in reason or twins.stages():
         twins.train(2, 1).check()
+
+
+def test_a_backward_pass_inside_the_function_is_exact_from_the_start_and_refused_later():
+    def penalised(model, batch):
+        x = batch["x"].clone().requires_grad_()
+        [slope] = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return slope.square().mean()
+
+    Twins(loss=penalised).train().check()
+    twins = Twins().train(1)
+    with pytest.raises(covey.Error, match="cannot pass through other stages"):
+        twins.optimizer.forward_backward(partial(penalised, twins.model), share(vectors(0)))
+
+
+def test_a_second_optimizer_is_not_stepped_on_gradients_that_were_weighed_for_the_first():
+    first, second = Twins(models.gpt2, token_loss, text, strategy="allreduce"), Twins(strategy="allreduce")
+
+    def both(batch):
+        loss, count = token_loss(first.model, batch)
+        return loss + second.model(torch.ones(1, 6).double()).sum(), count
+
+    first.optimizer.forward_backward(both, share(text(0)))
+    with pytest.raises(covey.Error, match="gradients from another optimizer's forward_backward"):
+        second.optimizer.step()
+    second.model.zero_grad()
+    second.train(2).check()
+
+
+def test_forward_in_inference_mode_with_dropout_and_attentions(capfd):
+    twins = Twins(partial(models.gpt2, attn_implementation="eager"), token_loss, text).train(1)
+    own = share(text(1, 12))["input_ids"]
+
+    @torch.inference_mode()
+    def masks(ids):
+        return nn.functional.dropout(twins.model(ids).logits)
+
+    assert not torch.equal(twins.optimizer.forward(masks, own), twins.optimizer.forward(masks, own))
+    attentions = twins.optimizer.forward(lambda ids: twins.model(ids, output_attentions=True).attentions, own)
+    torch.testing.assert_close(attentions, twins.expected(own, output_attentions=True).attentions)
+    assert "a hook looks inside it" in logged(capfd)
+    with pytest.raises(covey.Error, match="returned a number"):
+        twins.optimizer.forward(len, own)
+    twins.train(2, 1).check()
+
+
+def test_keys_in_another_order_and_strided_labels():
+    twins, batch = Twins(), vectors(0, SIZE)
+    own = share(batch | {"y": batch["y"].repeat(3, 1).T.contiguous()[:, -1]})
+    twins.optimizer.forward_backward(partial(row_loss, twins.model), dict(reversed(own.items())) if RANK else own)
+    row_loss(twins.expected, batch).backward()
+    twins.step()
+    twins.check()
+
+
+def test_one_workers_obstacle_holds_for_all(monkeypatch, capfd):
+    monkeypatch.setattr("covey.torch._pipeline.thread_state.CAN_READ_HOOKS", RANK != 1)
+    assert not Twins().train(2).check().stages()
+    assert "the job gets no pipeline, since that needs PyTorch 2.8" in logged(capfd)
 
 
 def test_a_cache_keeps_a_model_out_and_the_line_gives_the_cure(capfd):
@@ -568,6 +673,7 @@ def test_a_model_that_fits_no_worker_is_divided_before_it_is_loaded(folder, monk
             stepper.zero_grad()
     with torch.no_grad():
         torch.testing.assert_close(token_loss(model, text(0)), token_loss(expected, text(0)))
+        torch.testing.assert_close(*(nn.utils.parameters_to_vector(one.parameters()) for one in (model, expected)))
     with pytest.raises(covey.Error, match=r"too large for one worker.*covey\.torch\.save"):
         model.state_dict()
     covey.torch.save(folder / "run", model, optimizer)

@@ -1,4 +1,4 @@
-"""Under --min, a pipeline that loses a stage goes back, plans again, and ends with the weights of an undisturbed run."""
+"""Under --min, a pipeline that loses a stage goes back, plans again, and ends as an undisturbed run does."""
 
 import re
 
@@ -81,3 +81,58 @@ def test_a_job_file_gets_a_pipeline_and_outlives_a_stage(fault, tmp_path):
     assert losses[0] == losses[1] != []
     run("covey", "report", tmp_path / "staged")
     assert "stage 2" in (tmp_path / "staged" / "report.html").read_text() or fault
+
+
+LOOP = """
+import os, sys, covey.torch, torch
+from torch import nn
+habit, is_plain = sys.argv[1], "COVEY_TASK" not in os.environ
+torch.manual_seed(0)
+x = torch.randn(28, 6).double()
+model = nn.Sequential(*(nn.Linear(6, 6) for _ in range(6))).double()
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+fresh, schedule = optimizer.state_dict(), torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+covey.torch.distribute(model, optimizer, "auto" if is_plain else "pipeline")
+optimizer.track(schedule)
+loader = covey.torch.Loader(x, 4)
+def die_after(steps):
+    if os.environ.get("COVEY_TASK") == "1" and optimizer.steps == steps:
+        os._exit(9)
+for epoch in loader.epochs(2):
+    for rows in loader:
+        optimizer.forward_backward(lambda rows: model(rows).square().mean(), rows)
+        if habit != "leftover" or loader.index % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+        if habit == "leftover":
+            die_after(6)
+        if habit == "reset" and optimizer.steps == 3:
+            optimizer.load_state_dict(fresh)
+            model[:5].requires_grad_(False)
+        if habit == "break" and optimizer.steps == 3:
+            break
+    if habit == "break":
+        die_after(3)
+        break
+    if habit == "leftover":
+        optimizer.step()
+        optimizer.zero_grad()
+    schedule.step()
+covey.torch.save("checkpoint", model, optimizer)
+print(f"steps {optimizer.steps} sum {sum(parameter.abs().sum() for parameter in model.parameters()):.8f}")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("habit", ["leftover", "reset"])
+def test_a_step_after_the_loop_and_a_reset_of_the_optimizer_stay_exact(habit, tmp_path):
+    expected = run("python", "-c", LOOP, habit, cwd=tmp_path).stdout
+    done = run("covey", "run", "-n", 2, "--min", 1, "--restarts", 0, "--", "python", "-c", LOOP, habit, cwd=tmp_path)
+    assert done.stdout.count(expected) == (1 if habit == "leftover" else 2)
+
+
+def test_steps_that_are_lost_after_a_break_fail_the_job(tmp_path):
+    command = ["covey", "run", "-n", 2, "--min", 1, "--restarts", 0, "--", "python", "-c", LOOP, "break"]
+    done = run(*command, cwd=tmp_path, status=None)
+    assert done.returncode != 0
+    assert "a stage of the pipeline was lost after its loop had ended" in done.stderr

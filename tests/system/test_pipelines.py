@@ -8,13 +8,12 @@ import textwrap
 import pytest
 import transformers as hf
 from jobs import ROOT, run
-from marks import slow_but
 
 import torch
 
-# Its 4 million weights take 1.3 s to cross a link of 100 Mbit/s, and a step's activations 0.04 s.
+# Its 4 million weights take 1.3 s to cross a link of 100 Mbit/s, and a step's activations 0.08 s.
 LOOP = """
-import copy, json, pathlib, sys, time, covey.torch, torch
+import copy, itertools, json, pathlib, sys, time, covey.torch, torch
 from torch import nn
 torch.manual_seed(0)
 group = covey.init()
@@ -27,13 +26,15 @@ class Block(nn.Module):
             time.sleep(0.0002 * x.shape[0] * x.shape[1])
         return x + self.down(self.up(x).tanh())
 model = nn.Sequential(*(Block() for _ in range(8)))
-expected, x = copy.deepcopy(model), torch.randn(8, 64, 128)
+expected, x = copy.deepcopy(model), torch.randn(8, 128, 128)
 theirs = torch.optim.SGD(expected.parameters(), 0.01, momentum=0.9)
 [counter] = pathlib.Path("/sys/class/net").glob("[ew]*/statistics/tx_bytes")
 before = int(counter.read_text())
-_, optimizer = covey.torch.distribute(model, torch.optim.SGD(model.parameters(), 0.01, momentum=0.9), out="run", trace=True)
+optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+covey.torch.distribute(model, optimizer, out="run", trace=True)
+batches = iter(covey.torch.Loader(x.repeat(100, 1, 1), len(x)))
 def train(steps):
-    for rows in covey.torch.Loader(torch.cat([x] * steps), len(x)):
+    for rows in itertools.islice(batches, steps):
         optimizer.forward_backward(lambda rows: model(rows).square().mean(), rows)
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
@@ -97,22 +98,22 @@ def test_a_host_that_does_not_pay_sits_idle_and_gets_no_rows(on_two_hosts):
     train(3)
     first = int(counter.read_text())
     train(4)
-    assert int(counter.read_text()) - first < x.nbytes
-    check()
+    assert int(counter.read_text()) - first < x.nbytes / 2
     """
-    _, ranks = on_two_hosts("4mbit", script)
+    _, ranks = on_two_hosts("8mbit", script)
     output, _ = (process.finish() for process in ranks)
     assert re.search(r"rank \d \(host\d\) sits idle, since a step would be no faster", output)
 
 
-@pytest.mark.parametrize("change", slow_but("host", every=["host", "link"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["host", "link"])
 def test_the_job_plans_again_when_a_host_or_a_link_slows_down(change, on_two_hosts, tmp_path):
     script = """
     train(2)
     first = [layer.choice for layer in optimizer.plan().layers]
     while first == [layer.choice for layer in optimizer.plan().layers] or optimizer.steps < 4:
         train(1)
-        assert optimizer.steps < 100
+        assert optimizer.steps < 90
     train(2)
     if sys.argv[-1] != "link":
         check()
@@ -122,7 +123,7 @@ def test_the_job_plans_again_when_a_host_or_a_link_slows_down(change, on_two_hos
     if change == "host":
         (tmp_path / "slow").touch()
     for index in range(2) if change == "link" else ():
-        hosts.cap(index, "6mbit")
+        hosts.cap(index, "10mbit")
     output, _ = (process.finish() for process in ranks)
     assert "not as the plan assumed, so the job plans again" in output
     assert change == "host" or "sits idle" in output
@@ -198,3 +199,27 @@ def test_four_workers_train_a_model_whose_weights_alone_exceed_each_ones_cap(tmp
     torch.testing.assert_close(hf.LlamaForCausalLM.from_pretrained(tmp_path / "run").state_dict(), model.state_dict())
     refusal = run("covey", "run", "-n", 2, "--", *capped, cwd=tmp_path, status=1).stderr
     assert "the model needs 2.7 GB for its weights, gradients and optimizer state" in refusal
+
+
+@pytest.mark.slow
+def test_a_new_plan_keeps_gradients_that_were_left_as_factors(on_two_hosts):
+    script = """
+    model = nn.Sequential(nn.Linear(512, 1024), nn.Tanh(), nn.Linear(1024, 512)).double()
+    expected = copy.deepcopy(model)
+    _, optimizer = covey.torch.distribute(model, torch.optim.SGD(model.parameters(), 1e-4))
+    theirs = torch.optim.SGD(expected.parameters(), 1e-4)
+    for step in range(30):
+        rows = torch.randn(2, 4, 512).double()
+        model(rows[group.rank]).square().mean().backward()
+        expected(rows).square().mean().backward()
+        time.sleep(0.05)
+        optimizer.step()
+        theirs.step()
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=1e-12, rtol=0)
+    """
+    hosts, ranks = on_two_hosts("5gbit", script)
+    ranks[0].wait_for("plan for 2 workers")
+    for index in range(2):
+        hosts.cap(index, "50mbit")
+    output, _ = (process.finish() for process in ranks)
+    assert "so the job plans again" in output

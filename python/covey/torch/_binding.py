@@ -110,6 +110,8 @@ class Binding(Gradients):
     def follow_plan(self) -> None:
         self.staged.follow_plan(self.pipeline)
         for entry in self.entries:
+            # A new plan multiplies out the factors that were left.
+            entry.is_placeholder = entry.is_placeholder and not self.engine.gradient_is_in_arena(entry.index)
             if self.split_layers.is_split(entry.index):
                 _watched.watch(entry.parameter, split=(self.split_layers, entry.index))
             elif self.whole_layers.hurries_other_uses(entry.index):
@@ -143,6 +145,7 @@ class Binding(Gradients):
 
     def open_pass(self) -> None:
         self.staged.norms = {}
+        self.passes += 1
         self.wait_for_weights()
         self.notice_gradients()
         self.declare_batch()
@@ -245,6 +248,7 @@ class Binding(Gradients):
             ) from None
 
     def step(self) -> _core.StepResult:
+        self.refuse_misweighted()
         if self.has_new_gradients and self.steps_with_others and any(entry.is_kept() for entry in self.entries):
             self.reduce_gradients()  # The caller may read it when the others have dropped their parts.
         self.declare_empty_share()

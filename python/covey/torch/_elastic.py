@@ -28,6 +28,7 @@ class Snapshots:
         self._due: dict[str, Any] | None = None  # The snapshot to restore before the next batch.
         self._restorable: dict[int, bytes] = {}  # A pipeline may go back several steps, whose snapshots these are.
         self._trains_from: object = None  # The loader from which a pipeline takes its batches.
+        self._has_outlived_its_loop = False  # This step's first batch came from a loop that has ended.
         self._steps = 0  # The steps that the loop has taken.
         self.changes = 0  # This grows whenever the set of workers changes.
 
@@ -51,6 +52,7 @@ class Snapshots:
         """A loop with no backward pass, such as an evaluation, is no part of the step."""
         if not self._optimizer._binding.has_had_pass:
             self._taken.pop(loader, None)
+        self._has_outlived_its_loop |= loader in self._taken
         if loader is self._trains_from:
             self._restorable, self._trains_from = {}, None
 
@@ -82,7 +84,11 @@ class Snapshots:
         if not result.committed:
             self.recover()
         self._steps = self._optimizer.steps
-        self._taken = {}
+        if result.committed and (self._has_outlived_its_loop or "" in self._taken):
+            self._recovery.secure()  # A pipeline must not go back to a step that no loop would come to again.
+        self._taken, self._has_outlived_its_loop = {}, False
+        if self._recovery.must_recover():
+            return
         kept = self._recovery.restorable_steps()
         self._restorable = {steps: snapshot for steps, snapshot in self._restorable.items() if steps in kept}
 

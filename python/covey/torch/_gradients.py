@@ -22,6 +22,8 @@ class Gradients(BindingBase):
     staged: StagedParameters
     is_unhooked: bool
     warns_of_assignment: bool
+    passes = 0
+    is_misweighted = False  # Its gradients come from another optimizer's `forward_backward`.
     cleared: set[Entry]  # Their gradients were set to None since the last pass, while others were not.
 
     def current_stream(self) -> int:
@@ -75,6 +77,7 @@ class Gradients(BindingBase):
             return False
         entry.home.forget()
         self.staged.norms.pop(index, None)
+        self.is_misweighted = False
         # The slot of a parameter that another stage holds has no memory, unless this worker has a gradient for it.
         if self.engine.has_gradient(index) or self.pipeline.holds(index) or not self.pipeline.is_too_large():
             entry.slot.zero_()
@@ -96,8 +99,16 @@ class Gradients(BindingBase):
                 "read gradients before step(), or on every worker"
             ) from error
 
+    def refuse_misweighted(self) -> None:
+        if self.is_misweighted:
+            raise _core.Error(
+                "this optimizer has gradients from another optimizer's forward_backward(), which weighs only its own; "
+                "train all those parameters with one optimizer, or clear these gradients first"
+            )
+
     def reduce_gradients(self, *, is_a_look: bool = False) -> None:
         self.notice_gradients()
+        self.refuse_misweighted()
         if self.has_new_gradients or not any(entry.is_uncombined for entry in self.entries):
             self.declare_empty_share()
         self.has_new_gradients = False
@@ -123,7 +134,7 @@ class Gradients(BindingBase):
                 entry.leave_to_caller()
 
     def clear_gradients(self, parameters: Collection[Tensor], *, set_to_none: bool) -> None:
-        self.in_pass = False
+        self.in_pass = self.is_misweighted = False
         own = [entry for parameter in parameters if (entry := entry_of(parameter)) and entry.binding is self]
         for parameter in parameters:
             if set_to_none:
@@ -176,6 +187,7 @@ class Gradients(BindingBase):
             if not exists or (entry.is_uncombined and not entry.shows_slot()):
                 entry.forget_gradient()
                 self.engine.gradient_dropped(entry.index)
+        self.is_misweighted &= bool(present)
         for entry in present:
             if not self.engine.has_gradient(entry.index) and not entry.shows_slot():
                 self.notice_assignment()

@@ -117,7 +117,7 @@ class PutOff:
         self.nbytes += left.nbytes + right.nbytes + 1
 
     def compute_some(self, *, is_hurried: bool) -> None:
-        """Takes the weight that has the most micro-batches, since one thick product is faster than several thin ones."""
+        """Takes the weight that has the most micro-batches, since one thick product beats several thin ones."""
         entry = max(self._factors, key=lambda one: len(self._factors[one]))
         pending = self._factors.pop(entry)
         count = (

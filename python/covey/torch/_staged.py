@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -11,12 +10,12 @@ from typing import Any
 import torch
 from covey import _core
 from covey.torch._entry import Entry
-from covey.torch._watched import watch
+from covey.torch._watched import unwatched, watch
 from torch import Tensor
 
 _TENSOR: Any = Tensor
 _NORMS = {torch.linalg.vector_norm, torch.norm, Tensor.norm}
-_ALIASES = {Tensor.detach, _TENSOR.data.__get__, Tensor.numpy, Tensor.__setitem__}
+_KEEPING = {Tensor.detach, _TENSOR.data.__get__, _TENSOR.data.__set__, Tensor.numpy, Tensor.__setitem__}
 
 
 class _Lender:
@@ -24,32 +23,32 @@ class _Lender:
 
     def __init__(self, engine: _core.Engine, speaks: bool) -> None:
         self._engine, self._speaks = engine, speaks
-        self._lent: deque[int] = deque()
         self.in_pass = False
 
-    def lend(self, index: int, name: str, function: Any) -> None:
+    def lend(self, index: int, name: str, parameter: Tensor, function: Any) -> Tensor:
         pipeline = self._engine.pipeline()
         assert pipeline
         if pipeline.is_too_large() and not pipeline.holds(index):
-            self._make_room(pipeline, index, name, function)
-        elif self.in_pass and self._speaks:
+            return _copy_for(function, pipeline, index, name, parameter)
+        if self.in_pass and self._speaks:
             self._speaks = False
             _core.log(f"the function uses {name}, which another stage holds, so each step sends it and its gradient")
         pipeline.lend(index)
+        return parameter
 
-    def _make_room(self, pipeline: _core.Pipeline, index: int, name: str, function: Any) -> None:
-        """Keeps only the weights of the last few operators, which is safe if nothing else can point at them."""
-        most_lent = 8
-        operator = getattr(function, "__name__", "")
-        if function is None or function in _ALIASES or (operator.endswith("_") and not operator.endswith("__")):
-            pipeline.refuse_if_too_large(f"keep or change {name} on this one; covey.torch.save() saves the weights")
-        if torch.is_grad_enabled():
-            pipeline.refuse_if_too_large(f"use {name} here with gradients on; call the model under torch.no_grad()")
-        if index in self._lent:
-            self._lent.remove(index)
-        self._lent.append(index)
-        if len(self._lent) > most_lent:
-            pipeline.release(self._lent.popleft())
+
+def _copy_for(function: Any, pipeline: _core.Pipeline, index: int, name: str, parameter: Tensor) -> Tensor:
+    """A model that is too large for this worker gives each operator a copy, which is freed with its last view."""
+    operator = getattr(function, "__name__", "")
+    if function is None or function in _KEEPING or (operator.endswith("_") and not operator.endswith("__")):
+        pipeline.refuse_if_too_large(f"keep or change {name} on this one; covey.torch.save() saves the weights")
+    if torch.is_grad_enabled():
+        pipeline.refuse_if_too_large(f"use {name} here with gradients on; call the model under torch.no_grad()")
+    pipeline.lend(index)
+    with unwatched():
+        copy = parameter.clone()
+    pipeline.release(index)
+    return copy
 
 
 class StagedParameters:
@@ -85,9 +84,10 @@ class StagedParameters:
 
     def shortcut(self, entry: Entry, function: Any, args: Any, kwargs: Any) -> Any:
         """Answers what `clip_grad_norm_` asks of a gradient without fetching it. Returns None for anything else."""
-        if entry.index not in self.norms or kwargs.keys() - {"p", "ord", "dim", "keepdim", "dtype", "out"}:
+        if entry.index not in self.norms:
             return None
-        order, *rest = [*args[1:], *kwargs.values()] or [2]
+        order = args[1] if len(args) > 1 else kwargs.get("p", kwargs.get("ord", 2))
+        rest = [*args[2:], *(value for name, value in kwargs.items() if name not in ("p", "ord"))]
         if function in _NORMS and order in (2, "fro") and all(value is None or value is False for value in rest):
             return torch.tensor(self.norms[entry.index], dtype=entry.layout[0], device=entry.binding.device)
         is_number = isinstance(order, int | float) or (type(order) is Tensor and order.dim() == 0)

@@ -5,8 +5,9 @@ Hooks on modules would miss weights that a parent reads without calling their mo
 
 from __future__ import annotations
 
+import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ class Watch:
     split: tuple[_core.SplitLayers, int] | None = None
     tap: Callable[[Tensor], Tensor] | None = None
     asked: Callable[[], None] | None = None
-    staged: Callable[[Any], None] | None = None  # It is told which function uses the parameter, if that is known.
+    staged: Callable[[Tensor, Any], Tensor] | None = None  # It has the arguments and the result of `make_whole`.
 
 
 _watches: dict[int, Watch] = {}  # By id, to leave the parameter's own attributes alone.
@@ -61,17 +62,20 @@ def wait_for_arrival(parameter: Any) -> None:
         watch(parameter, arriving=None)
 
 
-def make_whole(parameter: Any, function: Any = None) -> None:
+def make_whole(parameter: Any, function: Any = None) -> Any:
+    """Returns the parameter, or what `function` must get in its place."""
     wait_for_arrival(parameter)
     if split := split_of(parameter):
         split[0].gather(split[1])
-    if type(parameter) is Watched and (lend := _watches[id(parameter)].staged):
-        lend(function)
+    lend = _watches[id(parameter)].staged if type(parameter) is Watched else None
+    return lend(parameter, function) if lend else parameter
 
 
-def _make_all_whole(values: Sequence[Any], function: Any) -> None:
-    for value in values:
-        _make_all_whole(value, function) if isinstance(value, list | tuple) else make_whole(value, function)
+def _make_all_whole(value: Any, function: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return make_whole(value, function)
+    items = [_make_all_whole(item, function) for item in value]
+    return value if all(map(operator.is_, items, value)) else type(value)(items)
 
 
 def make_plain(parameter: Tensor) -> None:
@@ -117,5 +121,6 @@ class Watched(Tapped):
         if torch.compiler.is_compiling():
             raise _core.Error("split layers and overlap_forward cannot be used with torch.compile, nor can pipelines")
         if function not in ABOUT_A_TENSOR:
-            _make_all_whole((*args, *(kwargs or {}).values()), function)
+            args = _make_all_whole(args, function)
+            kwargs = {name: _make_all_whole(value, function) for name, value in (kwargs or {}).items()}
         return super().__torch_function__(function, types, args, kwargs)

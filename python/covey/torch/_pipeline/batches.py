@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch.utils._pytree import tree_leaves
+
 import torch
 from covey import _core
 from covey.torch._pipeline.messages import UnsendableError, flatten, unpack
@@ -18,9 +20,10 @@ _CONSTANTS = (bool, int, float, str)
 def _map_leaves(value: Any, change: Callable[[Any], Any], *, is_in_list: bool = False) -> Any:
     """Containers keep their types."""
     if isinstance(value, Mapping):
-        items = {key: _map_leaves(item, change) for key, item in value.items()}
+        # Workers may have built theirs in different orders.
+        items = {key: _map_leaves(value[key], change) for key in sorted(value, key=repr)}
         if not isinstance(value, MutableMapping):
-            return items
+            return {key: items[key] for key in value}
         changed = copy.copy(value)
         for key, item in items.items():
             changed[key] = item
@@ -43,7 +46,7 @@ def _has_rows(leaf: Any) -> bool:
 
 @dataclass
 class Batch:
-    """The arguments of the caller's function. Tensors have their rows along the first axis, and the rest is constant."""
+    """The arguments of the caller's function. Tensors have rows along their first axis, and the rest is constant."""
 
     form: tuple[Any, ...]
     leaves: list[Any]
@@ -125,6 +128,8 @@ class Result:
             raise _core.Error(
                 f"the function returned a {error}; it must return tensors in tuples, lists and dicts"
             ) from None
+        if any(type(leaf) in (int, float) for leaf in tree_leaves(value)):
+            raise _core.Error("the function returned a number, which Covey cannot combine over rows; return tensors")
         if odd := next(([*tensor.shape] for tensor in tensors if tensor.dim() and len(tensor) != rows), None):
             raise _core.Error(
                 f"the function returned a tensor of shape {odd} for {rows} rows; each must have the rows along its "

@@ -1,6 +1,7 @@
 """A model's blocks: the members of its `ModuleList`s and `Sequential`s, which a stage can hold."""
 
 import contextlib
+import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -65,10 +66,10 @@ class Blocks:
     def settings_of(self, block: nn.Module) -> int:
         """A checksum of the plain attributes that decide what the block does, such as `training`."""
         settings = [
-            (name, value if type(value) in _SIMPLE else "tensor")
+            (name, "tensor" if type(value) is Tensor else value)
             for part in self._parts[block]
             for name, value in vars(part).items()
-            if type(value) in _SIMPLE or (type(value) is Tensor and value.grad_fn is not None)
+            if _is_plain(name, value) or (type(value) is Tensor and value.grad_fn is not None)
         ]
         return zlib.crc32(repr(settings).encode())
 
@@ -79,6 +80,18 @@ class Blocks:
         if not 0 <= number < len(self.modules):
             raise _core.Error(f"the pipeline's driver asks for module {number}, and this worker's model has no such")
         return self.modules[number]
+
+
+def collects_inner_outputs() -> bool:
+    """Whether Hugging Face's hooks are collecting more than the blocks' outputs, such as attentions."""
+    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+    return any("hidden_states" not in key for key in (collector and collector.get()) or ())
+
+
+def _is_plain(name: str, value: Any) -> bool:
+    if type(value) in (list, tuple, dict) and not name.startswith("_"):
+        return all(type(item) in _SIMPLE for item in (value.values() if type(value) is dict else value))
+    return type(value) in _SIMPLE
 
 
 def _count_weights(module: nn.Module) -> int:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import torch
 from covey import _core
 from covey.torch._pipeline import batches
 from covey.torch._pipeline.batches import Batch, Result
-from covey.torch._pipeline.blocks import Forward, intercepted, layers_of
+from covey.torch._pipeline.blocks import Forward, collects_inner_outputs, intercepted, layers_of
 from covey.torch._pipeline.messages import Message, UnsendableError, unpack
 from covey.torch._pipeline.micro_batch import MicroBatch, Visit
 from covey.torch._pipeline.placeholders import Forms, resolved
@@ -59,12 +60,32 @@ class Driver(Stage):
             )
             interceptors |= {layer: self._call_layer for block in layout.halved for layer in layers_of(block)}
         try:
-            with intercepted(interceptors):
+            with intercepted(interceptors), self._refusing_inner_passes():
                 super().run()
         finally:
             for micro_batch in self._micro_batches:
                 micro_batch.abandon()
             self._micro_batches, self._visits, self._ready = [], {}, []
+
+    @contextlib.contextmanager
+    def _refusing_inner_passes(self) -> Iterator[None]:
+        """A backward pass inside the function would silently stop where the graph is cut."""
+        autograd: Any = torch.autograd
+        run_backward = autograd._engine_run_backward
+
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            if self._current and self._current.is_running and self._current.has_left_the_driver:
+                raise _core.Error(
+                    "the function calls autograd.grad() or backward(), which cannot pass through other stages; "
+                    "use strategy allreduce, or let the function do so from the first call on"
+                )
+            return run_backward(*args, **kwargs)
+
+        autograd._engine_run_backward = checked
+        try:
+            yield
+        finally:
+            autograd._engine_run_backward = run_backward
 
     def _begin(self) -> None:
         count = self._job.parts[self._setting.rank]
@@ -178,7 +199,7 @@ class Driver(Stage):
         return forward(*resolved(args), **resolved(kwargs))
 
     def _find_obstacle(self, block: nn.Module, kwargs: Any) -> str:
-        if kwargs.get("output_attentions") or self._setting.blocks.has_inner_hooks(block):
+        if kwargs.get("output_attentions") or collects_inner_outputs() or self._setting.blocks.has_inner_hooks(block):
             return "a hook looks inside it"
         if self._setting.blocks.settings_of(block) != self._settings[block]:
             return "the function changes its attributes"

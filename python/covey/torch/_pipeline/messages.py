@@ -22,7 +22,9 @@ def pack(value: Any, number: Callable[[Tensor], int], *, is_strict: bool = True)
     """Returns JSON in which each tensor is its `number`. Unless it `is_strict`, subclasses become plain containers."""
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and (
+        type(value) is not Tensor or (value.layout == torch.strided and not value.is_nested)
+    ):
         return {"tensor": number(value)}
     if isinstance(value, torch.dtype):
         return {"dtype": _name_of(value)}
@@ -30,7 +32,7 @@ def pack(value: Any, number: Callable[[Tensor], int], *, is_strict: bool = True)
         return {_NAMES.get(type(value), "tuple"): [pack(item, number, is_strict=is_strict) for item in value]}
     if type(value) is dict or (not is_strict and isinstance(value, Mapping)):
         return {"dict": [pack(list(pair), number, is_strict=is_strict) for pair in value.items()]}
-    raise UnsendableError(type(value).__name__)
+    raise UnsendableError("sparse or nested tensor" if isinstance(value, Tensor) else type(value).__name__)
 
 
 def unpack(packed: Any, tensor: Callable[[int], Any]) -> Any:
@@ -83,7 +85,8 @@ class Post:
 
     def send(self, rank: int, header: dict[str, Any], tensors: Sequence[Tensor] = (), *, repeats: bool = False) -> None:
         """With `repeats`, tensors that have no gradient are compared with those of the last such message."""
-        forms, parts = [], []
+        forms: list[Any] = []
+        parts = []
         earlier = self._last_sent.get(rank, []) if repeats else []
         kept: list[Tensor | None] = []
         for place, tensor in enumerate(tensors):
@@ -97,9 +100,8 @@ class Post:
                 continue
             kept.append(tensor.clone() if is_constant else None)
             forms.append([_name_of(tensor.dtype), list(tensor.shape)])
-            parts.append(
-                tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy() if tensor.numel() else []
-            )
+            flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
+            parts.append(flat.view(torch.uint8).numpy())
         if repeats:
             self._last_sent[rank] = kept
         text = np.frombuffer(json.dumps([header, forms, repeats]).encode(), np.uint8)

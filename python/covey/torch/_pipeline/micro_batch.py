@@ -38,7 +38,7 @@ class MicroBatch:
         self._operations: list[Operation] = []
         self._given: dict[int, Value] = {}  # The driver's tensors that those operations take, by their ids.
         self._next_value = 0
-        self._replays: dict[nn.Module, Operation] = {}
+        self._replays: dict[nn.Module, Operation | None] = {}  # None stands for several calls.
         self.visits: list[Visit] = []
         self.strays: set[nn.Module] = set()  # Held blocks that the driver has run itself.
         self.half: tuple[nn.Module, int] | None = None  # A block that is cut in two and running, and its latest rank.
@@ -47,6 +47,10 @@ class MicroBatch:
     @property
     def is_running(self) -> bool:
         return getcurrent() is self._greenlet
+
+    @property
+    def has_left_the_driver(self) -> bool:
+        return bool(self.visits or self._operations)
 
     def start(self, function: Callable[[], Any], seed: int) -> None:
         def run() -> None:
@@ -72,13 +76,9 @@ class MicroBatch:
         self._replays, self._state = {}, None
 
     def _switch(self, switch: Callable[[], Any]) -> None:
-        outer = thread_state.ThreadState(self._setting.device)
-        (self._state or outer).restore()
-        try:
+        with thread_state.switched_to(self._state, self._setting.device) as ended:
             switch()
-        finally:
-            self._state = thread_state.ThreadState(self._setting.device)
-            outer.restore()
+        [self._state] = ended
 
     def call(self, rank: int, block: nn.Module, module: nn.Module, arguments: Any, settings: int) -> Any:
         """Notes a call of a held module, and returns what stands for its output."""
@@ -87,7 +87,7 @@ class MicroBatch:
         packed = operation.header["arguments"]
         operation.form = operation.header["form"] = self._forms.of(module, packed)
         if operation.header["is_checkpointed"]:
-            self._replays[module] = operation
+            self._replays[module] = None if module in self._replays else operation
         if operation.form is None:
             self.visit()
             self._forms.learn(module, packed, operation.form)
@@ -112,7 +112,7 @@ class MicroBatch:
         if operation is None:
             raise _core.Error(
                 f'"{self._setting.blocks.names[module]}" is on another stage, and is called in the backward pass; '
-                "give activation checkpointing use_reentrant=False"
+                "give activation checkpointing use_reentrant=False, and checkpoint single blocks if they run twice"
             )
 
         def output(number: int) -> Tensor:
@@ -178,19 +178,26 @@ class MicroBatch:
         if unknown:
             unknown.form = visit.forms[last_segment]
             unpack(unknown.form, lambda _: wanted.append(self._output(unknown)))
+        for leaf in (leaf for leaf in leaves.values() if leaf.requires_grad):
+            leaf.register_hook(
+                torch.clone
+            )  # Later passes add to its gradient, which may also be a factor that is put off.
         for value in wanted:
             # The caller may edit it in place, which autograd does not allow of a leaf.
             with torch.set_grad_enabled(leaves[value.number].requires_grad):
                 value.leaf, value.tensor = leaves[value.number], leaves[value.number].clone()
         for operation in operations:
             operation.inputs = []
+            for value in operation.outputs:
+                value.maker = None  # Otherwise the two would wait for the garbage collector.
 
     def _dispatch(self, visit: Visit, operations: list[Operation], wanted: list[Value]) -> int:
         """Sends each run of operations on one rank to it as a *segment*. Returns the number of the last."""
         segments: dict[int, list[Operation]] = {}
         segment_of: dict[Operation | None, int] = {None: visit.number}
+        segment = visit.number
         for operation in operations:
-            if not segments or operation.rank != visit.ranks[segment]:
+            if operation.rank != visit.ranks.get(segment):
                 segment = next(self._numbers)
                 visit.ranks[segment] = operation.rank
             segments.setdefault(segment, []).append(operation)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -19,11 +20,12 @@ from covey.torch._linear import PutOff
 from covey.torch._pipeline import batches, outline, thread_state
 from covey.torch._pipeline.batches import Batch, Result
 from covey.torch._pipeline.blocks import Blocks
+from covey.torch._pipeline.coupling import find_batch_norm
 from covey.torch._pipeline.driver import Driver, Job
 from covey.torch._pipeline.holder import Holder
 from covey.torch._pipeline.messages import Post
 from covey.torch._pipeline.placeholders import Forms
-from covey.torch._pipeline.rehearsal import Rehearsal, training_batch_norm
+from covey.torch._pipeline.rehearsal import Rehearsal
 from covey.torch._pipeline.stage import Setting, backward
 from torch import Tensor, nn
 
@@ -38,6 +40,7 @@ class Passes:
         self._blocks: Blocks | None = None
         self._outline = outline.Outline()
         self._forms = Forms()
+        self._forwards = itertools.count(1)
         self._samples_in_a_row = 1.0
         self._without_counts: set[object] = set()  # The code of functions whose means are over rows.
         self._told_of: set[str] = set()
@@ -102,6 +105,15 @@ class Passes:
         yield
         pipeline.count_call(rows, time.perf_counter() - pipeline.seconds_waited() - began)
 
+    @contextlib.contextmanager
+    def _weighing_only_own_gradients(self, has_other_weights: bool) -> Iterator[None]:
+        """Another optimizer weighs the gradients that it gets from these passes by this worker's rows."""
+        others = [other for held in self._binding.group._bindings if (other := held()) and other is not self._binding]
+        passes = [other.passes for other in others]
+        yield
+        for other, before in zip(others, passes, strict=True):
+            other.is_misweighted |= has_other_weights and other.steps_with_others and other.passes != before
+
     def _train_on_own_share(self, function: Function, batch: Batch) -> float:
         binding, must_run = self._binding, self._must_run_empty_shares()
         with self._timed(batch.rows):
@@ -112,7 +124,8 @@ class Passes:
             reports = binding.engine.weigh_pass(_core.PassReport(count, mean, batch.rows))
             binding.engine.set_loss(mean)
             if loss is not None and (count or must_run):
-                backward([(loss, torch.ones_like(loss))], binding.device, keeps_graph=False)
+                with self._weighing_only_own_gradients(count != batch.rows):
+                    backward([(loss, torch.ones_like(loss))], binding.device, keeps_graph=False)
             elif binding.steps_with_others and any(report.samples for report in reports):
                 binding.open_pass()  # The loop may clip the other workers' gradients.
                 binding.has_new_gradients = True
@@ -121,19 +134,15 @@ class Passes:
 
     def _rehearse(self, function: Function, batch: Batch, rows: list[int], trained: list[bool]) -> None:
         binding = self._binding
-        if reason := self._find_obstacle():
-            binding.pipeline.decline(reason)
+        if binding.pipeline.declines(self._find_obstacle()):
             return
-        for entry in binding.entries:  # A new plan has no place for the factors of earlier passes.
-            if binding.engine.has_gradient(entry.index):
-                binding.whole_layers.fold(entry.index)
         self._blocks = Blocks(self._model, binding)
         self._outline = Rehearsal(binding, self._blocks, self._forms, self._layers).plan(function, batch, rows, trained)
         binding.follow_plan()
 
     def _find_obstacle(self) -> str:
         if not thread_state.CAN_READ_HOOKS:
-            return f"that needs PyTorch 2.8 or later, and this is {torch.__version__}"
+            return f"that needs PyTorch 2.8 or later, and a worker has {torch.__version__}"
         if self._needs_every_worker:
             return "synchronised batch norm needs every worker to run every layer"
         if any(hasattr(module, "_orig_mod") or module._compiled_call_impl for module in self._model.modules()):
@@ -149,15 +158,16 @@ class Passes:
         """`scale` is the factor on each sample's loss, or None for no backward pass."""
         binding, blocks, rank = self._binding, self._blocks, self._binding.pipeline.group().rank
         assert blocks
-        if not self._outline.couples_rows and (norm := training_batch_norm(blocks)):
+        if not self._outline.couples_rows and (norm := find_batch_norm(blocks)):
             raise _core.Error(
-                f"{norm} is a batch norm in training mode, which needs all of a batch's rows at once, and the job has a "
-                "pipeline; call train() before the first forward_backward(), or use strategy allreduce"
+                f"{norm}, and the job has a pipeline; "
+                "call train() before the first forward_backward(), or use strategy allreduce"
             )
         layout, own = outline.Layout(blocks, self._outline, stages, rank), stages.pipeline_of(rank)
         counts = stages.parts_of_shares(rows, rank)
         parts = {other: count for other, count in enumerate(counts) if stages.pipeline_of(other) == own}
-        seed = hash((torch.initial_seed(), binding.engine.steps(), binding.pipeline.calls(), rank))
+        forwards = 0 if scale is not None else next(self._forwards)
+        seed = hash((torch.initial_seed(), binding.engine.steps(), binding.pipeline.calls(), forwards, rank))
         post = Post(binding.pipeline.open_mailbox(), binding.device)
         setting = Setting(rank, len(rows), stages, layout, blocks, post, binding.device, PutOff(), scale is not None)
         # A worker that has no other stage to wait for gains nothing by putting weight gradients off.
@@ -193,7 +203,11 @@ class Passes:
         engine.hold_gradients(True)
         correction = 1.0
         try:
-            with self._timed(batch.rows), self._stage(stages, function, batch, rows, scale=len(rows) / guess) as stage:
+            with (
+                self._timed(batch.rows),
+                self._weighing_only_own_gradients(True),
+                self._stage(stages, function, batch, rows, scale=len(rows) / guess) as stage,
+            ):
                 stage.run()
             loss, samples, counts = (math.fsum(column) for column in zip(*stage.totals.values(), strict=True))
             if counts:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
 import torch
 from covey import _core
 from covey.torch._linear import PutOff
@@ -39,12 +41,13 @@ class Node:
         self._setting, self.number = setting, number
         self.ranks: dict[int, int] = {}  # The ranks of the nodes that it exchanges anything with.
         self.leaves: dict[int, dict[int, Tensor]] = {}  # What it has received, by node and by value.
-        self.sent: dict[int, dict[int, Tensor]] = {}
+        self.sent: dict[int, dict[int, GradientEdge]] = {}
         self.gradients: dict[int, dict[int, Tensor]] = {}
 
     def send_values(self, to: int, values: dict[int, Tensor], **header: Any) -> None:
         if self._setting.trains:
-            self.sent[to] = values
+            # An edge still leads to the same values if the caller edits the tensor in place.
+            self.sent[to] = {key: get_gradient_edge(value) for key, value in values.items() if value.requires_grad}
         wanted = [tensor.requires_grad for tensor in values.values()]
         self._send("values", to, values, repeats="operations" in header, wants_gradients=wanted, **header)
 
@@ -74,8 +77,8 @@ class Node:
         self._setting.post.send(self.ranks[to], header, list(values.values()), repeats=repeats)
 
 
-def backward(pairs: Iterable[tuple[Tensor, Tensor]], device: torch.device, *, keeps_graph: bool) -> None:
-    """Each pair is a tensor and its gradient."""
+def backward(pairs: Iterable[tuple[Any, Tensor]], device: torch.device, *, keeps_graph: bool) -> None:
+    """Each pair is a tensor, or its edge in the graph, and its gradient."""
     if roots := list(pairs):
         with thread_state.autocast(device, None):
             torch.autograd.backward([root for root, _ in roots], [value for _, value in roots], keeps_graph)

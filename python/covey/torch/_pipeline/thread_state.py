@@ -58,7 +58,7 @@ class ThreadState:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._has_gradients = torch.is_grad_enabled()
+        self._has_gradients, self.is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._autocast = [
             (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in {"cpu", device.type}
         ]
@@ -77,3 +77,20 @@ class ThreadState:
             generator.set_state(state)
         for hooks in reversed(self._hooks):
             _AUTOGRAD._push_saved_tensors_default_hooks(*hooks)
+
+
+@contextlib.contextmanager
+def switched_to(state: ThreadState | None, device: torch.device) -> Iterator[list[ThreadState]]:
+    """Runs a block in that state, or in a copy of the present one. The list then gets the state in which it ended."""
+    outer = ThreadState(device)
+    ended: list[ThreadState] = []
+    try:
+        # Only a guard can set inference mode, and its end also undoes any guard that the block has left open.
+        with torch.inference_mode((state or outer).is_inference):
+            (state or outer).restore()
+            try:
+                yield ended
+            finally:
+                ended.append(ThreadState(device))
+    finally:
+        outer.restore()
