@@ -26,7 +26,8 @@ Exchanges::Exchanges(const ExchangeContext& context, const plan::Model& model, c
     for (const std::size_t parameter : own.parameters) by_parameter_[parameter] = exchange;
   };
   add(kind_of(context.options.compression).make, [&](std::size_t index) { return plan.compresses(model, index); });
-  add(make<FactorExchange>, [&](std::size_t index) { return plan::has_factors(plan.placements[index].choice); });
+  add(make<FactorExchange>,
+      [&](std::size_t index) { return context.pieces.holdings[index].factors != Holding::Factors::none; });
   add(make<DenseExchange>, [](std::size_t) { return true; });
 }
 

@@ -10,7 +10,9 @@ namespace covey {
 using Kind = plan::Weight::Kind;
 
 bool WholeLayers::sends_factors(std::size_t parameter) const {
-  return plan::sends_factors(worker_.now().plan.placements.at(parameter).choice);
+  const plan::Placement& placement = worker_.now().plan.placements.at(parameter);
+  return plan::sends_factors(placement.choice) ||
+         (placement.keeps_factors != 0 && worker_.now().holding(parameter).is_held_by(worker_.group.rank()));
 }
 
 bool WholeLayers::hurries_other_uses(std::size_t parameter) const {

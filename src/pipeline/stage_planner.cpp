@@ -276,6 +276,14 @@ plan::Plan StagePlanner::plan_of(const Workload& workload, const Stages& stages)
     for (const std::size_t parameter : workload.units[index].parameters)
       plan.placements[parameter].stage = static_cast<std::uint8_t>(stages.of_unit[index]);
   }
+  // Stages that wait for each other do better to fill those waits with their weight gradients.
+  const bool is_alone = stages.pipelines.size() == 1 && stages.pipelines[0].size() == 1;
+  const plan::Profile profile = data_parallel_profile(workload);
+  for (std::size_t parameter = 0; parameter < uses_.size() && is_alone; ++parameter) {
+    plan.placements[parameter].keeps_factors =
+        worker_.model[parameter].kind == plan::Weight::Kind::linear &&
+        plan::gains_from_factors_within_a_host(worker_.model, profile, parameter);
+  }
   return plan;
 }
 
@@ -353,8 +361,10 @@ bool StagePlanner::after_step(double work, double rows) {
   learn_speeds(*readings);
   const double measured = Monitor::seconds_of(*readings);
   const auto predict = [&] { return stages_ ? rating(workload_, *stages_) : data_parallel_seconds(workload_); };
+  const bool is_probe_due = has_idle && (steps_ - probed_at_) * measured > kSecondsBetweenProbes / 2;
+  probed_at_ = is_probe_due ? steps_ : probed_at_;
   worker_.arrivals.wait_for_all();
-  survey::measure_again_if_wrong(worker_.group, workload_.machines, has_idle ? 0 : predict(), measured);
+  survey::measure_again_if_wrong(worker_.group, workload_.machines, is_probe_due ? 0 : predict(), measured);
   std::optional<Stages> next = agree_on([&] {
     const Choice choice = choose(workload_);
     if ((!choice.stages && !stages_) || !pays_to_move(choice, stages_ ? predict() : std::max(predict(), measured)))

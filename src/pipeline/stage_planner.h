@@ -89,6 +89,7 @@ class StagePlanner {
   std::optional<Stages> stages_;
   std::optional<Monitor> monitor_;
   double steps_ = 0;
+  double probed_at_ = 0;  // The steps at the time when an idle worker's link was last measured.
 };
 
 }  // namespace covey::pipeline

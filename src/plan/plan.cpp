@@ -33,13 +33,13 @@ std::vector<Holding> Plan::holdings(const Model& model, int rank) const {
   std::vector<Holding> result(model.size());
   for (std::size_t parameter = 0; parameter < model.size(); ++parameter) {
     const Weight& weight = model[parameter];
-    const auto [choice, axis, paired, stage] = placements[parameter];
+    const auto [choice, axis, paired, stage, keeps_factors] = placements[parameter];
     Holding& holding = result[parameter] = {.rows = weight.rows, .columns = weight.columns};
     if (choice == Choice::mirrored || choice == Choice::factors) holding.kind = Holding::Kind::mirrored;
     if (const std::size_t rows = weight.compressed.value_or(Compressed()).mirrored_rows;
         rows > 0 && compresses(model, parameter))
       holding = {.kind = Holding::Kind::mirrored, .rows = rows, .columns = weight.rows * weight.columns / rows};
-    if (has_factors(choice)) {
+    if (has_factors(choice) || keeps_factors != 0) {
       holding.factors =
           weight.kind == Weight::Kind::embedding ? Holding::Factors::numbered_rows : Holding::Factors::product;
     }

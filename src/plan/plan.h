@@ -67,6 +67,7 @@ struct Placement {
   std::uint8_t axis = 0;    ///< The axis of the mesh along which the layer is split.
   std::uint8_t paired = 0;  ///< Its output stays split, since the next layer is split by rows.
   std::uint8_t stage = 0;
+  std::uint8_t keeps_factors = 0;  ///< Its stage updates it from the factors, and never writes its gradient.
 
   bool operator==(const Placement&) const = default;
 };

@@ -47,15 +47,10 @@ double factors_size(const Model& model, const Profile& profile, std::size_t para
   return elements / weight.count() / static_cast<double>(profile.machines.size());
 }
 
-// Within a host, traffic is cheap. But factors that are much smaller than the gradient spare its trip through memory.
 void choose_for_one_host(const Model& model, const Profile& profile, Plan& plan) {
   for (std::size_t parameter = 0; parameter < model.size(); ++parameter) {
-    const Weight& weight = model[parameter];
-    const double all_factors = factors_size(model, profile, parameter) * static_cast<double>(profile.machines.size());
-    if (can_factor(profile, parameter) && !profile.uses[parameter].used_elsewhere && all_factors < 1.0 / 3 &&
-        weight.bytes() > 2 * kMiB) {
+    if (gains_from_factors_within_a_host(model, profile, parameter))
       plan.place(model, parameter, {Choice::sliced_factors});
-    }
   }
 }
 
@@ -233,6 +228,12 @@ void find_slowing_hosts(const Model& model, const Profile& profile, PlanSummary&
 }
 
 }  // namespace
+
+bool gains_from_factors_within_a_host(const Model& model, const Profile& profile, std::size_t parameter) {
+  const double all_factors = factors_size(model, profile, parameter) * static_cast<double>(profile.machines.size());
+  return can_factor(profile, parameter) && !profile.uses[parameter].used_elsewhere && all_factors < 1.0 / 3 &&
+         model[parameter].bytes() > 2 * kMiB;
+}
 
 Plan choose(const Model& model, const Profile& profile) {
   Plan plan = plain_plan(model, profile);

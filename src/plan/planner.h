@@ -10,6 +10,9 @@ namespace covey::plan {
 /// shapes alone, so that runs are repeatable.
 Plan choose(const Model& model, const Profile& profile);
 
+/// Within a host, traffic is cheap. But factors that are much smaller than the gradient spare its trip through memory.
+bool gains_from_factors_within_a_host(const Model& model, const Profile& profile, std::size_t parameter);
+
 /// With a profile, the summary has predicted figures and names the ranks that slow the job down.
 PlanSummary summarise(const Model& model, const Plan& plan, const Profile* profile);
 

@@ -52,6 +52,8 @@ std::pair<double, double> measure_link(const Group& pair) {
   std::size_t bytes = 64 * kKiB;
   double seconds = swap(bytes);
   while (bytes < kMaxBytes && seconds < std::max(0.03, 12 * delay)) seconds = swap(bytes *= 2);
+  // That last swap may still have had some of the burst, so two more are timed.
+  seconds = swap(bytes);
   seconds = std::min(seconds, swap(bytes));
   return {static_cast<double>(bytes) / std::max(seconds - delay, seconds / 2), delay};
 }

@@ -294,6 +294,22 @@ def test_one_workers_obstacle_holds_for_all(monkeypatch, capfd):
     assert "the job gets no pipeline, since that needs PyTorch 2.8" in logged(capfd)
 
 
+def test_pytorchs_encoder_is_evaluated_with_a_padding_mask():
+    def make():
+        return nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 8, dropout=0, batch_first=True), 4)
+
+    def first_token(model, batch):
+        x = batch["x"][:, None].repeat(1, 3, 1)
+        return model(x, src_key_padding_mask=(torch.arange(3) == 2).expand(len(x), 3))[:, 0]
+
+    twins = Twins(make, lambda *arguments: first_token(*arguments).pow(3).mean()).train(2).check()
+    for model in (twins.model, twins.expected):
+        model.eval()
+    own = share(vectors(3))
+    actual = twins.optimizer.forward(partial(first_token, twins.model), own)
+    torch.testing.assert_close(actual, first_token(twins.expected, own))
+
+
 def test_a_cache_keeps_a_model_out_and_the_line_gives_the_cure(capfd):
     Twins(partial(models.llama, use_cache=True), token_loss, text).train(tolerance=NEAR).check(NEAR)
     assert "pass use_cache=False" in logged(capfd)

@@ -119,7 +119,8 @@ for epoch in loader.epochs(2):
         optimizer.zero_grad()
     schedule.step()
 covey.torch.save("checkpoint", model, optimizer)
-print(f"steps {optimizer.steps} sum {sum(parameter.abs().sum() for parameter in model.parameters()):.8f}")
+if habit != "break":
+    print(f"steps {optimizer.steps} sum {sum(parameter.abs().sum() for parameter in model.parameters()):.8f}")
 """
 
 

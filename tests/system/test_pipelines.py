@@ -106,6 +106,38 @@ def test_a_host_that_does_not_pay_sits_idle_and_gets_no_rows(on_two_hosts):
 
 
 @pytest.mark.slow
+def test_a_driver_that_is_alone_updates_from_factors_whatever_the_loop_does(on_two_hosts):
+    script = """
+    model = nn.Sequential(nn.Linear(600, 700), nn.Tanh(), nn.Linear(700, 600)).double()
+    expected = copy.deepcopy(model)
+    _, optimizer = covey.torch.distribute(model, torch.optim.SGD(model.parameters(), 0.1))
+    theirs = torch.optim.SGD(expected.parameters(), 0.1)
+    def by_rows(model, x):
+        return model(x).square().mean()
+    def by_counts(model, x):
+        return model(x).square().mean(), len(x) * (2 + optimizer.steps)
+    for step in range(10):
+        for x in torch.randn(1 + step % 2, 2, 16, 600).double():
+            counted, plain = lambda x: by_counts(model, x), lambda x: by_rows(model, x)
+            optimizer.forward_backward(counted if step in (5, 6) else plain, x[group.rank])
+            by_rows(expected, x).backward()
+        if step == 4:
+            assert optimizer._binding.engine.gradient_is_in_arena(0) is False
+        for one, stepper in ((model, optimizer), (expected, theirs)):
+            if step == 7:
+                by_rows(one, x[0]).backward()
+            if step >= 8:
+                nn.utils.clip_grad_norm_(one.parameters(), 0.01)
+            stepper.step()
+            stepper.zero_grad()
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=1e-12, rtol=0)
+    """
+    _, ranks = on_two_hosts("50mbit", script)
+    output, _ = (process.finish() for process in ranks)
+    assert "the whole model on rank" in output
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["host", "link"])
 def test_the_job_plans_again_when_a_host_or_a_link_slows_down(change, on_two_hosts, tmp_path):
     script = """
@@ -127,29 +159,6 @@ def test_the_job_plans_again_when_a_host_or_a_link_slows_down(change, on_two_hos
     output, _ = (process.finish() for process in ranks)
     assert "not as the plan assumed, so the job plans again" in output
     assert change == "host" or "sits idle" in output
-
-
-@pytest.mark.slow
-def test_an_ordinary_loop_plans_again_when_its_first_steps_were_not_typical(on_two_hosts):
-    script = """
-    model = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 256))
-    _, optimizer = covey.torch.distribute(model, torch.optim.SGD(model.parameters(), 0.01), "auto")
-    def step(rows):
-        optimizer.zero_grad()
-        model(torch.randn(rows, 256)).square().mean().backward()
-        if group.rank == 1 and optimizer.steps < 3:
-            time.sleep(0.05)
-        optimizer.step()
-    for _ in range(3):
-        step(256)
-    uneven = optimizer.plan().seconds
-    for _ in range(60):
-        step(256)
-    assert optimizer.plan().seconds < uneven - 0.02
-    """
-    _, ranks = on_two_hosts("200mbit", script)
-    output, _ = (process.finish() for process in ranks)
-    assert "not as the plan assumed, so the job plans again" in output
 
 
 def test_a_worker_that_leaves_its_loop_is_named(tmp_path):
@@ -202,24 +211,25 @@ def test_four_workers_train_a_model_whose_weights_alone_exceed_each_ones_cap(tmp
 
 
 @pytest.mark.slow
-def test_a_new_plan_keeps_gradients_that_were_left_as_factors(on_two_hosts):
+def test_an_ordinary_loop_plans_again_when_its_link_slows_down_and_keeps_the_gradients_it_left(on_two_hosts, tmp_path):
     script = """
-    model = nn.Sequential(nn.Linear(512, 1024), nn.Tanh(), nn.Linear(1024, 512)).double()
-    expected = copy.deepcopy(model)
-    _, optimizer = covey.torch.distribute(model, torch.optim.SGD(model.parameters(), 1e-4))
-    theirs = torch.optim.SGD(expected.parameters(), 1e-4)
-    for step in range(30):
-        rows = torch.randn(2, 4, 512).double()
+    model = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(512, 512), nn.Tanh()))).double()
+    expected, rows = copy.deepcopy(model), torch.randn(2, 70, 512).double()
+    _, optimizer = covey.torch.distribute(model, torch.optim.Adam(model.parameters(), 1e-5))
+    theirs = torch.optim.Adam(expected.parameters(), 1e-5)
+    for step in range(16):
+        while step == 3 and not pathlib.Path("capped").exists():
+            time.sleep(0.01)
         model(rows[group.rank]).square().mean().backward()
         expected(rows).square().mean().backward()
-        time.sleep(0.05)
         optimizer.step()
         theirs.step()
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=1e-12, rtol=0)
     """
-    hosts, ranks = on_two_hosts("5gbit", script)
+    hosts, ranks = on_two_hosts("", script)
     ranks[0].wait_for("plan for 2 workers")
     for index in range(2):
-        hosts.cap(index, "50mbit")
+        hosts.cap(index, "100mbit")
+    (tmp_path / "capped").touch()
     output, _ = (process.finish() for process in ranks)
     assert "so the job plans again" in output

@@ -57,6 +57,7 @@ class StagedParameters:
         self._lender = _Lender(engine, speaks=True)
         self._staged: list[Entry] = []
         self._held: list[Entry] = []
+        self.is_read = False  # Whether the loop has used a gradient's values.
         self.norms: dict[int, float] = {}  # The global gradients' norms, while nothing has changed them unseen.
 
     def follow_plan(self, pipeline: _core.Pipeline) -> None:
@@ -84,6 +85,7 @@ class StagedParameters:
 
     def shortcut(self, entry: Entry, function: Any, args: Any, kwargs: Any) -> Any:
         """Answers what `clip_grad_norm_` asks of a gradient without fetching it. Returns None for anything else."""
+        self.is_read = True
         if entry.index not in self.norms:
             return None
         order = args[1] if len(args) > 1 else kwargs.get("p", kwargs.get("ord", 2))

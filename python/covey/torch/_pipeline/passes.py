@@ -30,6 +30,7 @@ from covey.torch._pipeline.stage import Setting, backward
 from torch import Tensor, nn
 
 Function = Callable[..., Any]
+_WATCHED_PASSES = 3
 
 
 class Passes:
@@ -41,6 +42,7 @@ class Passes:
         self._outline = outline.Outline()
         self._forms = Forms()
         self._forwards = itertools.count(1)
+        self._passes = 0
         self._samples_in_a_row = 1.0
         self._without_counts: set[object] = set()  # The code of functions whose means are over rows.
         self._told_of: set[str] = set()
@@ -172,6 +174,8 @@ class Passes:
         setting = Setting(rank, len(rows), stages, layout, blocks, post, binding.device, PutOff(), scale is not None)
         # A worker that has no other stage to wait for gains nothing by putting weight gradients off.
         binding.put_off = setting.put_off if len(layout.ranks) > 1 else None
+        has_fast_path = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(has_fast_path and len(layout.ranks) == 1)  # It makes nested tensors.
         try:
             with thread_state.own_random_numbers(binding.device, seed), binding.staged.in_pass():
                 if rank == layout.driver:
@@ -182,6 +186,7 @@ class Passes:
                     yield Holder(setting, batch.split(parts[rank]))
         finally:
             binding.put_off = None
+            torch.backends.mha.set_fastpath_enabled(has_fast_path)
 
     def _on_stray_call(self, block: nn.Module, reason: str) -> None:
         assert self._blocks
@@ -238,11 +243,19 @@ class Passes:
         return earlier
 
     def _finish_gradients(self, correction: float, earlier: dict[Entry, Tensor]) -> None:
-        for entry in self._binding.entries:
+        binding, is_off = self._binding, abs(correction - 1) > 1e-14
+        # A driver that is alone may have kept factors. The first steps show whether the loop reads the gradients.
+        self._passes += 1
+        folds = is_off or bool(earlier) or binding.staged.is_read or self._passes <= _WATCHED_PASSES
+        for entry in binding.entries:
+            if folds and binding.engine.has_gradient(entry.index):
+                binding.whole_layers.fold(entry.index)
+                if entry.gradient is None:
+                    entry.show_slot(is_placeholder=False)
             if entry.gradient is None:
                 continue
-            if abs(correction - 1) > 1e-14:
+            if is_off:
                 entry.slot.mul_(correction)
             if entry in earlier:
                 entry.slot.add_(earlier[entry])
-            self._binding.on_gradient(entry.index)
+            binding.on_gradient(entry.index)
