@@ -61,7 +61,7 @@ void RestorePoint::begin_copy(const Worker& worker, std::span<const Rule> rules,
 
 std::vector<Work> RestorePoint::send_parts(const Group& group, double most_bytes) {
   std::vector<Work> calls;
-  for (double left = std::max<double>(most_bytes, kMiB / 16); left >= 1 && !unsent_.empty();) {
+  for (double left = std::max(most_bytes, static_cast<double>(kMiB) / 16); left >= 1 && !unsent_.empty();) {
     Part& part = unsent_.front();
     const auto bytes = static_cast<std::size_t>(std::min(left, static_cast<double>(part.bytes.size())));
     calls.push_back(group.broadcast_async(part.bytes.first(bytes), part.holder));

@@ -117,9 +117,9 @@ class Simulation {
 
   // The driver's own rows are there at once, and those of the other workers arrive over its link.
   void deal_micro_batches() {
-    const auto workers = static_cast<double>(workload_.machines.size() / stages_.pipelines.size());
+    const std::size_t workers = workload_.machines.size() / stages_.pipelines.size();
     const double rows = rows_of_micro_batch(workload_, stages_);
-    const double own_rows = rows * stages_.micro_batches / (stages_.gathers_rows ? 1 : workers);
+    const double own_rows = rows * stages_.micro_batches / static_cast<double>(stages_.gathers_rows ? 1 : workers);
     const double rate = machines_[0].link_rate;
     for (int micro_batch = 0; micro_batch < stages_.micro_batches; ++micro_batch) {
       const double bytes = rate > 0 ? std::max(0.0, rows * (micro_batch + 1) - own_rows) * workload_.row_bytes : 0;

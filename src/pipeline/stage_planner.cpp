@@ -375,7 +375,7 @@ bool StagePlanner::after_step(double work, double rows) {
   });
   const bool is_new = encode(next) != encode(stages_);
   if (is_new) adopt(std::move(next));
-  monitor_->end_review(is_new);
+  if (monitor_) monitor_->end_review(is_new);
   return is_new;
 }
 

@@ -70,7 +70,8 @@ void describe_links(const Binding& binding, const ChainCall& call, const Run& ru
       unit.is_movable = unit.is_movable && links_with[number] == 1;
       const bool multiplies = parameter.dim() == 2 && input.size(-1) == parameter.size(1);
       pipeline::Rehearsal::Use& use = rehearsal.uses[number];
-      use.rows += static_cast<double>(input.numel() / (multiplies ? input.size(-1) : 1)) / rehearsal.rehearsed_rows;
+      const std::int64_t rows = input.numel() / (multiplies ? input.size(-1) : 1);
+      use.rows += static_cast<double>(rows) / rehearsal.rehearsed_rows;
       use.calls += 1;
       use.at = elapsed / run.total;
     }

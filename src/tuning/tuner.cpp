@@ -192,7 +192,7 @@ bool Tuner::review(const Step& step) {
     return best;
   };
   const bool has_new_plan = adopt(choose, step.rules);
-  monitor_->end_review(has_new_plan);
+  if (monitor_) monitor_->end_review(has_new_plan);
   return has_new_plan;
 }
 

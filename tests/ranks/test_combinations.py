@@ -107,8 +107,7 @@ class Cell:
         overlaps = "overlap_forward" in self.options and "overlap_forward is off" not in notes
         assert binding.engine.overlaps_forward() == overlaps
         if self.row == "pipeline":
-            is_staged = not notes or "overlap_forward" in notes or self.column == "gpu"
-            assert ("stage 1" in str(optimizer.plan())) == is_staged
+            assert ("stage 1" in str(optimizer.plan())) == ("the job gets no pipeline" not in notes)
         if self.options["strategy"] not in ("auto", "allreduce", "hybrid"):
             return
         choices = {layer.layer: layer.choice for layer in optimizer.plan().layers}

@@ -66,7 +66,10 @@ def test_the_collectives_over_mpi(workers, check_on_ranks, start):
 @pytest.mark.parametrize(("rank_test", "workers"), per_test(GoogleTests("torch_tests"), fast=[(2,)]))
 def test_training_over_mpi_s_own_tcp(workers, check_on_ranks, start):
     variables = MPI | {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "tcp,self", "OMPI_MCA_btl_tcp_if_include": "lo"}
-    check_on_ranks(workers, under_covey_run(start, "-n", workers, "--transport", "mpi", env=variables))
+    launch = under_covey_run(start, "-n", workers, "--transport", "mpi", env=variables)
+    # The results are read from the output, and mpirun does not say which rank wrote a line.
+    with_rank = ["bash", "-o", "pipefail", "-c", '"$@" 2>&1 | sed -u "s/^/[$OMPI_COMM_WORLD_RANK] /"', "-"]
+    check_on_ranks(workers, lambda command, variables: launch([*with_rank, *command], variables))
 
 
 @pytest.mark.parametrize(("rank_test", "workers"), per_test(GoogleTests("torch_tests"), slow=[(3,)]))

@@ -113,14 +113,17 @@ def test_plan_answers_for_machines_that_are_not_there(job):
 
 
 @pytest.mark.slow
-def test_train_leaves_out_a_host_that_slows_it_down(job, make_hosts, start):
+@pytest.mark.parametrize("has_batch_norm", [False, True])
+def test_train_leaves_out_a_host_that_slows_it_down(has_batch_norm, job, make_hosts, start):
+    """The host sits idle. But synchronised batch norm keeps the job data parallel, and the host is then dropped."""
+    job.write_text(JOB.replace('"tanh",', '"tanh", "batch_norm",') if has_batch_norm else JOB)
     run(*train(job, "alone"))
     hosts = make_hosts(2)
     hosts.cap(1, "20mbit")
     first, second = hosts.start_ranks(start, *train(job, "two"))
-    assert "faster without rank 1 (host1): a step should take" in first.finish()
+    assert ("faster without rank 1 (host1): a step should take" if has_batch_norm else "sits idle") in first.finish()
     second.finish()
-    assert json.loads((job.parent / "two" / "metrics.jsonl").read_text())["workers"] == 1
+    assert json.loads((job.parent / "two" / "metrics.jsonl").read_text())["workers"] == (1 if has_batch_norm else 2)
     torch.testing.assert_close(weights(job, "two"), weights(job, "alone"))
 
 

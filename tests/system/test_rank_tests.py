@@ -29,7 +29,7 @@ def test_fails_at_exit(): __import__("atexit").register(os._exit, 9)
 @pytest.fixture
 def run_job(tmp_path, start):
     (tmp_path / "test_toy.py").write_text(TESTS)
-    shutil.copy(ROOT / "tests" / "ranks" / "conftest.py", tmp_path)
+    shutil.copy(ROOT / "tests" / "support" / "rank_reports.py", tmp_path / "conftest.py")
     job = Job(PytestFiles())
     job.suite.paths["toy"] = tmp_path / "test_toy.py"
 
