@@ -280,6 +280,10 @@ void Notices::learn(bool Facts::* fact) {
   }
 }
 
+void Notices::log_once(const std::string& note) {
+  if (logged_.insert(note).second && group_.rank() == 0) log(note);
+}
+
 void Notices::log_new_notes(bool speaks) {
   for (const std::string& note : resolve(options_, facts_).notes) {
     if (logged_.insert(note).second && speaks) log(note);

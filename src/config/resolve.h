@@ -57,6 +57,8 @@ class Notices {
   Notices(Group group, TrainingOptions options, Facts facts);
 
   void learn(bool Facts::* fact);
+  /// For a note that the caller finds out itself, and that resolve() may give too.
+  void log_once(const std::string& note);
 
  private:
   void log_new_notes(bool speaks);

@@ -93,7 +93,7 @@ bool StagePlanner::declines(const std::string& reason) {
   const int first = static_cast<int>(std::ranges::find(objects, 1) - objects.begin());
   if (first == worker_.group.size()) return false;
   const std::string text = on_rank(worker_.group, first, [&] { return reason; });
-  if (worker_.group.rank() == 0) log("the job gets no pipeline, since ", text);
+  config_.notices->log_once("the job gets no pipeline, since " + text);
   return has_decided_ = true;
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 import math
 import time
@@ -31,6 +32,13 @@ from torch import Tensor, nn
 
 Function = Callable[..., Any]
 _WATCHED_PASSES = 3
+
+
+def _is_compiled(model: nn.Module) -> bool:
+    """torch.compile(model) leaves no mark on the model. Only its wrapper, which the loop holds, refers to it."""
+    return any(hasattr(module, "_orig_mod") or module._compiled_call_impl for module in model.modules()) or any(
+        type(holder) is dict and holder.get("_orig_mod") is model for holder in gc.get_referrers(model)
+    )
 
 
 class Passes:
@@ -136,18 +144,18 @@ class Passes:
 
     def _rehearse(self, function: Function, batch: Batch, rows: list[int], trained: list[bool]) -> None:
         binding = self._binding
-        if binding.pipeline.declines(self._find_obstacle()):
+        if binding.pipeline.declines(self._find_obstacle(function)):
             return
         self._blocks = Blocks(self._model, binding)
         self._outline = Rehearsal(binding, self._blocks, self._forms, self._layers).plan(function, batch, rows, trained)
         binding.follow_plan()
 
-    def _find_obstacle(self) -> str:
+    def _find_obstacle(self, function: Function) -> str:
         if not thread_state.CAN_READ_HOOKS:
             return f"that needs PyTorch 2.8 or later, and a worker has {torch.__version__}"
         if self._needs_every_worker:
             return "synchronised batch norm needs every worker to run every layer"
-        if any(hasattr(module, "_orig_mod") or module._compiled_call_impl for module in self._model.modules()):
+        if _is_compiled(self._model) or hasattr(function, "_torchdynamo_orig_callable"):
             return "the model runs under torch.compile"
         if self._binding.recovery and _batches.current()[1] == 0:
             return "with --min a pipeline redoes the steps that it loses, which needs a Loader"
