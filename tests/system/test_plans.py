@@ -83,8 +83,10 @@ def test_a_worker_alone_updates_a_wide_layer_from_its_factors_unless_the_loop_re
 
 def test_a_job_file_gives_powersgd_its_rank(job):
     """A batch of 16 rows has gradients of rank 16 at most, which a rank above that loses nothing of."""
+    smooth = JOB.replace('"relu"', '"tanh"')  # Rounding can switch a ReLU on, which changes a whole row of weights.
+    job.write_text(smooth)
     run(*train(job, "alone"))
-    job.write_text(JOB + 'strategy = "allreduce"\ncompression = "powersgd"\ncompression_rank = 18\nshares = [1, 1]\n')
+    job.write_text(smooth + 'strategy = "allreduce"\ncompression = "powersgd"\ncompression_rank = 18\n')
     run(*train(job, "enough", "-n", 2))
     torch.testing.assert_close(weights(job, "enough"), weights(job, "alone"), atol=1e-4, rtol=0)
     run(*train(job, "few", "-n", 2, "--set", "train.compression_rank=1"))
