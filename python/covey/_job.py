@@ -36,6 +36,12 @@ def init() -> Group:
     return _world
 
 
+def workers_at_launch() -> int:
+    """Unlike a group's size, this is the same for an elastic job's newcomers, and after a loss."""
+    init()
+    return _place[1]
+
+
 def stand_in_at_exit(engine: _core.Engine) -> None:
     """If this script ends while others still train, the process keeps doing its part of this engine's steps."""
     global _last_trained
@@ -77,7 +83,10 @@ def _described_place() -> tuple[int, int]:
 
 def _initialised_distributed() -> Any:
     distributed = sys.modules.get("torch.distributed")
-    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+    if not (distributed and distributed.is_available() and distributed.is_initialized()):
+        return None
+    is_over_world = _world is not None and getattr(distributed.group.WORLD, "group", None) is _world
+    return None if is_over_world else distributed
 
 
 def _join() -> _core.Group:

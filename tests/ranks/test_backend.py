@@ -2,10 +2,14 @@
 
 import copy
 import gc
+import itertools
+import os
 import weakref
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
@@ -97,6 +101,81 @@ def test_moving_tensors_and_objects():
     pending.wait()
     assert own == (RANK - 1) % SIZE
     dist.barrier()
+
+
+def mlp():
+    torch.manual_seed(0)
+    blocks = (nn.Sequential(nn.Linear(6, 5 * SIZE), nn.Tanh(), nn.Linear(5 * SIZE, 6)) for _ in range(SIZE))
+    return nn.Sequential(*blocks).double()
+
+
+def train(model, loss_of):
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    for step in range(3):
+        loss_of(model, torch.randn(SIZE, 4, 6, generator=torch.Generator().manual_seed(step)).double()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def whole_loss(model, x):
+    return model(x).square().mean()
+
+
+def test_fsdp2_matches_one_process_and_its_checkpoints_load_anywhere():
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    model, mesh = mlp(), init_device_mesh("cpu", (SIZE,))
+    for part in [*model, model]:
+        fully_shard(part, mesh=mesh)
+    train(model, lambda model, x: whole_loss(model, x[RANK]))
+    expected, whole = train(mlp(), whole_loss).state_dict(), StateDictOptions(full_state_dict=True)
+    torch.testing.assert_close(get_model_state_dict(model, options=whole), expected)
+
+    folder = Path(os.environ["TEST_FOLDER"])
+    checkpoint.save(model.state_dict(), checkpoint_id=folder / "now")
+    checkpoint.async_save(model.state_dict(), checkpoint_id=folder / "later").result()
+    for name in ("now", "later"):
+        checkpoint.load(loaded := mlp().state_dict(), checkpoint_id=folder / name)
+        torch.testing.assert_close(loaded, expected)
+    given = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, mlp().state_dict() if RANK == 0 else {}, options=given)
+    torch.testing.assert_close(get_model_state_dict(model, options=whole), mlp().state_dict())
+
+
+def test_dtensors_and_tensor_parallelism():
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    mesh, whole = init_device_mesh("cpu", (SIZE,)), torch.arange(35.0).view(5, 7)
+    for source, target in itertools.product([Shard(0), Shard(1), Replicate()], repeat=2):
+        assert distribute_tensor(whole, mesh, [source]).redistribute(mesh, [target]).full_tensor().equal(whole)
+    assert DTensor.from_local(whole, mesh, [Partial()]).redistribute(mesh, [Shard(0)]).full_tensor().equal(SIZE * whole)
+
+    model = train(parallelize_module(mlp(), mesh, {"*.0": ColwiseParallel(), "*.2": RowwiseParallel()}), whole_loss)
+    weights = {name: value.full_tensor() for name, value in model.state_dict().items()}
+    torch.testing.assert_close(weights, train(mlp(), whole_loss).state_dict())
+
+
+@pytest.mark.parametrize("schedule", ["ScheduleGPipe", "Schedule1F1B"])
+def test_pytorch_s_pipelines(schedule):
+    from torch.distributed import pipelining
+
+    block, expected, x = mlp()[RANK], mlp(), torch.randn(2 * SIZE, 6).double()
+    stage = pipelining.PipelineStage(block, RANK, SIZE, torch.device("cpu"))
+    getattr(pipelining, schedule)(stage, SIZE, nn.functional.mse_loss).step(*[x] * (RANK == 0), target=x)
+    nn.functional.mse_loss(expected(x), x).backward()
+    torch.testing.assert_close(*([one.grad for one in part.parameters()] for part in (block, expected[RANK])))
+    dist.monitored_barrier()
+
+
+def test_a_back_end_that_pytorch_drops_is_named(capfd):
+    dist.destroy_process_group()
+    dist.init_process_group("cpu:covey,cuda:gloo")
+    dist.all_reduce(torch.ones(1))
+    assert ("has dropped cuda:gloo" in capfd.readouterr().err) == (RANK == 0)
 
 
 def test_covey_s_own_group_beside_it_and_a_second_start():

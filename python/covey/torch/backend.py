@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import collections
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -35,8 +36,19 @@ def register() -> None:
         dist.Backend.register_backend("covey", _create, extended_api=True, devices=["cpu"])
 
 
-def _create(options: Any, _: object) -> ProcessGroup:
+def init_over(group: Group) -> None:
+    """Makes `group` the default process group, if there is none. It then follows an elastic job's changes."""
+    if not dist.is_initialized():
+        register()
+        dist.init_process_group(
+            "covey", store=dist.HashStore(), rank=group.rank, world_size=group.size, pg_options=group
+        )
+
+
+def _create(options: Any, given: object) -> ProcessGroup:
     world = dist.group.WORLD
+    if isinstance(given, Group):
+        return ProcessGroup(given, options.store, owns_job=False)
     if isinstance(world, ProcessGroup):
         return ProcessGroup(world.group.subgroup(options.global_ranks_in_group), options.store, owns_job=False)
     _core.keep_freed_memory()
@@ -50,7 +62,7 @@ class Work(dist.Work):
         super().__init__()
         self._owner, self._results, self._parts = owner, results, list(parts)
         self._lock = threading.Lock()
-        self.is_awaited = False
+        self.is_awaited = self.has_failed = False
 
     def wait(self, timeout: Any = None) -> bool:
         self.is_awaited = True
@@ -59,12 +71,23 @@ class Work(dist.Work):
     def _finish(self) -> bool:
         with self._lock:
             for calls, finish in self._parts:
-                for call in calls:
-                    call.wait()
+                try:
+                    for call in calls:
+                        call.wait()
+                except _core.PeerError:
+                    self._give_up()
+                    raise
                 with torch.no_grad():
                     finish()
             self._parts = []
         return True
+
+    def _give_up(self) -> None:
+        """An elastic job goes on after a loss, so no later call may report it again."""
+        self.has_failed = True
+        for call in (call for calls, _ in self._parts for call in calls):
+            with contextlib.suppress(_core.PeerError):
+                call.wait()
 
     def is_completed(self) -> bool:
         return all(call.done() for calls, _ in self._parts for call in calls) and self._finish()
@@ -119,11 +142,24 @@ class ProcessGroup(dist.ProcessGroup):
         self._unfinished: list[Work] = []
         self._unawaited: collections.deque[Work] = collections.deque()
         self._name = self._description = ""
+        self._has_worked = False
+
+    def _tell_of_dropped_back_ends(self) -> None:
+        """PyTorch gives a group that is written in Python all devices, and reveals what was asked for only later."""
+        asked = dist.distributed_c10d._world.pg_backend_config.get(self, "")
+        if (others := [one for one in asked.split(",") if one and not one.endswith(":covey")]) and self._owns_job:
+            _core.log(
+                f"PyTorch has dropped {' and '.join(others)}, since the covey back end cannot share a process group; "
+                "make one with new_group(backend=...) for those devices"
+            )
 
     def _work(self, results: list[Tensor], *parts: Started) -> Work:
+        if not self._has_worked and self.group.rank == 0:
+            self._has_worked = True
+            self._tell_of_dropped_back_ends()
         # Callers may drop a Work and rely on a later call, so it is kept until it is over.
         work = Work(self, results, parts)
-        self._unfinished = [*(earlier for earlier in self._unfinished if not earlier.is_completed()), work]
+        self._unfinished = [*(one for one in self._unfinished if not (one.has_failed or one.is_completed())), work]
         # The C++ of PyTorch 2.6 and older holds no reference to a Work in Python, and may wait long after it is over.
         waiting = [earlier for earlier in self._unawaited if not earlier.is_awaited]
         self._unawaited = collections.deque([*waiting, work], self._MOST_UNAWAITED)
@@ -169,6 +205,16 @@ class ProcessGroup(dist.ProcessGroup):
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self._work([output], _written(output, lambda out: self.group.all_gather_async(_plain(input), out)))
 
+    def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+        return self._as_one([self.all_gather_single(*pair) for pair in zip(outputs, inputs, strict=True)])
+
+    def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+        return self._as_one([self.reduce_scatter_single(*pair, opts) for pair in zip(outputs, inputs, strict=True)])
+
+    def _as_one(self, works: list[Work]) -> Work:
+        parts = [([call for calls, _ in work._parts for call in calls], work.wait) for work in works]
+        return self._work([tensor for work in works for tensor in work.result()], *parts)
+
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Work:  # type: ignore[override]
         return self.reduce_scatter_single(outputs[0], torch.stack(inputs[0]), opts)
 
@@ -211,6 +257,16 @@ class ProcessGroup(dist.ProcessGroup):
         earlier = self._unfinished
         return self._work([], ([self.group.barrier_async()], lambda: [work.is_completed() for work in earlier]))
 
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """Every call of Covey's names a rank that is lost."""
+        self.barrier().wait()
+
+    def rank(self) -> int:
+        return self.group.rank
+
+    def size(self) -> int:
+        return self.group.size
+
     def shutdown(self) -> None:
         self.waiter.shutdown()
         if self._owns_job:
@@ -220,6 +276,12 @@ class ProcessGroup(dist.ProcessGroup):
         self.group.abort("its process group was aborted")
 
     # What PyTorch's C++ asks of a group written in Python, and the names that its earlier releases call.
+    supports_coalescing = supports_splitting = supports_time_estimate = False
+    _device_types = (torch.device("cpu"),)  # type: ignore[assignment]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
     def getBackendName(self) -> str:
         return "covey"
 
@@ -238,4 +300,6 @@ class ProcessGroup(dist.ProcessGroup):
     allreduce_coalesced = allreduce
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
+    allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment]
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced  # type: ignore[assignment]
     alltoall_base = all_to_all_single  # type: ignore[assignment]
