@@ -88,6 +88,7 @@ fetch_ignite() {
 }
 
 install_slow_test_tools() {
+  once_for "$root/tools/slow-test-packages.txt" "$prefix/bin/pip" install --quiet -r "$root/tools/slow-test-packages.txt"
   [[ $EUID -ne 0 ]] || command -v slurmctld slurmd srun chromium | awk 'END { exit NR != 4 }' ||
     apt_install slurmctld slurmd slurm-client chromium
   [[ $EUID -ne 0 ]] || once_for "$root/tools/debian-packages.txt" install_debian_packages

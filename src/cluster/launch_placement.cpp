@@ -63,6 +63,7 @@ Assignment LaunchPlacement::assignment_for(int member, bool joins) const {
   variables.merge(settings_of(Scope::launch));
   assignment.defaults = settings_of(Scope::host);
   variables.emplace("PYTHONUNBUFFERED", "1");
+  assignment.defaults.emplace("PYTHONBREAKPOINT", "covey._debugger.set_trace");
   variables["COVEY_KEY"] = key_;
   variables["COVEY_RANK"] = variables["COVEY_SIZE"] = variables["COVEY_ADDRESS"] = "";
   for (const char* name : {"COVEY_ROLE", "COVEY_STORE", "COVEY_STORE_KEY", "COVEY_JOB"}) variables[name] = "";

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/termination.h"
 #include "cluster/console.h"
+#include "cluster/keyboard.h"
 #include "cluster/launch_placement.h"
 #include "cluster/local_store.h"
 #include "cluster/mpirun.h"
@@ -97,6 +98,7 @@ class Launcher {
       net::poll_for(entries, 0.05);
       while (const auto number = signals_.next()) on_signal(*number);
       for (int rank = 0; rank < std::ssize(workers_); ++rank) listen_to(rank);
+      if (const auto answer = keyboard_.attend()) answer_debugger(*answer);
       if (store_) follow_roster(*store_);
       while (!outcome_ && (signal_ == 0 || is_stopping_) && obey(supervise(situation()))) {
       }
@@ -195,6 +197,7 @@ class Launcher {
     if (!end) return;
     const std::vector<std::string> refusal = worker.link->refusal();
     worker.link.reset();
+    keyboard_.forget(rank);
     if (end->turned_away && !worker.halted && ++worker.turned_away <= kMaxTurnedAway) {
       worker.start_at = Deadline(0.1 * worker.turned_away * (1 + rank % 4));  // This staggers the retries.
       return;
@@ -204,10 +207,15 @@ class Launcher {
   }
 
   void on_news(int rank, News news, std::string_view line) {
-    if (news == News::output) console_.show(STDOUT_FILENO, placement_.label_of(rank), line);
+    if (news == News::output && !keyboard_.takes(rank, placement_.label_of(rank), line))
+      console_.show(STDOUT_FILENO, placement_.label_of(rank), line);
     if (news == News::errors) on_errors(rank, line, true);
     if (news == News::port) on_port(rank, std::string(trim(line)));
     if (news == News::wrote) sync_.note_output(placement_.host_of(rank), line.substr(0, line.find('\n')));
+  }
+
+  void answer_debugger(const Keyboard::Answer& answer) {
+    if (const auto& link = workers_[answer.rank].link) link->order(Order::input, answer.line);
   }
 
   void on_errors(int rank, std::string_view line, bool is_new) {
@@ -397,6 +405,7 @@ class Launcher {
   const Signals signals_{SIGINT, SIGTERM, SIGHUP, SIGPIPE};
   const Launch& job_;
   Console console_;
+  Keyboard keyboard_;
   double timeout_;
   double start_timeout_;
   LaunchPlacement placement_;

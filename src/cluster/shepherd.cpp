@@ -13,6 +13,7 @@
 #include "base/outputs.h"
 #include "base/text.h"
 #include "cluster/host_share.h"
+#include "cluster/keyboard.h"
 #include "cluster/process.h"
 #include "group/discovery.h"
 
@@ -93,6 +94,7 @@ class Shepherd {
     }
     victim_file_ = share_file(command, kVictimFileVariable);
     outputs_file_ = share_file(command, kOutputsFileVariable);
+    command.variables[kKeyboardVariable] = cat("/proc/", getpid(), "/fd/", keyboard_.read.get());
     if (assignment_.choose_port) choose_port(command);
     if (assignment_.store_port != 0) {
       const auto caller = assignment_.remote ? get_variable("SSH_CONNECTION") : std::nullopt;
@@ -146,8 +148,11 @@ class Shepherd {
       relay_outputs();
       next_beat_ = Deadline(std::min(1.0, assignment_.timeout / 10));
     }
-    for (const std::string& line : std::exchange(pending_orders_, {})) obey(static_cast<Order>(line[0]));
-    for (const std::string& line : orders_.read()) obey(static_cast<Order>(line[0]));
+    std::ranges::move(orders_.read(), std::back_inserter(pending_orders_));
+    for (const std::string& line : std::exchange(pending_orders_, {})) {
+      obey(static_cast<Order>(line[0]));
+      if (static_cast<Order>(line[0]) == Order::input) write_all(keyboard_.write.get(), line.substr(1));
+    }
     // Over a network, a launcher can vanish without closing anything.
     const bool abandoned = assignment_.remote && seconds_since(last_order_) > 2 * assignment_.timeout;
     if (orders_.fd() < 0 || abandoned) obey(Order::kill);
@@ -198,6 +203,7 @@ class Shepherd {
   std::vector<std::string> pending_orders_;
   Assignment assignment_;
   net::Socket reserved_;
+  Pipe keyboard_;
   net::Fd victim_file_;
   net::Fd outputs_file_;
   std::string outputs_;  // It holds what was read from that file and not yet reported.

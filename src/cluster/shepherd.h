@@ -17,7 +17,13 @@ namespace covey::cluster {
 constexpr int kShepherdVersion = 1;
 constexpr char kMark = '\x1e';  // Sets the shepherd's lines apart from whatever a login script prints.
 
-enum class Order : char { alive = 'a', interrupt = 'i', terminate = 't', kill = 'k' };
+enum class Order : char {
+  alive = 'a',
+  interrupt = 'i',
+  terminate = 't',
+  kill = 'k',
+  input = 'l'  ///< With a line for the rank's debugger.
+};
 
 enum class News : char {
   alive = 'a',

@@ -28,7 +28,9 @@ ShepherdLink::ShepherdLink(const std::string& host, const Assignment& assignment
   complaints_ = LineReader(std::move(complaints.read));
 }
 
-void ShepherdLink::order(Order order) const { write_all(orders_.get(), cat(static_cast<char>(order), "\n")); }
+void ShepherdLink::order(Order order, std::string_view text) const {
+  write_all(orders_.get(), cat(static_cast<char>(order), text, "\n"));
+}
 
 std::array<pollfd, 2> ShepherdLink::entries() const {
   return {pollfd{.fd = news_.fd(), .events = POLLIN}, pollfd{.fd = complaints_.fd(), .events = POLLIN}};

@@ -22,7 +22,7 @@ class ShepherdLink {
   /// An empty `host` is this one.
   ShepherdLink(const std::string& host, const Assignment& assignment);
 
-  void order(Order order) const;
+  void order(Order order, std::string_view text = {}) const;
   /// Passes the news that has arrived to `listener`. Once it has returned an End, the shepherd is gone.
   std::optional<End> listen(const Listener& listener);
   /// Closes the connection to a shepherd that does not answer.
