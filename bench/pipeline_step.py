@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import covey.torch
+import library_loops
 import torch.distributed as dist
 import workloads
 from real_workloads import WORKLOADS, Batch
@@ -127,6 +128,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workload", choices=[*WORKLOADS, "mlp"])
     parser.add_argument("mode")
+    parser.add_argument("--loop", choices=library_loops.LOOPS, help="a library that runs the loop (default: none)")
     parser.add_argument("--rows", type=int, help="the global batch (default: the workload's)")
     parser.add_argument("--steps", type=int, default=10, help="how many steps to take (default: 10)")
     parser.add_argument("--timed", type=int, default=5, help="how many of the last steps count (default: 5)")
@@ -150,7 +152,11 @@ def main() -> None:
 
     if not is_peer:
         covey.init().barrier()  # The clock starts when all hosts have built the model.
-    clock, losses = [time.perf_counter()], []
+    clock = [time.perf_counter()]
+    losses: list[float] = []
+    if arguments.loop:
+        library_loops.LOOPS[arguments.loop](model, data, data.rows, arguments.mode, clock, losses)
+        return report(clock, losses, arguments.timed)
     if is_peer:
         step = alone(model, loss_of) if arguments.mode == "alone" else with_zb_v(model, arguments.micro_batches)
     else:
@@ -160,12 +166,15 @@ def main() -> None:
             halve_speed()
         losses.append(step(rows))
         clock.append(time.perf_counter())
+    return report(clock, losses, arguments.timed)
 
+
+def report(clock: list[float], losses: list[float], timed: int) -> None:
     if RANK == 0:
         assert all(map(math.isfinite, losses)), f"a loss is not finite: {losses}"
         assert losses[-1] < losses[0], f"the loss did not fall: {losses}"
         ms = [1e3 * (end - start) for start, end in itertools.pairwise(clock)]
-        line = {"ms": statistics.median(ms[-arguments.timed :]), "all_ms": sum(ms), "first_loss": losses[0]}
+        line = {"ms": statistics.median(ms[-timed:]), "all_ms": sum(ms), "first_loss": losses[0]}
         print(json.dumps(line | {"steps_ms": [round(one) for one in ms]}))
 
 

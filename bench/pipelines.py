@@ -104,3 +104,12 @@ def slowdown(runs: int) -> Iterator[Row]:
     lines = in_turn(runs, sides)
     name = "llama, 100mbit, 30 steps after a host falls to half its speed, against a fresh plan"
     yield Row(name, "ms", column(lines["later"], "ms"), column(lines["fresh"], "ms"), decimals=0)
+
+
+def libraries(runs: int) -> Iterator[Row]:
+    sides = {loop: step(2, "100mbit", "llama", "auto", "--loop", loop, *SHORT) for loop in ("trainer", "lightning")}
+    sides |= {"own": step(2, "100mbit", "llama", "auto", *SHORT), "alone": alone("llama", "--loop", "trainer", *SHORT)}
+    ms = {name: column(lines, "ms") for name, lines in in_turn(runs, sides).items()}
+    for loop in ("trainer", "lightning"):
+        yield Row(f"llama, 100mbit, {loop}, against a loop of one's own", "ms", ms[loop], ms["own"], decimals=0)
+    yield Row("llama, 100mbit, trainer, against Trainer on one host", "ms", ms["trainer"], ms["alone"], decimals=0)

@@ -81,6 +81,7 @@ SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "pipeline-hosts": pipelines.other_hosts,
     "pipeline-floor": pipelines.floor,
     "pipeline-slowdown": pipelines.slowdown,
+    "libraries": pipelines.libraries,
     "reducers": strategies.reducers,
     "hogwild": strategies.hogwild,
     "downpour": strategies.downpour,

@@ -1,6 +1,7 @@
 #include <CLI/CLI.hpp>
 
 #include "base/log.h"
+#include "cli/script_check.h"
 #include "cli/verbs.h"
 #include "cluster/process.h"
 #include "group/discovery.h"
@@ -94,6 +95,7 @@ Action define_run(CLI::App& verb, std::vector<std::string> command) {
     if (job->command.empty()) fail(stray, "the program must follow --, as in: covey run -n 2 -- python train.py");
     if (!stray.empty()) fail(stray, "--help lists them");
     if (verb.count("--restarts") > 0 && job->min_workers == 0) log("--restarts has no effect without --min");
+    if (job->workers > 1 || job->hosts.size() > 1) check_script(job->command, job->sync);
     return cluster::launch(*job);
   };
 }

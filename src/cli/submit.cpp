@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "cli/cluster_verbs.h"
+#include "cli/script_check.h"
 #include "cluster/process.h"
 #include "cluster/shared_settings.h"
 #include "group/discovery.h"
@@ -100,6 +101,7 @@ fs::path complete(cluster::Request& request, const Arguments& arguments) {
     fail("--min is ", request.min_workers, ", but the job has ", request.workers, " workers");
   if (request.name.empty()) request.name = is_job_file ? source.stem() : source.filename();
   request.excluded.insert(request.excluded.end(), {".git", ".venv", "__pycache__"});
+  check_script(request.command, source);
   if (!is_job_file) return source;
   check_job_file(arguments);
   request.excluded.emplace_back("runs");  // A run that was found there would be taken for this job's own.

@@ -22,11 +22,9 @@ def last_number(line):
     return float(line.split()[-1])
 
 
-@pytest.mark.parametrize(
-    "name", slow_but("fashion_mnist_torch.py", every=["fashion_mnist_torch.py", "fashion_mnist_keras.py"])
-)
-def test_fashion_mnist(example, name):
-    assert last_number(example(name, os.environ["FASHION_MNIST"], "--samples", 5000)[-1]) > 0.7
+@pytest.mark.parametrize("library", slow_but("torch", every=["torch", "keras", "accelerate", "lightning"]))
+def test_fashion_mnist(example, library):
+    assert last_number(example(f"fashion_mnist_{library}.py", os.environ["FASHION_MNIST"], "--samples", 5000)[-1]) > 0.7
 
 
 @pytest.mark.slow
@@ -46,6 +44,14 @@ def test_distilgpt2(example, tmp_path):
     first, second = example("distilgpt2.py", "text")
     assert last_number(second) < last_number(first)
     assert (tmp_path / "runs" / "distilgpt2" / "model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_trainer_with_lora(example, tmp_path):
+    (tmp_path / "text").write_text("".join(f"Worker {n} trains{' and trains' * n}.\n" for n in range(9)))
+    *_, before, _, after = example("trainer_lora.py", "text")[-1].split()
+    assert float(after) < float(before)
+    assert (tmp_path / "runs" / "lora" / "adapter_model.safetensors").exists()
 
 
 @pytest.mark.slow

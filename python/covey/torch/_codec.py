@@ -1,5 +1,6 @@
 """State dicts and batches as JSON, with their tensors kept apart. Unlike a pickle, it cannot hold code."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -50,3 +51,22 @@ def decode(value: Any, tensors: list[Tensor]) -> Any:
     if kind in _MAPPINGS:
         return _MAPPINGS[kind]({decode(key, tensors): decode(item, tensors) for key, item in content})
     return _COLLECTIONS[kind](decode(item, tensors) for item in content)
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
+
+
+def to_bytes(value: Any) -> bytes:
+    tensors: list[Tensor] = []
+    return b"".join([json.dumps(encode(value, tensors)).encode(), b"\n", *map(_bytes_of, tensors)])
+
+
+def from_bytes(packed: bytes) -> Any:
+    tensors: list[Tensor] = []
+    at = packed.index(b"\n") + 1
+    value = decode(json.loads(packed[:at]), tensors)
+    for tensor in tensors:
+        _bytes_of(tensor)[:] = memoryview(packed)[at : at + tensor.nbytes]
+        at += tensor.nbytes
+    return value

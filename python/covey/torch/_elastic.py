@@ -1,6 +1,5 @@
 """What an elastic job needs of Python: a snapshot of the state that the core does not hold, and a way back to it."""
 
-import json
 import weakref
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 from covey import _core
 from covey.torch import _codec
 from covey.torch._bound_optimizer import BoundOptimizer
-from torch import Tensor, nn
+from torch import nn
 
 
 class Place(NamedTuple):
@@ -47,6 +46,10 @@ class Snapshots:
     def before_batch(self, loader: object, place: Place) -> None:
         if self._due is None and torch.is_grad_enabled() and not self._optimizer._binding.has_had_pass:
             self._taken[loader] = self._describe(place)
+
+    def keep_first_batch(self) -> None:
+        """For a loop that fetches all of a step's batches before it runs a pass. The step begins at the first."""
+        self._optimizer._binding.has_had_pass = True
 
     def after_loop(self, loader: object) -> None:
         """A loop with no backward pass, such as an evaluation, is no part of the step."""
@@ -95,7 +98,7 @@ class Snapshots:
     def recover(self) -> None:
         self._optimizer._prepare()
         snapshot, whole = _core.recover(self._recovery, self._describe_for_others)
-        self._due = _unpack(snapshot)
+        self._due = _codec.from_bytes(snapshot)
         self._restorable, self._steps = {}, self._optimizer.steps
         self.changes += 1
         self._optimizer._binding.follow_plan()
@@ -103,7 +106,7 @@ class Snapshots:
         if not self._due["place"]:  # The caller deals the next batch itself, by its rank.
             self._recovery.take_part()
         if whole:
-            state = _unpack(whole)
+            state = _codec.from_bytes(whole)
             self._model.load_state_dict(state["model"], strict=False)
             if state["optimizer"]:
                 self._optimizer.load_state_dict(state["optimizer"])
@@ -112,7 +115,10 @@ class Snapshots:
         """Undoes what the caller has changed since the snapshot, as by stepping a scheduler."""
         if self._due is None:
             return
-        optimizer, state = self._optimizer, _unpack(_pack(self._due))  # Loading may keep the very tensors.
+        optimizer, state = (
+            self._optimizer,
+            _codec.from_bytes(_codec.to_bytes(self._due)),
+        )  # Loading may keep the very tensors.
         if len(state["tracked"]) != len(optimizer._tracked):
             raise _core.Error(
                 f"other workers have called track() {len(state['tracked'])} times and this one "
@@ -129,10 +135,10 @@ class Snapshots:
             self._recovery.take_part()
 
     def _describe(self, place: Place | None) -> bytes:
-        return _pack({"place": place and list(place), **self._optimizer._changing_state()})
+        return _codec.to_bytes({"place": place and list(place), **self._optimizer._changing_state()})
 
     def _describe_for_others(self, for_newcomer: bool) -> tuple[bytes, bytes]:
-        snapshot = _pack(self._due) if self._due else [*self._taken.values()][-1]
+        snapshot = _codec.to_bytes(self._due) if self._due else [*self._taken.values()][-1]
         if (steps := self._optimizer.steps) < self._steps:
             if steps not in self._restorable:
                 raise _core.Error(
@@ -143,23 +149,6 @@ class Snapshots:
         if not for_newcomer:
             return snapshot, b""
         extra = {name: value for name, value in self._model.state_dict().items() if name.endswith("_extra_state")}
-        return snapshot, _pack({"model": extra, "optimizer": None if self._fused else self._optimizer.state_dict()})
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.reshape(-1).view(torch.uint8).numpy().data
-
-
-def _pack(state: dict[str, Any]) -> bytes:
-    tensors: list[Tensor] = []
-    return b"".join([json.dumps(_codec.encode(state, tensors)).encode(), b"\n", *map(_bytes_of, tensors)])
-
-
-def _unpack(packed: bytes) -> dict[str, Any]:
-    tensors: list[Tensor] = []
-    at = packed.index(b"\n") + 1
-    state: dict[str, Any] = _codec.decode(json.loads(packed[:at]), tensors)
-    for tensor in tensors:
-        _bytes_of(tensor)[:] = memoryview(packed)[at : at + tensor.nbytes]
-        at += tensor.nbytes
-    return state
+        return snapshot, _codec.to_bytes(
+            {"model": extra, "optimizer": None if self._fused else self._optimizer.state_dict()}
+        )

@@ -49,6 +49,10 @@ class Observer:
         """Runs after an update, so that the update does not count as an edit by the caller."""
         self._versions = self._count_versions()
 
+    def ignore_draws(self) -> None:
+        """A shuffle's draws are rightly the same on all workers."""
+        self._random_state = None
+
     def before_combining(self, habits: _core.Habits) -> None:
         habits.reports_clearing = True
         if self._steps == 0 and _batches.current()[1] == 0:

@@ -81,6 +81,8 @@ class Loader:
         self._counted_epoch: int | None = None
         self._after_batch: Callable[[], None] = lambda: None
         self._joins_each_epoch = False
+        self._gives_spare_rows = False  # With this, one row stands in for an empty share, and must not count.
+        self._has_repeatable_order = False  # With this, the sampler draws the same order on every worker.
         self._indices, self._share = _Indices(), _moves.Share()
         self._dealers: dict[tuple[float, ...], _core.Sampler] = {}
         self._generator = options["generator"] = torch.Generator()
@@ -190,7 +192,8 @@ class Loader:
 
     def _snapshots(self) -> Snapshots | None:
         snapshots: Snapshots | None = self._group._elastic and self._group._elastic()
-        if snapshots and (self._is_stream or self._order is not None or self._shares or self._parts):
+        has_own_order = self._order is not None and not self._has_repeatable_order
+        if snapshots and (self._is_stream or has_own_order or self._shares or self._parts):
             raise _core.Error(
                 "with --min any worker may get any sample, so a Loader takes an indexed data set that all have whole, "
                 "and no sampler or shares"
@@ -207,6 +210,19 @@ class Loader:
         if snapshots and place:
             snapshots.roll_back()
         return place.epoch if place else own
+
+    def _seek(self, epoch: int, batches: int) -> None:
+        """Makes the next loop begin after that many of the epoch's batches."""
+        self._position.seek(epoch, min(batches * self.batch_size, self._samples))
+        self._unfinished_from = None
+
+    def _catch_up(self) -> tuple[int, int] | None:
+        """Ends a change of an elastic job's workers, if there is one, and returns the job's epoch and batches in it."""
+        snapshots = self._snapshots()
+        if not snapshots or not (place := snapshots.place_for(self._place(*self._position.position))):
+            return None
+        snapshots.resume()
+        return place.epoch, -(-place.offset // self.batch_size)
 
     def _committed_position(self) -> _core.Sampler:
         snapshots = self._snapshots()
@@ -280,7 +296,8 @@ class Loader:
         order: Any = range(self._samples)
         if self._order is not None:
             own = np.fromiter(self._order, np.int64)
-            order = (own if self._own_data else self._group.broadcast(own)).tolist()
+            self._excuse_draws()
+            order = (own if self._own_data or self._has_repeatable_order else self._group.broadcast(own)).tolist()
 
         def shares() -> Iterator[_core.Share]:
             return filter(None, (dealer.at(epoch, start) for start in range(offset, self._samples, self.batch_size)))
@@ -289,7 +306,12 @@ class Loader:
         self._indices.make = lambda: ([order[index] for index in share.indices or [0]] for share in shares())
         for batch, share in zip(self._fetch(epoch, offset), shares(), strict=True):
             rows = len(share.indices)
-            yield batch if rows else without_rows(batch), rows, share.total
+            yield batch if rows or self._gives_spare_rows else without_rows(batch), rows, share.total
+
+    def _excuse_draws(self) -> None:
+        for reference in self._group._bindings:
+            if (binding := reference()) and binding.observer:
+                binding.observer.ignore_draws()
 
     def _fetch(self, epoch: int, offset: int) -> Iterator[Any]:
         """Workers that have one seed would otherwise draw the same augmentations for different samples."""
@@ -327,7 +349,8 @@ class Loader:
             if total == 0 or (self._drop_last and total < (take if len(counts) == 1 else size)):
                 return
             own = [chunk[index] for index in self._own_rows(total)] if same else chunk
-            yield self._collate(own) if own else empty(), len(own), total
+            rows = own or (first[:1] if self._gives_spare_rows else [])
+            yield self._collate(rows) if rows else empty(), len(own), total
 
     def _own_rows(self, total: int) -> list[int]:
         share = self._dealer(total, 0).at(0, 0)

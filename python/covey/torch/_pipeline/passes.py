@@ -54,6 +54,8 @@ class Passes:
         self._samples_in_a_row = 1.0
         self._without_counts: set[object] = set()  # The code of functions whose means are over rows.
         self._told_of: set[str] = set()
+        self.is_rehearsing = False
+        self.obstacle = ""  # Why an adapter's function cannot run in a pipeline.
 
     def plan_for_memory(self, trained: list[bool]) -> None:
         """Collective, before the weights are loaded."""
@@ -99,12 +101,12 @@ class Passes:
                     with self._stage(stages, function, batch, rows, scale=None) as stage:
                         stage.run()
                     return batches.combine([result for _, result in sorted(stage.results.items())])
-            if batch.rows == 0 and not self._must_run_empty_shares():
+            if batch.rows == 0 and not self.must_run_empty_shares():
                 return None
             value = function(*arguments)
             return batches.combine([Result.of(value, batch.rows)] if batch.rows else [])
 
-    def _must_run_empty_shares(self) -> bool:
+    def must_run_empty_shares(self) -> bool:
         split_layers = self._binding.split_layers
         return self._needs_every_worker or any(split_layers.is_split(entry.index) for entry in self._binding.entries)
 
@@ -125,7 +127,7 @@ class Passes:
             other.is_misweighted |= has_other_weights and other.steps_with_others and other.passes != before
 
     def _train_on_own_share(self, function: Function, batch: Batch) -> float:
-        binding, must_run = self._binding, self._must_run_empty_shares()
+        binding, must_run = self._binding, self.must_run_empty_shares()
         with self._timed(batch.rows):
             loss, count = None, 0.0
             if batch.rows or must_run:
@@ -147,7 +149,11 @@ class Passes:
         if binding.pipeline.declines(self._find_obstacle(function)):
             return
         self._blocks = Blocks(self._model, binding)
-        self._outline = Rehearsal(binding, self._blocks, self._forms, self._layers).plan(function, batch, rows, trained)
+        rehearsal, self.is_rehearsing = Rehearsal(binding, self._blocks, self._forms, self._layers), True
+        try:
+            self._outline = rehearsal.plan(function, batch, rows, trained)
+        finally:
+            self.is_rehearsing = False
         binding.follow_plan()
 
     def _find_obstacle(self, function: Function) -> str:
@@ -159,7 +165,7 @@ class Passes:
             return "the model runs under torch.compile"
         if self._binding.recovery and _batches.current()[1] == 0:
             return "with --min a pipeline redoes the steps that it loses, which needs a Loader"
-        return ""
+        return self.obstacle
 
     @contextlib.contextmanager
     def _stage(
