@@ -14,6 +14,8 @@ namespace {
 // Predictions are not fine enough for smaller gains to be worth another worker, or a cut inside a block.
 constexpr double kLeastGainForAWorker = 1.04;
 constexpr double kLeastGainForAHalf = 1.01;
+// Where a pipeline is asked for and does not pay, the fastest cut would otherwise give a stage only an activation.
+constexpr double kLeastGainForNoWeights = 2;
 constexpr std::array kMicroBatches = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64};
 
 struct Candidate {
@@ -119,9 +121,13 @@ class CutSearch {
     double penalty = 1;
     for (int holder = 1; holder <= holders_; ++holder) {
       const std::size_t first = places_[cuts[holder - 1]];
-      for (std::size_t index = first; index < places_[cuts[holder]]; ++index)
+      bool has_weights = false;
+      for (std::size_t index = first; index < places_[cuts[holder]]; ++index) {
         stages.of_unit[index] = units[index].is_movable ? holder : 0;
+        has_weights = has_weights || (units[index].is_movable && units[index].weight_bytes > 0);
+      }
       if (std::ranges::count(stages.of_unit, holder) == 0) return {};
+      penalty *= has_weights ? 1 : kLeastGainForNoWeights;
       penalty *= units[first].is_second_half ? kLeastGainForAHalf : 1;
     }
     const plan::Machine& driver = workload_.machines[pipelines_[0][0]];

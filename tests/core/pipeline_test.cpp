@@ -113,6 +113,14 @@ TEST(Partition, LeavesIdleTheWorkersThatDoNotPay) {
   EXPECT_THAT(blocks_by_rank(slow_host, stages_of(slow_host)), ElementsAre(6, 0, 6));
 }
 
+TEST(Partition, GivesEveryStageWeightsEvenIfThatDoesNotPay) {
+  Workload workload = blocks_on({1, 0.6}, 1e3);
+  workload.units[1] = {.seconds = 1e-6, .input_bytes = 9e3, .is_movable = true};
+  workload.units[2].input_bytes = 9e3;
+  const Stages stages = stages_of(workload, true);
+  EXPECT_GT(std::count(stages.of_unit.begin() + 2, stages.of_unit.end(), 1), 0);
+}
+
 TEST(Partition, KeepsWithinEachWorkersMemory) {
   Workload workload = blocks_on({1, 1}, 1e8);
   workload.machines[0].memory = 160e6;

@@ -48,7 +48,9 @@ TEST_P(Chains, MatchOneProcessWithCountsEmptySharesAndSeveralCalls) {
   expect_like(*model, *expected, 1e-9);
   std::set<std::string> choices;
   for (const covey::LayerPlan& layer : optimizer.plan().layers) choices.insert(layer.choice);
-  EXPECT_EQ(choices.contains("stage 1"), size() > 1 && std::string_view(GetParam()) == "pipeline");
+  choices.erase("stage 0");
+  const bool has_stages = std::ranges::any_of(choices, [](const auto& choice) { return choice.starts_with("stage"); });
+  EXPECT_EQ(has_stages, size() > 1 && std::string_view(GetParam()) == "pipeline");
 }
 
 INSTANTIATE_TEST_SUITE_P(Strategies, Chains, testing::Values("pipeline", "auto"));
