@@ -62,7 +62,7 @@ void check_script(const std::vector<std::string>& command, const std::filesystem
               "Trainer(",
               "lightning",
               "Lightning",
-              "give its Trainer strategy=covey.lightning.CoveyStrategy()"},
+              "give lightning.Trainer strategy=covey.lightning.CoveyStrategy()"},
       Library{{"transformers", "trl"},
               "Trainer(",
               "transformers",
@@ -72,7 +72,8 @@ void check_script(const std::vector<std::string>& command, const std::filesystem
   const auto is_adapted = [&](const Library& library) {
     return sources.has("covey." + library.adapter) || sources.has("from covey import " + library.adapter);
   };
-  if (std::ranges::any_of(libraries, is_adapted)) return;
+  const bool has_own_trainer = sources.has("class Trainer:") || sources.has("class Trainer(");
+  if (has_own_trainer || std::ranges::any_of(libraries, is_adapted)) return;
   for (const Library& library : libraries) {
     const auto is_imported = [&](const std::string& package) { return sources.packages.contains(package); };
     if (!std::ranges::any_of(library.packages, is_imported) || !sources.has(library.call)) continue;

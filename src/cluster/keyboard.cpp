@@ -26,7 +26,11 @@ void Keyboard::forget(int rank) {
 
 std::optional<Keyboard::Answer> Keyboard::attend() {
   constexpr std::size_t kMaxLine = 4000;  // The shepherd's write of it then never waits.
-  if (askers_.empty() || askers_.front().prompt.empty()) return std::nullopt;
+  constexpr double kTurnSeconds = 2;
+  // A rank whose command takes long may be waiting for another that has stopped too.
+  const auto ready = std::ranges::find_if(askers_, [](const Asker& asker) { return !asker.prompt.empty(); });
+  if (ready == askers_.end() || (ready != askers_.begin() && !turn_ends_.passed())) return std::nullopt;
+  std::rotate(askers_.begin(), ready, askers_.end());
   Asker& asker = askers_.front();
   if (!std::exchange(is_prompt_shown_, true)) write_all(STDOUT_FILENO, asker.prompt);
   // Single bytes leave what is typed ahead for the next prompt, or for the shell.
@@ -40,6 +44,7 @@ std::optional<Keyboard::Answer> Keyboard::attend() {
     if (has_ended && typed_.empty()) typed_ = "EOF";  // This is how pdb itself spells the end of its input.
     if (has_ended || isatty(STDIN_FILENO) == 0) write_all(STDOUT_FILENO, typed_ + "\n");
     asker.prompt.clear();
+    turn_ends_ = Deadline(kTurnSeconds);
     is_prompt_shown_ = false;
     return Answer{asker.rank, std::exchange(typed_, {})};
   }

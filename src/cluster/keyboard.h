@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/time.h"
+
 namespace covey::cluster {
 
 /// The variable that names the pipe from which a rank's debugger reads.
@@ -37,6 +39,7 @@ class Keyboard {
   std::deque<Asker> askers_;
   std::string typed_;
   bool is_prompt_shown_ = false;
+  Deadline turn_ends_{0};
 };
 
 }  // namespace covey::cluster

@@ -34,7 +34,8 @@ def tokens_accumulation_clipping_and_evaluation():
                 optimizer.zero_grad()
         for batch in evaluation:
             with torch.no_grad():
-                scores.append(accelerator.gather_for_metrics(model(**batch).logits[:, 0]))
+                scores.append(accelerator.gather_for_metrics(first := model(**batch).logits[:, 0]))
+                scores.append(accelerator.gather(first))
     return {"weights": weights(accelerator.unwrap_model(model)), "norms": norms, "scores": torch.cat(scores)}
 
 

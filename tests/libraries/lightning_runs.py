@@ -4,6 +4,7 @@ from pathlib import Path
 
 import covey.lightning
 import lightning
+import pytest
 import runs
 import torchmetrics
 from lightning.pytorch import callbacks
@@ -38,7 +39,7 @@ class LanguageModel(lightning.LightningModule):
         self.log("validation", self.model(**batch).loss)
 
     def on_validation_epoch_end(self):
-        self.log("checked", self.checked.compute())
+        self.log("checked", self.checked.compute(), sync_dist=True)
         self.checked.reset()
 
     test_step = validation_step
@@ -59,11 +60,11 @@ class History(lightning.Callback):
     on_train_batch_end = on_validation_end = on_train_end = note
 
 
-def make(name, others=(), **settings):
+def make(name, others=(), options=None, **settings):
     history = History()
     settings |= {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
     settings |= {
-        "strategy": "auto" if IS_PLAIN else covey.lightning.CoveyStrategy(MODE),
+        "strategy": "auto" if IS_PLAIN else covey.lightning.CoveyStrategy(MODE, **options or {}),
         "callbacks": [history, *others],
     }
     defaults = {"max_epochs": 2, "enable_checkpointing": bool(others), "default_root_dir": own_folder(name)}
@@ -114,14 +115,14 @@ class Regression(lightning.LightningModule):
         torch.manual_seed(0)
         self.layers = nn.Sequential(*(nn.Sequential(nn.Linear(4, 300), nn.Tanh(), nn.Linear(300, 4)) for _ in range(4)))
         self.double()
-        self.rows = []
+        self.seen = {"rows": []}
 
     def configure_optimizers(self):
         return torch.optim.NAdam(self.parameters(), 0.001, eps=1e-4)
 
 
-def fit(module):
-    trainer, history = make("regression")
+def fit(module, **options):
+    trainer, history = make("regression", options=options)
     trainer.fit(module, DataLoader(torch.randn(25, 4).double(), BATCH))
     return {"weights": weights(module), "history": history}
 
@@ -129,13 +130,50 @@ def fit(module):
 def a_sum_and_a_list_of_outputs():
     class Summing(Regression):
         def training_step(self, rows, index):
-            self.rows.append(len(rows))
-            return {"loss": (self.layers(rows) - rows).square().sum(), "rows": rows}
+            self.seen["rows"].append(len(rows))
+            self.log("loss", loss := (self.layers(rows) - rows).square().sum())
+            return {"loss": loss, "rows": rows}
+
+        def on_train_batch_end(self, outputs, *_):
+            assert len(outputs["rows"]) in (0, self.seen["rows"][-1])
 
         def on_train_epoch_end(self):
-            self.log("rows", float(sum(self.rows)), sync_dist=True, reduce_fx="sum")
+            self.log("rows", float(sum(self.seen["rows"])), sync_dist=True, reduce_fx="sum")
 
     return fit(Summing())
+
+
+def a_mean_that_ends_in_a_sum_and_metrics_that_keep_lists():
+    class Classifier(Regression):
+        def __init__(self):
+            super().__init__()
+            tops = {f"top{k}": torchmetrics.Accuracy("multiclass", num_classes=4, top_k=k) for k in (1, 2, 3)}
+            self.metrics = torchmetrics.MetricCollection(
+                {**tops, "area": torchmetrics.AUROC("multiclass", num_classes=4)}
+            )
+
+        def training_step(self, rows, index):
+            scores, weights = self.layers(rows), rows[:, 0].abs()
+            self.metrics.update(scores.detach().softmax(1), rows.argmax(1))
+            losses = nn.functional.cross_entropy(scores, rows.argmax(1), reduction="none")
+            return (losses * weights / weights.sum()).sum()
+
+        def on_train_epoch_end(self):
+            self.log_dict(self.metrics.compute(), sync_dist=True)
+
+    return fit(Classifier())
+
+
+def a_collective_call_in_a_step_needs_per_worker_loss():
+    class Gathering(Regression):
+        def training_step(self, rows, index):
+            self.all_gather(rows.sum())
+            return self.layers(rows).square().mean()
+
+    if not IS_PLAIN:
+        with pytest.raises(covey.Error, match="training_step makes a collective call"):
+            fit(Gathering())
+    return fit(Gathering(), per_worker_loss=True)
 
 
 def manual_optimization_with_two_optimizers():
@@ -147,7 +185,7 @@ def manual_optimization_with_two_optimizers():
         def training_step(self, rows, index):
             for optimizer, sign in zip(self.optimizers(), (1, -1), strict=True):
                 optimizer.zero_grad()
-                self.manual_backward(loss := sign * self.layers(rows).square().mean())
+                self.manual_backward(loss := sign * nn.functional.mse_loss(self.layers(rows), rows))
                 optimizer.step()
             self.log("loss", loss)
 

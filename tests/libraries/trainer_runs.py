@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import covey.transformers
+import pytest
 import runs
 import transformers as hf
 from runs import BATCH, FOLDER, IS_PLAIN, MODE, RANK, bert, llama, own_folder, pad, texts, weights
@@ -31,7 +32,8 @@ def outcome(trainer, **more):
 
 
 def accuracy(prediction):
-    return {"accuracy": float((prediction.predictions == prediction.label_ids).mean())}
+    hits = prediction.predictions == prediction.label_ids
+    return {"accuracy": float(hits.mean()), "by_row": hits.mean(1).tolist()}
 
 
 def tokens_accumulation_clipping_and_evaluation():
@@ -85,6 +87,13 @@ def resuming_a_checkpoint_that_only_the_chief_has():
     return outcome(trainer)
 
 
+def grouping_by_length_and_a_strided_score():
+    given = {"preprocess_logits_for_metrics": lambda logits, _: logits[:, 0, 1], "train_dataset": texts(49)}
+    trainer = make("lengths", llama(), given=given, train_sampling_strategy="group_by_length")
+    trainer.train()
+    return outcome(trainer, scores=torch.tensor(trainer.predict(texts(5, 2)).predictions))
+
+
 def a_stream():
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
@@ -134,11 +143,8 @@ def a_contrastive_loss_is_refused():
             return torch.nn.functional.cross_entropy(rows @ rows.T, torch.arange(len(rows)))
 
     if not IS_PLAIN:
-        try:
+        with pytest.raises(covey.Error, match="per_worker_loss=True"):
             make("contrastive", llama(), Contrastive).train()
-            raise AssertionError("it was not refused")
-        except covey.Error as error:
-            assert "per_worker_loss=True" in str(error)  # noqa: PT017
     trainer = make("contrastive", llama(), Contrastive, options={"per_worker_loss": True})
     return {"steps": trainer.train().global_step}
 

@@ -127,8 +127,8 @@ print("ends with", secret)
 """
 
 
-def debug(tmp_path, typed, *options, env=None):
-    (tmp_path / "script.py").write_text(STOPPING)
+def debug(tmp_path, typed, *options, env=None, script=STOPPING):
+    (tmp_path / "script.py").write_text(script)
     command = ["covey", "run", *options, "--env", "PYTHONPATH", "--", sys.executable, "script.py"]
     return subprocess.run(
         command, input=typed, cwd=tmp_path, env=environment(env), capture_output=True, text=True, timeout=PATIENCE
@@ -145,6 +145,12 @@ def test_breakpoint_gives_the_keyboard_to_the_worker_that_stops(is_remote, tmp_p
     assert done.returncode == 0, done.stderr
     shown = ["[0] (Pdb) p secret", "[0] 100", "[0] ends with 7", "[1] (Pdb) next", "[1] 101", "[1] 204"]
     assert [line for line in shown if line not in done.stdout.splitlines()] == [], done.stdout
+
+
+def test_a_worker_that_steps_into_a_collective_call_passes_the_keyboard_on(tmp_path):
+    script = "import covey\ngroup = covey.init()\nbreakpoint()\ngroup.barrier()\nprint('done')"
+    done = debug(tmp_path, "until 5\ncontinue\ncontinue\n", "-n", "2", script=script)
+    assert (done.returncode, done.stdout.count("] done")) == (0, 2), done.stdout
 
 
 def test_a_breakpoint_with_no_keyboard_ends_the_job(tmp_path):

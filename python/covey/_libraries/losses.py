@@ -21,8 +21,15 @@ class Reduction(NamedTuple):
 
 
 def reduction_of(loss: Tensor) -> Reduction:
-    terms = list(_terms(loss.grad_fn, _MOST_DEPTH))
+    try:
+        terms = list(_terms(loss.grad_fn, _MOST_DEPTH))
+    except RuntimeError:  # A backward pass has freed the graph.
+        terms = []
     return Reduction([term for term in terms if isinstance(term, float)], set(terms) == {"sum"})
+
+
+def _divides_by_a_number(node: Any) -> bool:
+    return node.name() == "DivBackward0" and node.next_functions[1][0] is None and node._saved_other.numel() == 1
 
 
 def _terms(node: Any, depth: int) -> Iterator[float | str]:
@@ -38,9 +45,11 @@ def _terms(node: Any, depth: int) -> Iterator[float | str]:
     if kind in _LINEAR or is_of_one or (kind == "Mul" and len(inputs) == 1):
         for operand in inputs:
             yield from _terms(operand, depth - 1)
-    elif kind == "Div" and operands[-1] is None:
+    elif _divides_by_a_number(node):
         for term in _terms(operands[0], depth - 1):
             yield abs(float(node._saved_other)) if term == "sum" else term
+    elif kind == "Sum" and _divides_by_a_number(operands[0]):
+        yield abs(float(operands[0]._saved_other))
     elif reduction == _SUM or kind == "Sum":
         yield "sum"
     elif reduction == _MEAN and kind.startswith("NllLoss"):

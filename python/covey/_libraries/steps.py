@@ -26,6 +26,8 @@ _COUPLED = (
 class Step(Protocol):
     """A library's training step on one batch."""
 
+    scale: float  # The factor on its loss, for gradient accumulation.
+
     @property
     def obstacle(self) -> str:
         """Why it must run on each worker's own share, as far as the runs so far have shown."""
@@ -37,13 +39,18 @@ class Step(Protocol):
         """Returns what that loss is a mean over, for the case that its graph does not tell."""
 
 
+def _shape_of(saved: Tensor) -> Tensor:
+    return saved.detach() if saved.numel() == 1 else saved.new_empty(()).expand(saved.shape)
+
+
 class Steps:
     def __init__(self, model: nn.Module, optimizer: Optimizer, *, per_worker_loss: bool) -> None:
         self._model, self._optimizer, self._per_worker_loss = model, optimizer, per_worker_loss
         self._group = optimizer._binding.group
         self._examined_at: int | None = None
         self._calls = itertools.count()
-        self._is_sum = self._is_divisible = False
+        self._is_sum: bool | None = None  # If no trial has shown it, the loss's graph decides.
+        self._is_divisible = False
         self._proportions: list[float] | None = None
         self._has_told_of_terms = False
 
@@ -69,14 +76,16 @@ class Steps:
         def loss_of(batch: Any, rows: int) -> tuple[Tensor, float]:
             loss = step.run(batch, rows, is_trial=passes.is_rehearsing or not rows)
             reduction = reduction_of(loss)
-            if self._is_sum or reduction.is_sum:
-                return loss * (self._rows_in_a_step(share) / max(rows, 1)), rows
+            if reduction.is_sum if self._is_sum is None else self._is_sum:
+                return loss * (step.scale * self._rows_in_a_step(share) / max(rows, 1)), rows
             self._compare_terms(reduction.divisors)
-            return loss, reduction.divisor_or(step.count(batch, rows)) if rows else 0
+            return loss * step.scale, reduction.divisor_or(step.count(batch, rows)) if rows else 0
 
         if self._is_divisible and (share.rows or not passes.must_run_empty_shares()):
             own = share.batch if share.rows else without_rows(share.batch)
             return self._optimizer.forward_backward(lambda batch: loss_of(batch, Batch.of((batch,)).rows), own)
+        if not (share.rows or passes.must_run_empty_shares()):
+            step.run(share.batch, 0, is_trial=True)  # The step may make collective calls, or return more than its loss.
         return self._optimizer.forward_backward(lambda _: loss_of(share.batch, share.rows), torch.empty(share.rows))
 
     def gather(self, notes: list[Any]) -> list[Any]:
@@ -101,7 +110,7 @@ class Steps:
             )
 
     def _examine(self, step: Step, share: Share) -> None:
-        obstacle, relation = "", "mean"
+        obstacle, relation = "", "unknown"
         if self._per_worker_loss:
             obstacle = "per_worker_loss keeps each share on its worker"
         elif share.rows and (self._group.size > 1 or self._optimizer._snapshots):
@@ -117,12 +126,12 @@ class Steps:
         relations = {relation for _, relation in findings}
         if "coupled" in relations:
             raise _core.Error(_COUPLED)
-        self._is_sum = "sum" in relations
+        self._is_sum = "sum" in relations if relations != {"unknown"} else None
         self._optimizer._passes.obstacle = next((obstacle for obstacle, _ in findings if obstacle), "")
         self._is_divisible = not self._optimizer._passes.obstacle
 
     def _relate_rows(self, step: Step, batch: Batch) -> str:
-        """Compares the loss of two rows with their own losses. Returns "mean" unless that shows something else."""
+        """Compares the loss of two rows with their own losses. Returns "mean", "sum", "coupled" or "unknown"."""
 
         def on(first: int, end: int) -> tuple[float, float]:
             [rows] = batch.part(first, end).arguments()
@@ -130,15 +139,15 @@ class Steps:
             return loss.item(), reduction_of(loss).divisor_or(step.count(rows, end - first))
 
         try:
-            with self._without_randomness():
+            with self._on_trial():
                 first, again = on(0, 1), on(0, 1)
                 if batch.rows < 2 or first != again:
-                    return "mean"
+                    return "unknown"
                 second, (both, _) = on(1, 2), on(0, 2)
         except (RuntimeError, ValueError, IndexError, KeyError, TypeError, AttributeError):
-            return "mean"  # Some models give no loss in evaluation mode, or none for a single row.
-        if not (first[1] and second[1] and math.isfinite(both)):
-            return "mean"
+            return "unknown"  # Some models give no loss in evaluation mode, or none for a single row.
+        if not (first[1] and second[1] and math.isfinite(both) and both):
+            return "unknown"
         mean = (first[0] * first[1] + second[0] * second[1]) / (first[1] + second[1])
         tolerance = 0.05 * max(abs(first[0]), abs(second[0]), abs(both))  # It allows for bfloat16.
         if not abs(both - mean) > tolerance:
@@ -146,13 +155,15 @@ class Steps:
         return "sum" if abs(both - first[0] - second[0]) <= tolerance else "coupled"
 
     @contextlib.contextmanager
-    def _without_randomness(self) -> Iterator[None]:
+    def _on_trial(self) -> Iterator[None]:
         modes = {module: module.training for module in self._model.modules()}
         buffers = {buffer: buffer.detach().clone() for buffer in self._model.buffers()}
         try:
             for module in modes:
                 module.training = False
-            with thread_state.own_random_numbers(self._optimizer._binding.device, 0):
+            # Evaluation mode turns activation checkpointing off, so the graph keeps only single numbers.
+            shapes_only = torch.autograd.graph.saved_tensors_hooks(_shape_of, lambda kept: kept)
+            with thread_state.own_random_numbers(self._optimizer._binding.device, 0), shapes_only:
                 yield
         finally:
             for module, mode in modes.items():

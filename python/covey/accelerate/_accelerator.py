@@ -101,10 +101,15 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         super().backward(loss * 0 if reduction.is_sum and not rows else loss, **kwargs)
 
     def gather(self, tensor: Any) -> Any:
-        """The workers' tensors may have different numbers of rows."""
+        """The workers' tensors may have different numbers of rows. A spare row is left out."""
         if self.num_processes == 1:
             return super().gather(tensor)
-        return recursively_apply(lambda rows: gather(torch.atleast_1d(rows.detach())), tensor, error_on_other_type=True)
+        is_spare = (share := self._share()) and not share.rows
+
+        def own(rows: Tensor) -> Tensor:
+            return rows[:0] if is_spare and rows.dim() else torch.atleast_1d(rows)
+
+        return recursively_apply(lambda rows: gather(own(rows.detach())), tensor, error_on_other_type=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Returns exactly one row for each sample of the global batch, and one scalar for each worker that has any."""

@@ -34,6 +34,10 @@ class PreparedLoader(Shares):
     def total_dataset_length(self) -> int:
         return len(self.dataset)
 
+    @property
+    def batch_sampler(self) -> Any:
+        raise AttributeError("Covey's loader has no batch_sampler; to skip batches, use accelerator.skip_first_batches")
+
     def set_epoch(self, epoch: int) -> None:
         self.loader._seek(epoch, 0)
 

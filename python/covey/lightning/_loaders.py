@@ -28,12 +28,11 @@ class TrainingLoader(Shares):
 class Turns:
     """A batch sampler that gives the workers whole batches in turn. Spare ones, which must not count, follow them."""
 
-    def __init__(self, batches: Any, group: Group, *, is_even: bool) -> None:
+    def __init__(self, batches: Any, group: Group) -> None:
         self._batches, self._group = batches, group
         self.sampler = getattr(batches, "sampler", None)
         self.own = len(range(group.rank, len(batches), group.size))
-        # Lightning skips all hooks on a worker that has no batch, and split layers need every worker in every pass.
-        self._length = -(-len(batches) // group.size) if is_even else max(self.own, min(1, len(batches)))
+        self._length = -(-len(batches) // group.size)  # A step may make collective calls, as split layers do.
 
     def __len__(self) -> int:
         return self._length
@@ -46,6 +45,6 @@ class Turns:
         yield from batches[:1] * (self._length - self.own)
 
 
-def in_turns(source: DataLoader[Any], group: Group, *, is_even: bool) -> DataLoader[Any]:
-    turns = Turns(source.batch_sampler, group, is_even=is_even)
+def in_turns(source: DataLoader[Any], group: Group) -> DataLoader[Any]:
+    turns = Turns(source.batch_sampler, group)
     return DataLoader(source.dataset, batch_sampler=turns, generator=source.generator, **options_of(source))

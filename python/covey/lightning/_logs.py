@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from covey._libraries.losses import reduction_of
+from covey._libraries.losses import Reduction, reduction_of
 from torch import Tensor
 
 # They say how to combine the workers' values, which Covey does by itself.
@@ -16,23 +16,26 @@ class Note(NamedTuple):
     fx: str
     name: str
     value: Any  # For a torchmetrics metric, this is its value on the batch, if it has one.
-    weight: float
+    weight: float  # Until `take`, it is -1 if the graph does not tell.
+    is_sum: bool
     options: dict[str, Any]
 
 
 @contextlib.contextmanager
 def held_back(module: Any) -> Iterator[list[Note]]:
-    """Gives a list of the calls that Lightning's collection of results would have got. A weight is -1 if unknown."""
+    """Gives a list of the calls that Lightning's collection of results would have got."""
     calls: list[Note] = []
-    results, weight = module.trainer._results, -1.0
+    results, reduction = module.trainer._results, Reduction([])
 
     def log(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        nonlocal weight
-        weight = reduction_of(value).divisor_or(-1) if isinstance(value, Tensor) else -1  # Lightning drops the graph.
+        nonlocal reduction
+        reduction = reduction_of(value) if isinstance(value, Tensor) else Reduction([])  # Lightning drops the graph.
         type(module).log(module, name, value, *args, **kwargs)
 
-    vars(module)["log"] = log
-    vars(results)["log"] = lambda fx, name, value, **options: calls.append(Note(fx, name, value, weight, options))
+    def note(fx: str, name: str, value: Any, **options: Any) -> None:
+        calls.append(Note(fx, name, value, reduction.divisor_or(-1), reduction.is_sum, options))
+
+    vars(module)["log"], vars(results)["log"] = log, note
     try:
         yield calls
     finally:
@@ -42,12 +45,12 @@ def held_back(module: Any) -> Iterator[list[Note]]:
 def take(calls: list[Note], rows: int) -> list[Note]:
     """Empties `calls`, and returns them in a form that can travel."""
     notes = []
-    for fx, name, value, weight, given in calls:
+    for fx, name, value, weight, is_sum, given in calls:
         options = {key: option for key, option in given.items() if key not in _DROPPED}
         options["reduce_fx"] = getattr(options["reduce_fx"], "__name__", options["reduce_fx"])
         options["batch_size"] = options["batch_size"] or rows
         value = value if isinstance(value, Tensor) else value._forward_cache
-        notes.append(Note(fx, name, value, options["batch_size"] if weight < 0 else weight, options))
+        notes.append(Note(fx, name, value, options["batch_size"] if weight < 0 else weight, is_sum, options))
     calls.clear()
     return notes
 
@@ -60,6 +63,7 @@ def combine(notes: list[Note]) -> list[Note]:
         first, value = parts[0], None
         if all(isinstance(part.value, Tensor) for part in parts):
             values, how = torch.stack([part.value for part in parts]), first.options["reduce_fx"].lower()
+            how = "sum" if first.is_sum else how
             if how in ("sum", "max", "min"):
                 value = getattr(torch, how if how == "sum" else f"a{how}")(values, 0)
             else:

@@ -4,20 +4,22 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torchmetrics
+from lightning.pytorch import LightningModule
 
 from covey import _core
 from covey._libraries.side_effects import undone
 from covey.lightning import _logs
+from covey.lightning._metrics import without_updates
+from covey.torch._collated import without_rows
 from torch import Tensor
+
+_OF_LIGHTNING = frozenset(vars(LightningModule()))
 
 
 def on_trial(module: Any, changed: set[str] | None = None) -> contextlib.ExitStack:
     """A step that runs in this block leaves no trace in the module's attributes or in its metrics."""
-    stack = contextlib.ExitStack()
-    metrics = [member for member in module.modules() if isinstance(member, torchmetrics.Metric)]
-    stack.enter_context(undone([module], changed))
-    stack.enter_context(undone(metrics))
+    stack = without_updates(module)
+    stack.enter_context(undone(module, _OF_LIGHTNING, changed))
     return stack
 
 
@@ -27,6 +29,7 @@ class TrainingStep:
         self._module, self._step, self._calls = module, step, calls
         self._changed: set[str] = set()
         self._has_extras = False
+        self.scale = 1 / module.trainer.accumulate_grad_batches
         self.extras: dict[str, Any] = {}  # What the step has returned beside its loss.
         self.notes: list[_logs.Note] = []
 
@@ -49,5 +52,6 @@ class TrainingStep:
         self._has_extras |= bool(extras)
         if not is_trial:
             self.extras, self.notes = extras, self.notes + notes
-        divided: Tensor = loss / self._module.trainer.accumulate_grad_batches
-        return divided
+        elif not rows:
+            self.extras = without_rows(extras)
+        return loss

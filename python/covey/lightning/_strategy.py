@@ -18,12 +18,17 @@ from covey._libraries.sharing import chiefs_files, chiefs_value, gather_values
 from covey._libraries.steps import Steps
 from covey.lightning import _logs
 from covey.lightning._loaders import TrainingLoader, Turns, in_turns
+from covey.lightning._metrics import without_updates
 from covey.lightning._step import TrainingStep, on_trial
 from covey.lightning._workers import Workers
-from covey.torch import distribute
+from covey.torch import backend, distribute
 from torch import Tensor
 
 _CHECKPOINT_VERSION = 1
+_NO_COLLECTIVES = (
+    "training_step makes a collective call, as all_gather() and a metric's compute() do, and Covey may run it on one "
+    "worker alone; move that call to a hook, or pass per_worker_loss=True"
+)
 
 
 class CoveyStrategy(Workers):
@@ -68,6 +73,8 @@ class CoveyStrategy(Workers):
             raise _core.Error('Covey does not take precision="16-mixed"; use "bf16-mixed", which needs no scaler')
         if module.automatic_optimization and is_overridden("backward", module, LightningModule):
             raise _core.Error("Covey runs the backward passes; to override backward(), use manual optimization")
+        if self._layer_sync:
+            options.setdefault("sync_batch_norm", True)
         clips_norm = trainer.gradient_clip_val and trainer.gradient_clip_algorithm in (None, "norm")
         if clips_norm and not is_overridden("configure_gradient_clipping", module, LightningModule):
             options["clip_norm"] = trainer.gradient_clip_val
@@ -91,8 +98,7 @@ class CoveyStrategy(Workers):
         )
         if stage == RunningStage.PREDICTING or self.world_size == 1 or not can_take_turns:
             return dataloader
-        may_split = self._options["strategy"] == "hybrid" or any(map(self._options.get, ("layout", "mesh")))
-        return in_turns(dataloader, _job.init(), is_even=may_split)
+        return in_turns(dataloader, _job.init())
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         loaders = self._trainer.fit_loop._combined_loader.flattened
@@ -105,7 +111,8 @@ class CoveyStrategy(Workers):
         with _logs.held_back(module) as calls:
             if module.automatic_optimization:
                 step = TrainingStep(module, lambda batch: run(batch, *args[1:], **kwargs), calls)
-                loss = self._steps.forward_backward(step, self._share._replace(batch=args[0]), module.global_step)
+                with contextlib.nullcontext() if self._per_worker_loss else backend.refusing(_NO_COLLECTIVES):
+                    loss = self._steps.forward_backward(step, self._share._replace(batch=args[0]), module.global_step)
                 output = {"loss": loss.to(self.root_device) * self._trainer.accumulate_grad_batches, **step.extras}
                 notes = step.notes
             else:
@@ -141,7 +148,9 @@ class CoveyStrategy(Workers):
         if not isinstance(turns, Turns):
             return step()
         is_spare = index >= turns.own
-        with _logs.held_back(module) as calls, on_trial(module) if is_spare else contextlib.nullcontext():
+        # A worker that has only a spare batch keeps what that adds to its lists, since hooks may need an item.
+        undoing = on_trial if turns.own else without_updates
+        with _logs.held_back(module) as calls, undoing(module) if is_spare else contextlib.nullcontext():
             output = step()
             needs_rows = any(call.options["batch_size"] is None for call in calls)
             notes = [] if is_spare else _logs.take(calls, extract_batch_size(batch) if needs_rows else 1)
@@ -162,7 +171,7 @@ class CoveyStrategy(Workers):
 
     def lightning_module_state_dict(self) -> Any:
         """Only rank 0 saves, so the others need not fetch a pipeline's weights."""
-        return super().lightning_module_state_dict() if self.is_global_zero else {}
+        return self.lightning_module.state_dict(keep_vars=not self.is_global_zero)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         checkpoint["covey"] = {"version": _CHECKPOINT_VERSION, "batches_in_one": self._batches_in_one}

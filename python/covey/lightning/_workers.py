@@ -5,11 +5,13 @@ from typing import Any
 
 import torch.distributed as dist
 from lightning.fabric.plugins import ClusterEnvironment
-from lightning.fabric.utilities.distributed import _sync_ddp_if_available
+from lightning.fabric.utilities.distributed import _sync_ddp
 from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
 import torch
 from covey import _core, _job
+from covey.lightning._metrics import gather_states_whole
 from covey.torch import backend
 from torch import Tensor
 
@@ -48,8 +50,10 @@ class Workers(ParallelStrategy):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__(cluster_environment=_Environment())
-        if _job.init().size > 1:
+        rank_zero_only.rank = self.global_rank
+        if self.world_size > 1:
             backend.init_over(_job.init())
+            gather_states_whole()
 
     @property
     def root_device(self) -> torch.device:
@@ -71,7 +75,11 @@ class Workers(ParallelStrategy):  # type: ignore[misc]
             self.model.to(self.root_device)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        return _sync_ddp_if_available(tensor, group, reduce_op) if isinstance(tensor, Tensor) else tensor
+        if not isinstance(tensor, Tensor) or self.world_size == 1:
+            return tensor
+        if reduce_op in ("mean", "avg"):  # Lightning also asks for the mean of whole numbers.
+            return _sync_ddp(tensor.clone(), group, "sum") / dist.get_world_size(group)
+        return _sync_ddp(tensor, group, reduce_op)
 
     def barrier(self, name: str | None = None) -> None:
         _job.init().barrier()

@@ -54,7 +54,7 @@ def decode(value: Any, tensors: list[Tensor]) -> Any:
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.reshape(-1).view(torch.uint8).numpy().data
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def to_bytes(value: Any) -> bytes:

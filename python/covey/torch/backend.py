@@ -7,9 +7,9 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
@@ -27,6 +27,7 @@ _FOLDED = (
     (_OP.BOR, torch.bitwise_or),
     (_OP.BXOR, torch.bitwise_xor),
 )
+_COLLECTIVES = ("allreduce", "reduce", "broadcast", "allgather", "all_gather_single", "gather", "barrier")
 Started = tuple[list[Call[Any]], Callable[[], object]]  # Calls, and what to do once they are over.
 
 
@@ -43,6 +44,22 @@ def init_over(group: Group) -> None:
         dist.init_process_group(
             "covey", store=dist.HashStore(), rank=group.rank, world_size=group.size, pg_options=group
         )
+
+
+@contextlib.contextmanager
+def refusing(reason: str) -> Iterator[None]:
+    """In this block, a collective call on the default process group raises an error with that reason."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise _core.Error(reason)
+
+    attributes = vars(dist.group.WORLD) if isinstance(dist.group.WORLD, ProcessGroup) else {}
+    attributes.update(dict.fromkeys(_COLLECTIVES, refuse))
+    try:
+        yield
+    finally:
+        for name in _COLLECTIVES:
+            del attributes[name]
 
 
 def _create(options: Any, given: object) -> ProcessGroup:

@@ -54,3 +54,12 @@ class Base(transformers.Trainer):  # type: ignore[misc]
     def _covey_optimizer(self) -> Optimizer:
         optimizer: Optimizer = self.optimizer.optimizer
         return optimizer
+
+    @contextlib.contextmanager
+    def _with_global_batch(self) -> Iterator[None]:
+        """In this block, the training arguments are those of one process."""
+        own, self.args.per_device_train_batch_size = self.args.per_device_train_batch_size, self._covey_batch_size
+        try:
+            yield
+        finally:
+            self.args.per_device_train_batch_size = own

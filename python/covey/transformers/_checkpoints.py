@@ -40,12 +40,8 @@ class Checkpoints(Base):
         return saved
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
-        # Trainer warns if the checkpoint's batch is not that of one device.
-        own, self.args.per_device_train_batch_size = self.args.per_device_train_batch_size, self._covey_batch_size
-        try:
+        with self._with_global_batch():  # Trainer warns if the checkpoint's batch is not that of one device.
             position = super()._init_training_state(*args, **kwargs)
-        finally:
-            self.args.per_device_train_batch_size = own
         self.state.train_batch_size = self._covey_batch_size
         self._share_best_checkpoint()
         return position

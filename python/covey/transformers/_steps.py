@@ -28,6 +28,10 @@ class _Step:
         """`items` are those of this global batch, and `all_items` those of all that the step accumulates."""
         self._trainer, self._model, self._items, self._all_items = trainer, model, items, all_items
         self.metrics = TrlMetrics(trainer)
+        is_scaled = trainer.loss_is_scaled_for_ga
+        if is_scaled is None:
+            is_scaled = (trainer.model_accepts_loss_kwargs and items is not None) or bool(trainer.compute_loss_func)
+        self.scale = 1.0 if is_scaled else 1 / trainer.current_gradient_accumulation_steps
 
     def run(self, batch: Any, rows: int, *, is_trial: bool) -> Tensor:
         trainer, divisor, count = self._trainer, None, self.count(batch, rows)
@@ -37,10 +41,7 @@ class _Step:
         with trainer.compute_loss_context_manager():
             loss: Tensor = trainer.compute_loss(self._model, copy.copy(batch), num_items_in_batch=divisor)
         self.metrics.take(0 if is_trial else count)
-        is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
-        if is_scaled is None:
-            is_scaled = (trainer.model_accepts_loss_kwargs and divisor is not None) or bool(trainer.compute_loss_func)
-        return loss if is_scaled else loss / trainer.current_gradient_accumulation_steps
+        return loss
 
     def count(self, batch: Any, rows: int) -> float:
         trainer = self._trainer

@@ -41,7 +41,7 @@ class _Overrides(Checkpoints, Epochs, Batches, Evaluation):
         return super().train(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
-        with self.accelerator.dividing(self._covey_batch_size):
+        with self.accelerator.dividing(self._covey_batch_size), self._with_global_batch():
             loader = super().get_train_dataloader()
         if not isinstance(loader, PreparedLoader):
             raise _core.Error("get_train_dataloader() must return a DataLoader from self.accelerator.prepare()")
@@ -60,7 +60,11 @@ class _Overrides(Checkpoints, Epochs, Batches, Evaluation):
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         super().log(logs, *args, **kwargs)
         if self.is_in_train:
-            self._covey_optimizer.log(**{name: value for name, value in logs.items() if name.startswith("eval_")})
+            numbers = {name: value for name, value in logs.items() if isinstance(value, int | float)}
+            self._covey_optimizer.log(**{name: value for name, value in numbers.items() if name.startswith("eval_")})
+
+    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
+        raise _core.Error("a distributed Trainer cannot search hyperparameters; make a new one for each trial")
 
 
 def _follow_job(trainer: Base) -> None:
