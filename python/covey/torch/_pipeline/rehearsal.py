@@ -28,7 +28,13 @@ from torch import Tensor
 _MOST_ROWS = 64
 # A worker whose processor time is rationed shows its true speed only over several of the kernel's periods.
 _LEAST_SECONDS = 0.3
-_MOST_RUNS = 12
+_LEAST_RUNS, _MOST_RUNS = 3, 12
+_PERIOD_SECONDS = 0.1
+
+
+def _typical(seconds: list[float]) -> float:
+    """Other load only ever slows a run, so the quickest is the truest, unless it fits into one period's ration."""
+    return min(seconds) if min(seconds) > _PERIOD_SECONDS else statistics.mean(seconds)
 
 
 class Rehearsal:
@@ -82,7 +88,7 @@ class Rehearsal:
         buffers.note_first_pass()
         timed = [*blocks.all, *(layer for block in blocks.all for layer in layers_of(block)), *self._layers]
         timings: list[Timing] = []
-        while len(timings) < 2 or (sum(one.seconds for one in timings) < _LEAST_SECONDS and len(timings) < _MOST_RUNS):
+        while len(timings) < _LEAST_RUNS or (sum(one.seconds for one in timings) < _LEAST_SECONDS and len(timings) < _MOST_RUNS):
             timings.append(Timing(timed, device, on(0, probe.rows)))
         for block, (before, settings) in attributes.items():
             if have_changed(blocks.attributes_of(block), before) or blocks.settings_of(block) != settings:
@@ -92,7 +98,7 @@ class Rehearsal:
 
         outline = Outliner(blocks, inspection, timings, probe.rows).outline()
         outline.uses = self._uses(timings[-1], probe.rows)
-        seconds, share_of_one = statistics.mean(one.seconds for one in timings), 0.0
+        seconds, share_of_one = _typical([one.seconds for one in timings]), 0.0
         coupling = find_batch_norm(blocks) or buffers.find_change()
         try:
             if not coupling:
