@@ -155,7 +155,7 @@ def test_the_job_plans_again_when_a_host_or_a_link_slows_down(change, on_two_hos
     if change == "host":
         (tmp_path / "slow").touch()
     for index in range(2) if change == "link" else ():
-        hosts.cap(index, "10mbit")
+        hosts.cap(index, "5mbit")
     output, _ = (process.finish() for process in ranks)
     assert "not as the plan assumed, so the job plans again" in output
     assert change == "host" or "sits idle" in output

@@ -27,6 +27,13 @@ def without_updates(module: nn.Module) -> contextlib.ExitStack:
     return stack
 
 
+def forget_results(module: nn.Module) -> None:
+    """Another worker may have updated the metrics, so `compute()` must not answer from its cache without the others."""
+    for member in module.modules():
+        if isinstance(member, torchmetrics.Metric):
+            member._computed = None
+
+
 @functools.cache
 def gather_states_whole() -> None:
     """torchmetrics makes one collective call for each tensor of a list, so the lists would need equal lengths."""

@@ -18,7 +18,7 @@ from covey._libraries.sharing import chiefs_files, chiefs_value, gather_values
 from covey._libraries.steps import Steps
 from covey.lightning import _logs
 from covey.lightning._loaders import TrainingLoader, Turns, in_turns
-from covey.lightning._metrics import without_updates
+from covey.lightning._metrics import forget_results, without_updates
 from covey.lightning._step import TrainingStep, on_trial
 from covey.lightning._workers import Workers
 from covey.torch import backend, distribute
@@ -121,6 +121,7 @@ class CoveyStrategy(Workers):
                 notes = _logs.take(calls, self._share.rows) if self._share.rows else []
         if all(optimizer._binding.options.is_synchronous for optimizer in self.optimizers):
             notes = [_logs.Note(*note) for own in gather_values(_job.init(), notes) for note in own]
+        forget_results(module)
         _logs.log(module, _logs.combine(notes))
         return output
 
@@ -156,6 +157,7 @@ class CoveyStrategy(Workers):
             notes = [] if is_spare else _logs.take(calls, extract_batch_size(batch) if needs_rows else 1)
         self._evaluated.append((index * self.world_size + self.global_rank, notes))
         if index + 1 == loop.max_batches[loader]:
+            forget_results(module)
             batches, self._evaluated = gather_values(_job.init(), self._evaluated), []
             for _, notes in sorted((one for own in batches for one in own), key=lambda one: one[0]):
                 _logs.log(module, [_logs.Note(*note) for note in notes])

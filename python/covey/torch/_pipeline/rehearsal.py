@@ -88,7 +88,7 @@ class Rehearsal:
         buffers.note_first_pass()
         timed = [*blocks.all, *(layer for block in blocks.all for layer in layers_of(block)), *self._layers]
         timings: list[Timing] = []
-        while len(timings) < _LEAST_RUNS or (sum(one.seconds for one in timings) < _LEAST_SECONDS and len(timings) < _MOST_RUNS):
+        while len(timings) < (_MOST_RUNS if sum(one.seconds for one in timings) < _LEAST_SECONDS else _LEAST_RUNS):
             timings.append(Timing(timed, device, on(0, probe.rows)))
         for block, (before, settings) in attributes.items():
             if have_changed(blocks.attributes_of(block), before) or blocks.settings_of(block) != settings:
