@@ -39,7 +39,7 @@ def init() -> Group:
 def workers_at_launch() -> int:
     """Unlike a group's size, this is the same for an elastic job's newcomers, and after a loss."""
     init()
-    return _place[1]
+    return int(os.environ.get("WORLD_SIZE") or 1) if os.environ.get("COVEY_JOINS") == "1" else _place[1]
 
 
 def stand_in_at_exit(engine: _core.Engine) -> None:

@@ -160,7 +160,7 @@ class Faults(hf.TrainerCallback):
                 mark.touch()
                 os.kill(os.getpid(), signal.SIGKILL)
             if event == "on_step_end" and covey.init().size < int(os.environ.get("TEST_AWAITED", 0)):
-                time.sleep(2)  # A replacement takes some seconds to start.
+                time.sleep(4)  # A replacement takes many seconds to import its libraries.
 
         return strike if event.startswith("on_") else super().__getattribute__(event)
 

@@ -148,6 +148,8 @@ class Passes:
         binding = self._binding
         if binding.pipeline.declines(self._find_obstacle(function)):
             return
+        # All stages must scale by the same guess, and a worker that has just joined has learned nothing yet.
+        self._passes, self._samples_in_a_row, self._without_counts = 0, 1.0, set()
         self._blocks = Blocks(self._model, binding)
         rehearsal, self.is_rehearsing = Rehearsal(binding, self._blocks, self._forms, self._layers), True
         try:
