@@ -36,6 +36,7 @@ def tokens_accumulation_clipping_and_evaluation():
             with torch.no_grad():
                 scores.append(accelerator.gather_for_metrics(first := model(**batch).logits[:, 0]))
                 scores.append(accelerator.gather(first))
+    accelerator.end_training()
     return {"weights": weights(accelerator.unwrap_model(model)), "norms": norms, "scores": torch.cat(scores)}
 
 
