@@ -1,7 +1,7 @@
 import accelerate
 import covey.accelerate
-import runs
-from runs import BATCH, IS_PLAIN, MODE, llama, own_folder, pad, texts, weights
+import library_runs
+from library_runs import BATCH, IS_PLAIN, MODE, llama, own_folder, pad, texts, weights
 from torch.utils.data import DataLoader
 
 import torch
@@ -79,4 +79,4 @@ def two_models_and_optimizers():
 
 
 if __name__ == "__main__":
-    runs.main(globals())
+    library_runs.main(globals())

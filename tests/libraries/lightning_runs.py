@@ -3,12 +3,12 @@ import warnings
 from pathlib import Path
 
 import covey.lightning
+import library_runs
 import lightning
 import pytest
-import runs
 import torchmetrics
+from library_runs import BATCH, IS_PLAIN, MODE, RANK, VOCABULARY, llama, own_folder, pad, texts, weights
 from lightning.pytorch import callbacks
-from runs import BATCH, IS_PLAIN, MODE, RANK, VOCABULARY, llama, own_folder, pad, texts, weights
 from torch.utils.data import DataLoader
 
 import torch
@@ -196,4 +196,4 @@ def manual_optimization_with_two_optimizers():
 
 
 if __name__ == "__main__":
-    runs.main(globals())
+    library_runs.main(globals())

@@ -5,10 +5,10 @@ import time
 from pathlib import Path
 
 import covey.transformers
+import library_runs
 import pytest
-import runs
 import transformers as hf
-from runs import BATCH, FOLDER, IS_PLAIN, MODE, RANK, bert, llama, own_folder, pad, texts, weights
+from library_runs import BATCH, FOLDER, IS_PLAIN, MODE, RANK, bert, llama, own_folder, pad, texts, weights
 
 import torch
 
@@ -123,7 +123,7 @@ def sft_with_lora():
     import tokenizers
     import trl
 
-    vocabulary = tokenizers.models.WordLevel({str(number): number for number in range(runs.VOCABULARY)}, "1")
+    vocabulary = tokenizers.models.WordLevel({str(number): number for number in range(library_runs.VOCABULARY)}, "1")
     tokenizer = hf.PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer(vocabulary), pad_token="0", eos_token="2"
     )
@@ -175,4 +175,4 @@ def with_faults():
 
 
 if __name__ == "__main__":
-    runs.main(globals())
+    library_runs.main(globals())

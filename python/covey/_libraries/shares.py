@@ -1,7 +1,7 @@
 """Divides the batches of a library's own `DataLoader` among the workers."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
@@ -43,7 +43,7 @@ class Shares:
         self._generator = source.generator
         self.sampler = batches.sampler if sampler is None else sampler
         is_in_order = isinstance(self.dataset, IterableDataset) or (
-            type(self.sampler) is SequentialSampler and len(self.sampler) == len(self.dataset)
+            type(self.sampler) is SequentialSampler and self.sampler.data_source is cast(Any, self.dataset)
         )
         order = None if is_in_order else self.sampler
         self.loader = Loader(self.dataset, batch_size, drop_last=batches.drop_last, sampler=order, **options_of(source))
