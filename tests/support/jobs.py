@@ -17,7 +17,7 @@ def environment(variables):
     return {**os.environ, **{name: str(value) for name, value in (variables or {}).items()}}
 
 
-def run(*command, env=None, cwd=None, status=0):
+def run(*command, env=None, cwd=None, status=0, timeout=PATIENCE):
     done = subprocess.run(
         [str(word) for word in command],
         env=environment(env),
@@ -25,7 +25,7 @@ def run(*command, env=None, cwd=None, status=0):
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=PATIENCE,
+        timeout=timeout,
         check=False,
     )
     assert status is None or done.returncode == status, f"status {done.returncode}\n{done.stdout}{done.stderr}"

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from jobs import ROOT, run
 
+BUILD_SECONDS = 3600  # A build from nothing takes over ten minutes on two cores.
 # One write a rank, since mpirun interleaves the pieces of a print.
 JOB = """
 import sys, covey, numpy
@@ -36,7 +37,7 @@ def test_a_wheel_carries_what_it_needs(environment, tmp_path):
     # With the release build's flags and depth of folder, ccache has most of it already.
     settings = ["-Cbuild-dir=build/wheel", "-Ccmake.define.COVEY_DEVELOPER=ON", "-Ccmake.define.COVEY_MPI=ON"]
     shutil.rmtree(ROOT / "build" / "wheel", ignore_errors=True)
-    run(environment / "pip", "wheel", "--no-deps", *settings, ROOT, cwd=tmp_path)
+    run(environment / "pip", "wheel", "--no-deps", *settings, ROOT, cwd=tmp_path, timeout=BUILD_SECONDS)
     [wheel] = tmp_path.glob("covey-*.whl")
     assert {"covey/_core.pyi", "covey/py.typed"} <= set(zipfile.ZipFile(wheel).namelist())
     run(environment / "pip", "install", wheel)
@@ -60,7 +61,7 @@ def plain_path(monkeypatch):
 @pytest.mark.slow
 def test_pip_installs_from_git_and_borrows_a_compiler(environment, plain_path):
     no_compiler = {"CXX": "no-compiler-here"} if Path(sys.prefix, "conda-meta").exists() else {}
-    run(environment / "pip", "install", f"git+file://{ROOT}", env=no_compiler)
+    run(environment / "pip", "install", f"git+file://{ROOT}", env=no_compiler, timeout=BUILD_SECONDS)
     check_a_job(environment)
 
 
@@ -68,6 +69,10 @@ def test_pip_installs_from_git_and_borrows_a_compiler(environment, plain_path):
 @pytest.mark.skipif(os.geteuid() != 0, reason="only as root does ./dev install Debian's libraries")
 def test_pip_installs_from_a_folder_with_debian_s_compiler_and_libraries(environment, plain_path):
     run(
-        environment / "pip", "install", ROOT, env={"CXX": "/usr/bin/g++", "CC": "/usr/bin/gcc", "PATH": "/usr/bin:/bin"}
+        environment / "pip",
+        "install",
+        ROOT,
+        env={"CXX": "/usr/bin/g++", "CC": "/usr/bin/gcc", "PATH": "/usr/bin:/bin"},
+        timeout=BUILD_SECONDS,
     )
     check_a_job(environment)
