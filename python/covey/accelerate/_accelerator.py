@@ -69,9 +69,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def _distribute(self) -> None:
         """Each optimizer is distributed with the prepared models that have its parameters, once there are such."""
         for optimizer in (prepared.optimizer for prepared in self._optimizers):
+            if isinstance(optimizer, Optimizer):
+                continue
             own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
             models = [model for model in self._models if not own.isdisjoint(model.parameters())]
-            if isinstance(optimizer, Optimizer) or not own <= {one for model in models for one in model.parameters()}:
+            if not own <= {one for model in models for one in model.parameters()}:
                 continue
             distribute(models[0] if len(models) == 1 else nn.ModuleList(models), optimizer, **self._options)
             if optimizer._snapshots and not self._survives_losses:

@@ -115,10 +115,8 @@ class Snapshots:
         """Undoes what the caller has changed since the snapshot, as by stepping a scheduler."""
         if self._due is None:
             return
-        optimizer, state = (
-            self._optimizer,
-            _codec.from_bytes(_codec.to_bytes(self._due)),
-        )  # Loading may keep the very tensors.
+        optimizer = self._optimizer
+        state = _codec.from_bytes(_codec.to_bytes(self._due))  # Loading may keep the very tensors.
         if len(state["tracked"]) != len(optimizer._tracked):
             raise _core.Error(
                 f"other workers have called track() {len(state['tracked'])} times and this one "

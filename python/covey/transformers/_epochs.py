@@ -55,16 +55,6 @@ class _LeaveUncommittedStep(TrainerCallback):  # type: ignore[misc]
             raise _UncommittedError
 
 
-class _Rest:
-    """Stands for the loader in Trainer's loop, and gives the batches that are left of the epoch."""
-
-    def __init__(self, batches: Any) -> None:
-        self._batches = batches
-
-    def __iter__(self) -> Any:
-        return iter(self._batches)
-
-
 class Epochs(Base):
     _covey_place: tuple[int, int] | None  # The epoch and the batches in it, at which the loop goes on.
 
@@ -98,7 +88,7 @@ class Epochs(Base):
             try:
                 if job_place and 0 < place[1] < loop["steps_in_epoch"]:
                     self._finish_last_step(place[0], loop)
-                rest = _Rest(() if self.control.should_training_stop else batches)
+                rest = () if self.control.should_training_stop else batches
                 resumed = {"epochs_trained": place[0], "steps_trained_in_current_epoch": place[1]}
                 resumed |= {"epoch": place[0], "resume_from_checkpoint": checkpoint or "", "train_dataloader": rest}
                 super()._run_epoch(**loop | resumed)
