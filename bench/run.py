@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import demo
+import memory
 import pipelines
 import plans
 import real
@@ -37,12 +38,24 @@ def cpp_step(runs: int) -> Iterator[Row]:
         yield Row(f"C++ {workload} against forward and backward alone", "ms", ms["covey"], ms["compute"])
 
 
-def memory(_runs: int) -> Iterator[Row]:
+def proportional_sets(_runs: int) -> Iterator[Row]:
     for workload in ("mlp", "convnet"):
         for workers in (2, 4):
             [line] = output_of(on_hosts(workers, "local", "bench-step", workload, "memory"))
             name = f"memory of each of {workers} workers, {workload} with {line['model_mib']:.1f} MiB of weights"
             yield Row(name, "MiB", [line["mib"]])
+
+
+def keras_fit(runs: int) -> Iterator[Row]:
+    def step(back_end: str, mode: str) -> list[str]:
+        return on_hosts(2, "local", "env", f"KERAS_BACKEND={back_end}", sys.executable, "keras_step.py", mode)
+
+    sides = {back_end: step(back_end, "covey") for back_end in ("tensorflow", "torch")}
+    ms = step_times(runs, sides | {"mirrored": step("tensorflow", "mirrored")})
+    for back_end in sides:
+        yield Row(
+            f"Keras's fit on {back_end}, mlp, against MultiWorkerMirroredStrategy", "ms", ms[back_end], ms["mirrored"]
+        )
 
 
 def by_size(name: str, runs: int, sides: dict[str, list[str]]) -> Iterator[Row]:
@@ -94,7 +107,8 @@ SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "kills": cluster.kills,
     "agents": cluster.agents,
     "recording": recording.overhead,
-    "memory": memory,
+    "memory": proportional_sets,
+    "keras": keras_fit,
     "shared-memory": shared_memory,
     "ethernet": ethernet,
 }
@@ -104,6 +118,8 @@ REAL_SUITES: dict[str, Callable[[int, Sequence[str]], Iterator[Row]]] = {
     "real": real.gigabit,
     "real-slow-link": real.slow_link,
     "powersgd": real.powersgd,
+    "peak-memory": memory.peaks,
+    "frozen-memory": memory.frozen_peaks,
 }
 WITHOUT_TEST_HOSTS = {
     "cpp-step",
@@ -115,6 +131,7 @@ WITHOUT_TEST_HOSTS = {
     "kills",
     "recording",
     "memory",
+    "keras",
     "shared-memory",
 }
 

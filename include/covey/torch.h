@@ -44,6 +44,12 @@ using Loss = std::function<::torch::Tensor(const ::torch::Tensor& outputs, const
 /// Returns how many samples that is a mean over, such as tokens.
 using Count = std::function<double(const ::torch::Tensor& targets)>;
 
+/// Which of the model's tensors a checkpoint holds.
+enum class Saved : std::uint8_t {
+  everything,
+  only_trained  ///< A parameter that has been frozen and unchanged since distribute() is saved as its hash.
+};
+
 /// Combines the workers' gradients and updates every worker's weights. Made by distribute().
 class Optimizer {
  public:
@@ -71,9 +77,10 @@ class Optimizer {
   /// Updates the split layers alone, from the passes since their last update. Called after each of a step's backward
   /// passes, it gives them a smaller batch than the other layers, which is no longer what one process would compute.
   StepResult step_split_layers();
-  /// Tells how each layer is exchanged and what a step should cost, in this job or on the cluster `what_if`. The
-  /// planner chooses after the third step.
-  [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if = std::nullopt) const;
+  /// Tells how each layer is exchanged and what a step should cost, in this job or on the cluster `what_if`, and with
+  /// any `changes`. The planner chooses after the third step.
+  [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if = std::nullopt,
+                                 const PlanChanges& changes = {}) const;
 
   /// Declares that the next backward pass is a mean over this many samples. By default the sampler's rows count, and
   /// without a sampler all workers count equally. A second call within one step waits for the other workers.
@@ -107,13 +114,13 @@ class Optimizer {
 
   /// Rank 0 writes the model, the optimizer's state, the sampler's position and the JSON `extra`; other ranks need not
   /// call it. A crash at any point leaves the folder's old checkpoint or the new one.
-  void save(const std::filesystem::path& folder, const std::string& extra = "{}");
+  void save(const std::filesystem::path& folder, const std::string& extra = "{}", Saved saved = Saved::everything);
   /// Collective. Returns the saved `extra`. Only rank 0 needs the folder.
   std::string load(const std::filesystem::path& folder);
   /// Collective. Calls load() if rank 0 finds a checkpoint in `folder`.
   std::optional<std::string> resume(const std::filesystem::path& folder);
   /// After any worker gets SIGTERM, the next step() saves to `folder` and ends every process with status 143.
-  void save_on_sigterm(const std::filesystem::path& folder);
+  void save_on_sigterm(const std::filesystem::path& folder, Saved saved = Saved::everything);
   /// Makes StepResult::stop true on all workers.
   void request_stop();
   /// Tells whether the last step() or join() learned that some worker was asked to stop.

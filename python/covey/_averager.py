@@ -1,3 +1,4 @@
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +21,25 @@ def tensorflow_threads() -> int:
     return next(filter(None, counts), len(os.sched_getaffinity(0)))
 
 
+def plain_options(strategy: str, combine: str = "mean", compression: str | None = None) -> _core.TrainingOptions:
+    strategy = "allreduce" if strategy.lower() in ("auto", "hybrid") else strategy  # There are no layers to plan.
+    return _core.training_options(strategy, combine, 0, False, [], "", [], str(compression))
+
+
+def arena_dtype(variable: Any) -> type[np.floating[Any]]:
+    return np.float64 if getattr(variable.dtype, "name", variable.dtype) == "float64" else np.float32
+
+
+def describe(name: str, array: NDArray[Any]) -> _core.Tensor:
+    """A kernel has its outputs last. It is described as a matrix, since PowerSGD would cut it after its first axis."""
+    shape = (math.prod(array.shape[:-1]), array.shape[-1]) if array.ndim > 2 else array.shape
+    return _core.tensor(name, array.dtype.name, shape, [], array.ctypes.data)
+
+
+def arena_arrays(engine: _core.Engine, like: Sequence[NDArray[Any]], *, gradient: bool) -> list[NDArray[Any]]:
+    return [engine.arena_bytes(at, gradient).view(array.dtype).reshape(array.shape) for at, array in enumerate(like)]
+
+
 class Averager:
     """Averages the workers' gradients, weighted by their samples, for a framework that runs its own optimizer."""
 
@@ -28,41 +48,46 @@ class Averager:
         group: Group,
         variables: Sequence[Any],
         threads: int,
-        strategy: str = "allreduce",
+        options: _core.TrainingOptions,
         steps: int = 0,
-        combine: str = "mean",
+        *,
+        can_redo_steps: bool = False,
     ) -> None:
         """Collective. Only the variables' shapes and dtypes are read. `steps` is the number already taken."""
-        wide = [getattr(variable.dtype, "name", variable.dtype) == "float64" for variable in variables]
-        blanks = [
-            np.zeros(tuple(v.shape), np.float64 if w else np.float32) for v, w in zip(variables, wide, strict=True)
-        ]
-        tensors = [
-            _core.tensor(f"variable {index}", blank.dtype.name, blank.shape, [], blank.ctypes.data)
-            for index, blank in enumerate(blanks)
-        ]
-        strategy = "allreduce" if strategy.lower() in ("auto", "hybrid") else strategy  # It has no layers to plan.
-        options = _core.training_options(strategy, combine, 0, False, [], "", [], "none")
+        blanks = [np.zeros(tuple(variable.shape), arena_dtype(variable)) for variable in variables]
+        tensors = [describe(f"variable {index}", blank) for index, blank in enumerate(blanks)]
         self.engine = _core.engine(
-            group._core, tensors, [], options, False, False, [], threads, 0, True, False, steps, -1, 0
+            group._core, tensors, [], options, False, False, [], threads, 0, True, can_redo_steps, steps, -1, 0
         )
-        self._slots = [
-            self.engine.arena_bytes(index, True).view(blank.dtype).reshape(blank.shape)
-            for index, blank in enumerate(blanks)
-        ]
+        self.variables = list(variables)
+        self.places = {id(variable): index for index, variable in enumerate(variables)}
+        self._slots = arena_arrays(self.engine, blanks, gradient=True)
+
+    def put(self, index: int, gradient: NDArray[Any] | float) -> None:
+        """Starts a gradient on its way, perhaps in the middle of a backward pass."""
+        self._slots[index][...] = gradient
+        self.engine.gradient_ready(index, False)
+
+    def finish(self, samples: float, *, copies: bool = True) -> tuple[_core.StepResult, Gradients]:
+        """The gradients were those of a mean loss over `samples`. A result is None where no worker has a gradient.
+
+        Without `copies`, the results last only until the next `put`.
+        """
+        self.engine.set_samples(samples)
+        self.engine.reduce_gradients()
+        result = self.engine.step()
+        means = [slot if self.engine.has_gradient(index) else None for index, slot in enumerate(self._slots)]
+        for index in range(len(means)):
+            self.engine.gradient_dropped(index)
+        return result, [mean.copy() if copies and mean is not None else mean for mean in means]
+
+    def keep_values(self, values: Sequence[NDArray[Any]]) -> None:
+        """These are the weights that an elastic job rescues, if it loses its chief after the last step."""
+        for place, array in zip(arena_arrays(self.engine, self._slots, gradient=False), values, strict=True):
+            place[...] = array
 
     def average(self, gradients: Sequence[NDArray[Any] | None], samples: float) -> tuple[_core.StepResult, Gradients]:
-        """The gradients are those of a mean loss over `samples`. A result is None where no worker has a gradient."""
-        self.engine.set_samples(samples)
-        for index, (slot, gradient) in enumerate(zip(self._slots, gradients, strict=True)):
+        for index, gradient in enumerate(gradients):
             if gradient is not None:
-                slot[...] = gradient
-                self.engine.gradient_ready(index, False)
-        self.engine.reduce_gradients()
-        return self.engine.step(), self._take()
-
-    def _take(self) -> Gradients:
-        gradients = [slot.copy() if self.engine.has_gradient(index) else None for index, slot in enumerate(self._slots)]
-        for index in range(len(gradients)):
-            self.engine.gradient_dropped(index)
-        return gradients
+                self.put(index, gradient)
+        return self.finish(samples)

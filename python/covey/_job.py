@@ -36,10 +36,15 @@ def init() -> Group:
     return _world
 
 
+def is_newcomer() -> bool:
+    """Whether this process was started to join an elastic job that runs already."""
+    return os.environ.get("COVEY_JOINS") == "1"
+
+
 def workers_at_launch() -> int:
     """Unlike a group's size, this is the same for an elastic job's newcomers, and after a loss."""
     init()
-    return int(os.environ.get("WORLD_SIZE") or 1) if os.environ.get("COVEY_JOINS") == "1" else _place[1]
+    return int(os.environ.get("WORLD_SIZE") or 1) if is_newcomer() else _place[1]
 
 
 def stand_in_at_exit(engine: _core.Engine) -> None:

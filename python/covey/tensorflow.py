@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from covey import _core, _job
-from covey._averager import Averager, tensorflow_threads
+from covey._averager import Averager, plain_options, tensorflow_threads
 from covey._group import Group
 
 __all__ = ["Reducer"]
@@ -27,7 +27,9 @@ class Reducer:
             raise _core.Error(f"combine must be 'mean' or 'sum', not {combine!r}")
         self._group = group or _job.init()
         self._variables = list(variables)
-        self._averager = Averager(self._group, self._variables, tensorflow_threads(), combine=combine)
+        self._averager = Averager(
+            self._group, self._variables, tensorflow_threads(), plain_options("allreduce", combine)
+        )
         _job.stand_in_at_exit(self._averager.engine)
         if tf.executing_eagerly():
             self.broadcast()

@@ -4,6 +4,7 @@
 
 #include "kernels/reduce.h"
 #include "plan/shares.h"
+#include "state/same_weights.h"
 
 namespace covey {
 namespace {
@@ -248,7 +249,7 @@ void Asynchronous::wake() {
 
 void Asynchronous::adopt_weights() {
   const std::span weights(arena_.data(Arena::weights), arena_.bytes());
-  groups_.group.broadcast(weights);
+  take_weights_of_rank_zero(groups_.group, arena_);
   if (!traits_.mirrors_in_arena) std::ranges::copy(weights, mirror_->data);
   if (remote_->seat() == 0) remote_->store_all(weights.data());
   prints_.take_all();

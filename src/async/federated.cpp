@@ -7,6 +7,7 @@
 #include "group/discovery.h"
 #include "state/checkpoint_mirror.h"
 #include "state/folder_lock.h"
+#include "state/same_weights.h"
 
 namespace covey {
 namespace {
@@ -33,7 +34,7 @@ class Federated final : public Asynchronous {
     use(std::make_unique<server::Remote>(group, spec, std::array{find_chief(spec)},
                                          options.chief ? server::kAnySeat : group.rank()));
     staged_ = net::Memory::make_private(chunks().bytes - arena_.bytes());
-    group.broadcast(std::span(arena_.data(Arena::weights), arena_.bytes()));
+    take_weights_of_rank_zero(group, arena_);
     if (is_chief_) remote_->set_rules(Federated::server_rules());
     Federated::adopt_weights();
   }

@@ -42,7 +42,7 @@ std::unique_ptr<Resumable> make_hogwild(const Group& group, const ModelDescripti
       regions.offer(communicator.job_rank(rank), id, *shared.shared_weights);
   } else {
     const auto attached = regions.attach(communicator.job_rank(0), id, Arena::bytes_for(model.parameters));
-    // In an elastic job the framework's tensors point into an arena already.
+    // The framework's tensors may point into an arena already, as in an elastic job.
     if (shared.shared_weights) shared.shared_weights->become(*attached);
     if (!shared.shared_weights) shared.shared_weights = attached;
   }

@@ -12,7 +12,7 @@ class LocalSgd final : public Asynchronous {
  public:
   LocalSgd(const Group& group, const ModelDescription& model, const Configuration& options)
       : Asynchronous(group, model, options, {.saves_own_weights = true}),
-        local_steps_(options.local_steps.value_or(kDefaultSteps)),
+        local_steps_(options.local_steps.value_or(kDefaultLocalSgdSteps)),
         fragments_(options.fragments.value_or(std::min(local_steps_, kDefaultFragments))),
         overlap_steps_(options.overlap_steps.value_or(local_steps_ / fragments_)),
         samples_(fragments_) {
@@ -28,7 +28,6 @@ class LocalSgd final : public Asynchronous {
   ~LocalSgd() override { disconnect(); }
 
  private:
-  static constexpr std::int64_t kDefaultSteps = 16;
   static constexpr std::int64_t kDefaultFragments = 4;
 
   struct Flight {

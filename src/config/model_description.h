@@ -38,7 +38,7 @@ struct ModelDescription {
   std::int64_t earlier_steps = 0;  ///< Steps that the framework's own optimizer has taken, for the run's record.
   Device device;                   ///< All parameters lie on this device. Buffers may lie anywhere.
   void* stream = nullptr;          ///< The GPU's stream on which the framework computes.
-  std::vector<bool> is_frozen;     ///< It is by parameter, or empty. On a GPU a frozen one gets no gradient memory.
+  std::vector<bool> is_frozen;     ///< It is by parameter, or empty. A frozen one gets no memory for gradients.
   std::shared_ptr<GpuArena> gpu;   ///< The core sets this when it describes a GPU model's copy on the host.
   /// The adapter fills the meta parameters itself, once `StagePlanner::plan_for_memory` has said which it must hold.
   bool fills_meta_parameters = false;

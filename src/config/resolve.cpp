@@ -25,8 +25,8 @@ std::string_view first_reason(std::initializer_list<std::pair<bool, std::string_
 }
 
 constexpr std::string_view kOwnOptimizer =
-    "the optimizer is not SGD, Adam, AdamW, Adagrad or RMSprop, so every worker "
-    "runs it on the whole gradient";
+    "the optimizer is not PyTorch's SGD, Adam, AdamW, Adagrad or RMSprop, so every worker runs it on the whole "
+    "gradient";
 constexpr std::string_view kElastic = "with --min every worker updates the whole model";
 constexpr std::string_view kReadsGradients =
     "the loop reads the global gradient, as clip_grad_norm_ does; clip_norm= clips without that";
@@ -45,6 +45,9 @@ class Resolver {
     if (facts_.is_elastic) fit_to_elastic_job();
     if (facts_.gpu_workers > 0) fit_to_gpus();
     fit_compression();
+    if (facts_.is_mostly_frozen && !has_plan(config_) && !is(Preset::reduction_server) && !is(Preset::hogwild))
+      give_up("frozen weights are copied and sent too",
+              cat("under ", config_.strategy, " servers hold the whole model"));
     if (facts_.overlap_forward) fit_overlap();
     note_limits_of_planner();
     fit_pipeline();
@@ -140,12 +143,12 @@ class Resolver {
   void fit_to_elastic_job() {
     config_.survives_losses = facts_.can_redo_steps && !is(Preset::federated);
     if (!config_.survives_losses) {
-      if (facts_.joins) fail("only a LibTorch or PyTorch loop can join a running job, and not under federated");
+      if (facts_.joins) fail("only a loop that can redo a step can join a running job, and not under federated");
       // Federated training survives the loss of a client by itself.
       if (!is(Preset::federated))
         config_.notes.emplace_back(
-            "--min needs a LibTorch or PyTorch loop, which can redo a step; this job restarts as a whole if a worker "
-            "fails");
+            "--min cannot redo a step of a TensorFlow loop, or of a Keras model's own train_step(); this job restarts "
+            "as a whole if a worker fails");
       return;
     }
     constexpr std::string_view kWhere = "with --min, where the workers may change";

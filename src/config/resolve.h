@@ -20,6 +20,7 @@ struct Facts {
   bool has_half = false;           ///< Some parameters are float16 or bfloat16.
   bool has_float64 = false;
   bool compresses_nothing = false;  ///< The compression that was asked for applies to no parameter.
+  bool is_mostly_frozen = false;    ///< Most of the model's bytes do not train, as with LoRA.
   int gpu_workers = 0;              ///< How many workers have their model on a GPU.
   std::string nccl_obstacle;        ///< Why the GPUs cannot talk to each other, if they cannot.
 

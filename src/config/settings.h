@@ -21,6 +21,8 @@ enum class Preset : std::uint8_t {
   pipeline
 };
 
+constexpr std::int64_t kDefaultLocalSgdSteps = 16;
+
 /// Refuses a name that is not a strategy.
 Preset parse_preset(std::string_view name);
 inline Preset preset_of(const TrainingOptions& options) { return parse_preset(options.strategy); }

@@ -2,6 +2,7 @@
 
 #include "base/bytes.h"
 #include "group/on_rank.h"
+#include "state/same_weights.h"
 
 namespace covey {
 namespace {
@@ -27,7 +28,7 @@ void broadcast_state(const Group& group, WholeState& state) {
 }  // namespace
 
 ElasticState::ElasticState(const ModelDescription& given)
-    : arena(given.parameters),
+    : arena(given.parameters, given.shared_weights, {}, given.is_frozen),
       model(given),
       buffers(given.buffers.size()),
       replication(arena, buffers),
@@ -75,7 +76,7 @@ void ElasticState::copy_state_if_due(Resumable& strategy) {
 
 void ElasticState::hand_over(const Group& group, bool with_weights) {
   if (with_weights) {
-    group.broadcast(std::span(arena.data(Arena::weights), arena.bytes()));
+    take_weights_of_rank_zero(group, arena);
     return broadcast_state(group, replication.state);
   }
   broadcast_state(group, carried->own);

@@ -14,22 +14,14 @@
 namespace covey {
 namespace {
 
-void refuse_aliases(std::span<const Tensor> parameters) {
-  std::map<const std::byte*, std::string> names;
-  for (const Tensor& tensor : parameters) {
-    if (tensor.data == nullptr || tensor.count() == 0) continue;
-    if (const auto [first, fresh] = names.emplace(tensor.data, tensor.name); !fresh) {
-      fail(first->second, " and ", tensor.name,
-           " are two parameters over the same memory; to tie them, give both places the same one");
-    }
-  }
-}
-
 // Returns the facts that this worker knows without asking the others.
 Facts facts_of(const Group& group, const ModelDescription& model, const TrainingOptions& options) {
   const auto is_compressed = [&](const Tensor& tensor) { return cost_of_compression(tensor, options).has_value(); };
   const std::optional<GroupOptions>& job = group.communicator()->job;
   const bool joins = job && job->joins;
+  std::size_t frozen_bytes = 0;
+  for (std::size_t index = 0; index < model.is_frozen.size(); ++index)
+    frozen_bytes += model.is_frozen[index] ? model.parameters.at(index).bytes() : 0;
   return {.workers = joins ? kMaxRanks : group.size(),  // A worker that joins is alone so far.
           .is_elastic = job && job->is_elastic(),
           .joins = joins,
@@ -39,7 +31,8 @@ Facts facts_of(const Group& group, const ModelDescription& model, const Training
           .has_half = std::ranges::any_of(model.parameters, is_half, &Tensor::dtype),
           .has_float64 = std::ranges::count(model.parameters, DType::float64, &Tensor::dtype) > 0,
           .compresses_nothing =
-              options.compression != Compression::none && std::ranges::none_of(model.parameters, is_compressed)};
+              options.compression != Compression::none && std::ranges::none_of(model.parameters, is_compressed),
+          .is_mostly_frozen = 2 * frozen_bytes > Arena::bytes_for(model.parameters)};
 }
 
 std::unique_ptr<Strategy> make_configured(const Group& group, const ModelDescription& model,

@@ -7,8 +7,9 @@ namespace covey {
 GradientInbox::GradientInbox(std::shared_ptr<Communicator> communicator, std::uint64_t id, const Pieces& pieces)
     : communicator_(std::move(communicator)), id_(id), pieces_(pieces), drafts_begin_{0} {
   std::partial_sum(pieces.owned_bytes.begin(), pieces.owned_bytes.end(), std::back_inserter(drafts_begin_));
-  inbox_ = net::Memory::make_private(communicator_->size() * pieces.owned_bytes[communicator_->rank()]);
-  drafts_ = net::Memory::make_private(drafts_begin_.back());
+  inbox_ =
+      net::Memory::make_private(communicator_->size() * pieces.owned_bytes[communicator_->rank()], pieces.is_sparse);
+  drafts_ = net::Memory::make_private(drafts_begin_.back(), pieces.is_sparse);
   communicator_->engine().with_router([&](net::Router& router) { router.open_window(id_, inbox_); });
 }
 

@@ -19,6 +19,8 @@ class GradientInbox {
   /// `bytes` must stay unchanged until the reports have been swapped.
   void post(const Piece& piece, std::span<const std::byte> bytes) const;
   [[nodiscard]] const std::byte* received(int sender, const Piece& piece) const;
+  /// Gives back the memory, between two steps.
+  void release() const { inbox_->release(0, inbox_->size()); }
 
  private:
   [[nodiscard]] std::size_t place_in_inbox(int sender, const Piece& piece) const;

@@ -67,7 +67,7 @@ class PowerSgd final : public Exchange {
   }
 
   void reset() override {
-    residuals_ = net::Memory::make_private(context_.arena.bytes());
+    residuals_ = net::Memory::make_private(context_.arena.bytes(), context_.arena.is_sparse());
     states_.assign(context_.arena.size(), {});
   }
 

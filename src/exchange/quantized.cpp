@@ -18,8 +18,8 @@ class QuantizedExchange final : public Exchange {
       : Exchange(std::move(context)),
         codec_(context_.options.compression),
         communicator_(*context_.group.communicator()),
-        residuals_(net::Memory::make_private(context_.arena.bytes())),
-        changes_(net::Memory::make_private(context_.arena.bytes())),
+        residuals_(net::Memory::make_private(context_.arena.bytes(), context_.arena.is_sparse())),
+        changes_(net::Memory::make_private(context_.arena.bytes(), context_.arena.is_sparse())),
         scratches_(context_.threads) {
     communicator_.engine().with_router([&](net::Router& router) { router.open_window(context_.id, changes_); });
   }
@@ -92,7 +92,7 @@ class QuantizedExchange final : public Exchange {
     });
   }
 
-  void reset() override { residuals_ = net::Memory::make_private(context_.arena.bytes()); }
+  void reset() override { residuals_ = net::Memory::make_private(context_.arena.bytes(), context_.arena.is_sparse()); }
 
  private:
   enum Room : std::uint8_t { kOldWeights = 1, kChange, kFirstSender };

@@ -40,11 +40,18 @@ std::byte* map_aligned(std::size_t bytes, int descriptor) {
   return map(room + before, bytes, flags | MAP_FIXED, descriptor, 0);
 }
 
+void advise_whole_pages(std::span<std::byte> range, int advice) {
+  const std::size_t page = getpagesize();
+  const std::size_t before = -reinterpret_cast<std::uintptr_t>(range.data()) % page;
+  if (range.size() >= before + page) madvise(range.data() + before, (range.size() - before) / page * page, advice);
+}
+
 }  // namespace
 
-Memory::Memory(Fd descriptor, std::size_t bytes)
+Memory::Memory(Fd descriptor, std::size_t bytes, bool is_sparse)
     : descriptor_(std::move(descriptor)), size_(bytes), data_(map_aligned(bytes, descriptor_.get())) {
-  madvise(data_, mapped(size_), MADV_HUGEPAGE);  // Advice only: the host's settings decide.
+  madvise(data_, mapped(size_),
+          is_sparse ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);  // Advice only: the host's settings decide.
 }
 
 void Memory::gather_into_huge_pages(std::size_t offset, std::size_t bytes) const {
@@ -56,25 +63,24 @@ void Memory::gather_into_huge_pages(std::size_t offset, std::size_t bytes) const
 }
 
 void Memory::release(std::size_t offset, std::size_t bytes) const {
-  const std::size_t page = getpagesize();
-  const std::size_t first = round_up(offset, page);
-  const std::size_t end = (offset + bytes) / page * page;
-  if (first < end) madvise(data_ + first, end - first, MADV_REMOVE);
+  advise_whole_pages({data_ + offset, bytes}, descriptor_ ? MADV_REMOVE : MADV_DONTNEED);
 }
+
+void discard_pages(std::span<std::byte> range) { advise_whole_pages(range, MADV_DONTNEED); }
 
 Memory::~Memory() { munmap(data_, mapped(size_)); }
 
-std::shared_ptr<Memory> Memory::make_private(std::size_t bytes) {
-  return std::shared_ptr<Memory>(new Memory(Fd(), bytes));
+std::shared_ptr<Memory> Memory::make_private(std::size_t bytes, bool is_sparse) {
+  return std::shared_ptr<Memory>(new Memory(Fd(), bytes, is_sparse));
 }
 
-std::shared_ptr<Memory> Memory::make_shared(std::size_t bytes) {
+std::shared_ptr<Memory> Memory::make_shared(std::size_t bytes, bool is_sparse) {
   Fd descriptor(memfd_create("covey", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!descriptor || ftruncate(descriptor.get(), static_cast<off_t>(mapped(bytes))) != 0 ||
       fcntl(descriptor.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) {
     fail_errno(cat("cannot make ", bytes, " bytes of shared memory"));
   }
-  return std::shared_ptr<Memory>(new Memory(std::move(descriptor), bytes));
+  return std::shared_ptr<Memory>(new Memory(std::move(descriptor), bytes, is_sparse));
 }
 
 std::shared_ptr<Memory> Memory::attach(Fd descriptor, std::size_t bytes) {
@@ -84,7 +90,7 @@ std::shared_ptr<Memory> Memory::attach(Fd descriptor, std::size_t bytes) {
       (seals & F_SEAL_SHRINK) == 0) {
     fail("a peer's shared memory is not the sealed ", bytes, " bytes that were agreed");
   }
-  return std::shared_ptr<Memory>(new Memory(std::move(descriptor), bytes));
+  return std::shared_ptr<Memory>(new Memory(std::move(descriptor), bytes, false));
 }
 
 std::shared_ptr<Memory> Memory::mirror(std::size_t offset, std::size_t bytes) const {

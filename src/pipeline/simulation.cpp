@@ -69,7 +69,9 @@ std::vector<double> lasting_bytes(const Workload& workload, const Stages& stages
   for (std::size_t index = 0; index < workload.units.size(); ++index) {
     const Unit& unit = workload.units[index];
     const double slot = std::max(unit.trained_bytes, unit.trained_weights * sizeof(float));
-    bytes[stages.of_unit[index]] += unit.weight_bytes + gradients * unit.trained_bytes + workload.state_slots * slot;
+    bytes[stages.of_unit[index]] += gradients * unit.trained_bytes + workload.state_slots * slot;
+    for (int stage = 0; stage < std::ssize(bytes); ++stage)
+      bytes[stage] += workload.keeps_all_weights || stage == stages.of_unit[index] ? unit.weight_bytes : 0;
   }
   return bytes;
 }

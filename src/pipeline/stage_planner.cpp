@@ -6,11 +6,13 @@
 #include "base/bytes.h"
 #include "base/log.h"
 #include "group/on_rank.h"
+#include "net/memory_pools.h"
 #include "pipeline/partition.h"
 #include "pipeline/words.h"
 #include "plan/cost.h"
 #include "plan/planner.h"
 #include "plan/words.h"
+#include "tuning/prediction.h"
 #include "tuning/survey.h"
 
 namespace covey::pipeline {
@@ -98,7 +100,7 @@ bool StagePlanner::declines(const std::string& reason) {
 }
 
 // Collective. Fills in the workload, apart from its times and speeds.
-void StagePlanner::describe(const Rehearsal& rehearsal) {
+void StagePlanner::describe(const Rehearsal& rehearsal, double held) {
   const plan::Model& model = worker_.model;
   if (rehearsal.units.size() < 2 || rehearsal.uses.size() != model.size()) fail("a rehearsal does not fit its model");
   workload_.units = rehearsal.units;
@@ -120,7 +122,7 @@ void StagePlanner::describe(const Rehearsal& rehearsal) {
   workload_.rows = rehearsal.rows;
   workload_.row_bytes = rehearsal.row_bytes;
   workload_.couples_rows = rehearsal.couples_rows;
-  workload_.machines = survey::one_from_each(worker_.group, survey::measure_machine(worker_.group));
+  workload_.machines = survey::one_from_each(worker_.group, survey::measure_machine(worker_.group, held));
 }
 
 void StagePlanner::set_speeds(std::vector<double> speeds) {
@@ -139,8 +141,13 @@ void StagePlanner::plan(const Rehearsal& rehearsal) {
   struct Timing {
     double seconds, seconds_of_one, product_rate;
   };
-  has_decided_ = true;
-  describe(rehearsal);
+  has_decided_ = workload_.keeps_all_weights = true;
+  net::trim_heap();
+  const net::Residence held = net::Residence::now();
+  describe(rehearsal, held.anonymous + held.shared);
+  const std::vector<double> beside_arena = survey::one_from_each(worker_.group, held.all - held.shared);
+  for (std::size_t rank = 0; rank < beside_arena.size(); ++rank)
+    workload_.machines[rank].memory = std::max(1.0, workload_.machines[rank].memory - beside_arena[rank]);
   const auto timings = survey::one_from_each(worker_.group, Timing{rehearsal.seconds, rehearsal.seconds_of_one,
                                                                    survey::product_rate(worker_.threads, 8e-3, true)});
   const Timing fastest = std::ranges::min(timings, {}, &Timing::seconds);
@@ -180,7 +187,7 @@ void StagePlanner::plan_for_memory(Rehearsal sizes) {
   // Activations and the framework's own needs are not known yet.
   constexpr double kUsableShare = 0.85;
   sizes.rows = 4.0 * worker_.group.size();
-  describe(sizes);
+  describe(sizes, 0);
   const double free = survey::memory_to_spare(workload_.machines[worker_.group.rank()].memory);
   const std::vector<double> memories = survey::one_from_each(worker_.group, kUsableShare * free);
   for (std::size_t rank = 0; rank < memories.size(); ++rank) workload_.machines[rank].memory = memories[rank];
@@ -226,7 +233,13 @@ plan::Profile StagePlanner::data_parallel_profile(const Workload& workload) cons
   plan::Profile profile = tuner_.freedoms();
   profile.machines = workload.machines;
   const double fastest = std::ranges::max(workload.machines, {}, &plan::Machine::speed).speed;
-  for (plan::Machine& machine : profile.machines) machine.batch_share = machine.speed /= fastest;
+  double activations = 0;
+  for (const Unit& unit : workload.units) activations += unit.activation_bytes * workload.rows;
+  for (plan::Machine& machine : profile.machines) {
+    machine.batch_share = machine.speed /= fastest;
+    machine.passes_memory = activations / static_cast<double>(profile.machines.size());
+  }
+  profile.rows = workload.rows;
   profile.seconds = seconds_of_passes(workload, workload.rows) / fastest;
   profile.product_rate = product_rate_;
   profile.update_rate = plan::kUnmeasuredUpdateRate;
@@ -254,12 +267,17 @@ double StagePlanner::data_parallel_seconds(const Workload& workload) const {
 }
 
 StagePlanner::Choice StagePlanner::choose(const Workload& workload) const {
-  Choice choice{partition(workload, is_asked_for_), HUGE_VAL};
+  return choose(workload, is_asked_for_, [&] { return data_parallel_seconds(workload); });
+}
+
+StagePlanner::Choice StagePlanner::choose(const Workload& workload, bool is_asked_for,
+                                          const std::function<double()>& data_parallel_seconds) const {
+  Choice choice{partition(workload, is_asked_for), HUGE_VAL};
   if (choice.stages) choice.seconds = rating(workload, *choice.stages);
   const bool is_cut = choice.stages && choice.stages->pipelines[0].size() > 1;
   // An elastic job's workers have the optimizer's whole state only until they are staged.
-  if (choice.stages && ((is_asked_for_ && is_cut) || (config_.survives_losses && stages_))) return choice;
-  const double seconds = data_parallel_seconds(workload);
+  if (choice.stages && ((is_asked_for && is_cut) || (config_.survives_losses && stages_))) return choice;
+  const double seconds = data_parallel_seconds();
   const bool is_better = seconds * kLeastGainForDataParallel < choice.seconds;
   return is_better || !config_.stages_parameters ? Choice{std::nullopt, seconds} : choice;
 }
@@ -300,10 +318,10 @@ void StagePlanner::adopt(std::optional<Stages> stages) {
   worker_.group.broadcast(spare);
   plan.spare_bytes = spare[0];
   worker_.rearrange(std::move(plan), rules_);
-  const Arena& arena = worker_.arena;
-  for (std::size_t parameter = 0; parameter < arena.size() && !worker_.gpu; ++parameter) {
-    if (!worker_.now().holding(parameter).is_held_by(worker_.group.rank()) && !gradients_.exists(parameter))
-      arena.memory(Arena::gradients)->release(arena.offsets()[parameter], arena.parameter(parameter).bytes());
+  for (std::size_t parameter = 0; parameter < worker_.arena.size(); ++parameter) {
+    const bool is_held = worker_.now().holding(parameter).is_held_by(worker_.group.rank());
+    worker_.is_gradient_spare[parameter] = !is_held && gradients_.exists(parameter);
+    if (!is_held && !gradients_.exists(parameter)) worker_.release_gradient(parameter);
   }
 }
 
@@ -397,6 +415,8 @@ PlanSummary StagePlanner::summarise(const Workload& workload, const Stages& stag
   }
   summary.link_rate = std::ranges::min(workload.machines, {}, &plan::Machine::link_rate).link_rate;
   summary.delay = std::ranges::max(workload.machines, {}, &plan::Machine::delay).delay;
+  summary.idle = idle_ranks(workload, stages);
+  summary.batch_size = is_too_large_ ? 0 : workload.rows;
   summary.bytes = prediction.bytes;
   summary.seconds = prediction.seconds;
   summary.memory = std::ranges::max(prediction.memory);
@@ -407,17 +427,28 @@ PlanSummary StagePlanner::summarise(const Workload& workload, const Stages& stag
   return summary;
 }
 
-std::optional<PlanSummary> StagePlanner::summary(const std::optional<Cluster>& what_if) const {
-  if (!what_if) return stages_ ? std::optional(summarise(workload_, *stages_)) : std::nullopt;
+std::optional<PlanSummary> StagePlanner::summary(const plan::WhatIf& what_if) const {
+  if (!what_if.changes_anything()) return stages_ ? std::optional(summarise(workload_, *stages_)) : std::nullopt;
   if (is_too_large_) fail("a prediction needs a rehearsal, and this model is too large for one");
-  if (!has_decided_ || workload_.units.empty()) return std::nullopt;
-  const plan::Profile profile = plan::imagine(data_parallel_profile(workload_), *what_if);
+  const TrainingOptions options = options_after(what_if.changes, config_);
+  const Preset preset = preset_of(options);
+  if (!has_rehearsed()) {
+    if (preset == Preset::pipeline && !what_if.changes.strategy.empty())
+      fail("a prediction of a pipeline needs a loop that has called forward_backward() on several hosts");
+    return std::nullopt;
+  }
+  const plan::Profile profile = data_parallel_profile(workload_);
+  const PlanSummary data_parallel = predict_data_parallel(worker_, config_, profile, what_if);
   Workload imagined = workload_;
-  imagined.machines = profile.machines;
-  imagined.fixed_pipelines.clear();
-  if (const auto stages = choose(imagined).stages) return summarise(imagined, *stages);
-  if (!stages_) return std::nullopt;
-  return plan::summarise(worker_.model, plan::choose(worker_.model, profile), &profile);
+  imagined.rows = what_if.changes.batch_size.value_or(imagined.rows);
+  if (what_if.cluster) imagined.machines = plan::imagine(profile, *what_if.cluster).machines;
+  if (what_if.cluster) imagined.fixed_pipelines.clear();
+  if (has_plan(options) && preset != Preset::allreduce) {
+    const Choice choice = choose(imagined, preset == Preset::pipeline, [&] { return data_parallel.seconds; });
+    if (choice.stages) return summarise(imagined, *choice.stages);
+  }
+  // A job that is data parallel has better measurements of that, once it has taken a few steps.
+  return !stages_ && tuner_.has_measured() ? std::nullopt : std::optional(data_parallel);
 }
 
 void StagePlanner::log_stages(const Stages& stages) const {

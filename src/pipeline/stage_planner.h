@@ -53,7 +53,8 @@ class StagePlanner {
   /// Returns how loaders should divide each batch, or nothing if they should follow the workers' speeds.
   [[nodiscard]] std::vector<double> wanted_shares() const;
   /// Returns nothing if the plan in question is data parallel.
-  [[nodiscard]] std::optional<PlanSummary> summary(const std::optional<Cluster>& what_if) const;
+  [[nodiscard]] std::optional<PlanSummary> summary(const plan::WhatIf& what_if) const;
+  [[nodiscard]] bool has_rehearsed() const { return has_decided_ && !is_too_large_ && !workload_.units.empty(); }
 
  private:
   struct Choice {
@@ -61,12 +62,14 @@ class StagePlanner {
     double seconds = 0;
   };
 
-  void describe(const Rehearsal& rehearsal);
+  void describe(const Rehearsal& rehearsal, double held);
   void set_speeds(std::vector<double> speeds);
   void learn_speeds(std::span<const Monitor::Reading> readings);
   [[nodiscard]] plan::Profile data_parallel_profile(const Workload& workload) const;
   [[nodiscard]] double data_parallel_seconds(const Workload& workload) const;
   [[nodiscard]] Choice choose(const Workload& workload) const;
+  [[nodiscard]] Choice choose(const Workload& workload, bool is_asked_for,
+                              const std::function<double()>& data_parallel_seconds) const;
   [[nodiscard]] bool pays_to_move(const Choice& choice, double seconds_now) const;
   /// Collective. Returns rank 0's choice.
   [[nodiscard]] std::optional<Stages> agree_on(const std::function<std::optional<Stages>()>& choose) const;

@@ -39,7 +39,8 @@ struct Workload {
   /// A pass takes as long as this many more rows would, since it reads all weights however few its rows are.
   double overhead_rows = 0;
   double state_slots = 2;
-  bool couples_rows = false;  ///< The batch must not be divided into micro-batches, as with batch norm.
+  bool keeps_all_weights = false;  ///< Every worker has the weights of the other stages too.
+  bool couples_rows = false;       ///< The batch must not be divided into micro-batches, as with batch norm.
   /// Unless this is empty, it gives the ranks of each pipeline by stage, and the planner chooses only the cuts.
   std::vector<std::vector<int>> fixed_pipelines;
 };

@@ -1,6 +1,7 @@
 #include "plan/cost.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <numeric>
 
@@ -31,6 +32,12 @@ double fixed_seconds(const Model& model, const Profile& profile) {
     weights += is_read ? model[parameter].count() : 0;
   }
   return std::min(weights / profile.update_rate, profile.seconds / 2);
+}
+
+bool writes_gradient(const Profile& profile, const Plan& plan, std::size_t parameter) {
+  const Use& use = profile.uses[parameter];
+  const bool is_multiplied_out = profile.reveals || profile.replicates || use.is_read || use.used_elsewhere;
+  return use.gradient_at >= 0 && (is_multiplied_out || !has_factors(plan.placements[parameter].choice));
 }
 
 CostModel::CostModel(const Model& model, const Profile& profile, std::span<const double> shares)
@@ -81,6 +88,44 @@ CostModel::CostModel(const Model& model, const Profile& profile, std::span<const
     events_.push_back({backward_begins, parameter, early});
   }
   std::ranges::stable_sort(events_, {}, &Event::at);
+  set_budgets();
+}
+
+// One process frees its activations as it makes its gradients, so it never has all of both.
+void CostModel::set_budgets() {
+  constexpr double kMargin = 1.02;
+  double lasting = 0;
+  double gradients = 0;
+  double activations = 0;
+  for (std::size_t parameter = 0; parameter < model_.size(); ++parameter) {
+    const double trained = profile_.uses[parameter].gradient_at >= 0 ? model_[parameter].bytes() : 0;
+    lasting += model_[parameter].bytes() + trained * profile_.state_slots;
+    gradients += trained;
+    moving_ = std::max(moving_, trained * profile_.state_slots / workers_);
+  }
+  for (const Machine& machine : profile_.machines) activations += machine.passes_memory;
+  budgets_ = memory({{"", static_cast<int>(shares_.size())}, shares_, std::vector<Placement>(model_.size())});
+  for (std::size_t rank = 0; rank < budgets_.size(); ++rank) {
+    const double other = profile_.machines[rank].other_memory;
+    const double alone = other + lasting + std::max(gradients, activations);
+    budgets_[rank] = other > 0 ? std::max(budgets_[rank], kMargin * alone) : HUGE_VAL;
+  }
+}
+
+std::vector<double> CostModel::lasting_memory_of(std::span<const Cost> costs) const {
+  double own = 0;
+  double shared = 0;
+  for (const Cost& cost : costs) own += cost.own_memory, shared += cost.shared_memory;
+  std::vector<double> bytes(shares_.size());
+  std::ranges::transform(shares_, bytes.begin(), [&](double share) { return own + shared * share; });
+  return bytes;
+}
+
+std::vector<double> CostModel::memory_of(std::span<const Cost> costs) const {
+  std::vector<double> bytes = lasting_memory_of(costs);
+  for (std::size_t rank = 0; rank < bytes.size(); ++rank)
+    bytes[rank] += profile_.machines[rank].other_memory + std::max(profile_.machines[rank].passes_memory, moving_);
+  return bytes;
 }
 
 void CostModel::send(Cost& cost, Moment moment, const Pattern& pattern, double bytes) const {
@@ -98,7 +143,9 @@ CostModel::Cost CostModel::cost_of(const Plan& plan, std::size_t parameter) cons
   const bool by_all = choice == Choice::mirrored || choice == Choice::factors || sent.mirrored_rows > 0;
   const bool sliced = !by_all && !splits(choice);
   const auto width = static_cast<double>(size_of(weight.dtype));
-  Cost cost{.own_memory = 2 * weight.bytes()};
+  // A split layer's place in the arena is untouched, and its shard is counted below.
+  Cost cost{.own_memory = weight.bytes() * ((splits(choice) && use.gradient_at >= 0 ? 0 : 1) +
+                                            (writes_gradient(profile_, plan, parameter) ? 1 : 0))};
   if (use.gradient_at < 0) return cost;
 
   const double update = weight.count() / profile_.update_rate;
@@ -128,7 +175,7 @@ CostModel::Cost CostModel::cost_of(const Plan& plan, std::size_t parameter) cons
     const double trip = weight.count() / profile_.update_rate / 3;
     cost.spared =
         product * by_rows_ + trip * (slowest_ + (splits(choice) && !embeds ? 2 * (slowest_ - dealt_ * workers_) : 0));
-    cost.own_memory += 2 * (inputs + outputs);
+    cost.own_memory += inputs + outputs;
     if (splits(choice)) {
       // One worker's rows go through the shard, which is read from memory for them, while another's travel.
       cost.hidden = product * by_rows_ / workers_ + (embeds ? 0 : trip * dealt_);
@@ -234,15 +281,17 @@ double CostModel::seconds(std::span<const Cost> costs) const {
 
 double CostModel::rating(const Plan& plan) const {
   const std::vector<Cost> all = costs(plan);
-  double own = 0;
-  double shared = 0;
-  for (const Cost& cost : all) own += cost.own_memory, shared += cost.shared_memory;
-  double fullest = 0;
-  for (std::size_t rank = 0; rank < shares_.size(); ++rank) {
-    fullest = std::max(fullest, (own + shared * shares_[rank]) / profile_.machines[rank].memory);
+  const std::vector<double> bytes = memory_of(all);
+  // The limit is firm. To pass the budget by a twentieth, a plan must be half as fast again.
+  constexpr double kUsableShare = 0.95;
+  constexpr double kPastLimit = 1000;
+  constexpr double kPastBudget = 10;
+  double penalty = 0;
+  for (std::size_t rank = 0; rank < bytes.size(); ++rank) {
+    penalty = std::max({penalty, kPastLimit * (bytes[rank] / profile_.machines[rank].memory - kUsableShare),
+                        kPastBudget * (bytes[rank] / budgets_[rank] - 1)});
   }
-  constexpr double kFull = 0.7;  // Activations and the framework need the rest.
-  return seconds(all) * (fullest > kFull ? 1 + 1000 * (fullest - kFull) : 1);
+  return seconds(all) * (1 + penalty);
 }
 
 PlanSummary CostModel::summarise(const Plan& plan) const {

@@ -10,6 +10,9 @@ namespace covey::plan {
 /// take about as long as an update.
 double fixed_seconds(const Model& model, const Profile& profile);
 
+/// Whether a worker needs the memory of a parameter's whole gradient.
+bool writes_gradient(const Profile& profile, const Plan& plan, std::size_t parameter);
+
 /// Predicts a step by simulating it on the worker that is worst off, which has one core and one link. Gradients and
 /// factors queue up on the link while the passes go on; a split layer stops the pass until its exchange is over. The
 /// model covers only plans whose mesh has one axis.
@@ -18,8 +21,14 @@ class CostModel {
   /// `shares` must be those of the plans that it will rate.
   CostModel(const Model& model, const Profile& profile, std::span<const double> shares);
 
-  /// Returns the predicted seconds of a step, times a penalty if the plan does not fit in memory.
+  /// Returns the predicted seconds of a step, times a penalty if a worker would pass its limit of memory, or would
+  /// need more than both one process alone and the plainest plan.
   [[nodiscard]] double rating(const Plan& plan) const;
+  [[nodiscard]] double seconds(const Plan& plan) const { return seconds(costs(plan)); }
+  /// Returns each worker's bytes at their peak.
+  [[nodiscard]] std::vector<double> memory(const Plan& plan) const { return memory_of(costs(plan)); }
+  /// Returns the bytes of weights, gradients, state and inboxes that the plan gives each worker.
+  [[nodiscard]] std::vector<double> lasting_memory(const Plan& plan) const { return lasting_memory_of(costs(plan)); }
   [[nodiscard]] double bytes(const Plan& plan, std::size_t parameter) const { return cost_of(plan, parameter).bytes; }
   [[nodiscard]] PlanSummary summarise(const Plan& plan) const;
 
@@ -54,12 +63,17 @@ class CostModel {
   [[nodiscard]] double wait_for_weights(std::span<const Cost> costs, double backward_begins) const;
   [[nodiscard]] double seconds(std::span<const Cost> costs) const;
   [[nodiscard]] std::vector<Cost> costs(const Plan& plan) const;
+  [[nodiscard]] std::vector<double> memory_of(std::span<const Cost> costs) const;
+  [[nodiscard]] std::vector<double> lasting_memory_of(std::span<const Cost> costs) const;
+  void set_budgets();
 
   const Model& model_;
   const Profile& profile_;
   std::vector<double> shares_;
   std::vector<Event> events_;
   std::vector<int> fed_by_;
+  double moving_ = 0;            // While a plan is applied, one parameter's old state lives beside its new one.
+  std::vector<double> budgets_;  // The bytes that each worker should stay within, beside its limit.
   double workers_;
   double link_rate_ = 0;
   double delay_ = 0;

@@ -20,14 +20,22 @@ constexpr double kLeastGainToLeave = 1.1;
 
 Plan plain_plan(const Model& model, const Profile& profile) {
   const int workers = static_cast<int>(profile.machines.size());
+  // Owners divide the optimizer's state, and the inboxes for the others' gradients.
+  double own = 0;
+  double bytes = 1;
+  for (std::size_t parameter = 0; parameter < model.size(); ++parameter) {
+    const double trained = profile.uses[parameter].gradient_at >= 0 ? model[parameter].bytes() : 0;
+    own += model[parameter].bytes() + trained;
+    bytes += trained * (profile.state_slots + workers - 1);
+  }
+  constexpr double kUsableShare = 0.95;
   std::vector<double> speeds;
   std::vector<double> memory;
   for (const Machine& machine : profile.machines) {
     speeds.push_back(machine.speed);
-    memory.push_back(machine.memory / 2);
+    const double room = kUsableShare * machine.memory - machine.other_memory - machine.passes_memory - own;
+    memory.push_back(std::max(room, bytes / 100));
   }
-  double bytes = 1;
-  for (const Weight& weight : model) bytes += weight.bytes() * (1 + profile.state_slots);
   const bool by_measure = profile.shares.empty() && profile.spans_hosts();
   return {{"", workers},
           by_measure ? shares_within(speeds, memory, bytes) : normalise_shares(profile.shares, workers),
@@ -194,7 +202,7 @@ double predict_without(const Model& model, Profile profile, const std::set<int>&
   for (Machine& machine : profile.machines) machine.batch_share = machine.speed;
   profile.shares.clear();
   const Plan plan = choose(model, profile);
-  return CostModel(model, profile, plan.shares).rating(plan);
+  return CostModel(model, profile, plan.shares).seconds(plan);
 }
 
 // Tries leaving out the slowest hosts, and those with the slowest links.
@@ -250,6 +258,7 @@ PlanSummary summarise(const Model& model, const Plan& plan, const Profile* profi
   PlanSummary summary{.layers = std::vector<LayerPlan>(model.size()), .workers = static_cast<int>(plan.shares.size())};
   if (profile != nullptr) {
     summary = CostModel(model, *profile, plan.shares).summarise(plan);
+    summary.batch_size = profile->rows;
     find_slowing_hosts(model, *profile, summary);
   }
   for (std::size_t parameter = 0; parameter < model.size(); ++parameter) {
@@ -265,26 +274,6 @@ PlanSummary summarise(const Model& model, const Plan& plan, const Profile* profi
     }
   }
   return summary;
-}
-
-Profile imagine(Profile profile, const Cluster& cluster) {
-  constexpr int kMaxWorkers = 4096;
-  if (cluster.workers < 1 || cluster.workers > kMaxWorkers)
-    fail("a plan is for 1 to ", kMaxWorkers, " workers, not ", cluster.workers);
-  if (!(cluster.link_rate > 0) || !(cluster.delay >= 0)) fail("a link needs a rate above 0 and a delay of 0 or more");
-  const double memory = profile.machines[0].memory;
-  for (Use& use : profile.uses) {
-    // Each worker sends its own distinct rows, so more workers repeat more.
-    use.touched =
-        std::min(use.rows, use.touched * std::max(1.0, cluster.workers / static_cast<double>(profile.machines.size())));
-  }
-  profile.machines.clear();
-  profile.shares.clear();
-  for (int host = 0; host < cluster.workers; ++host) {
-    profile.machines.push_back(
-        {.host = host, .memory = memory, .link_rate = cluster.link_rate, .delay = cluster.delay});
-  }
-  return profile;
 }
 
 }  // namespace covey::plan

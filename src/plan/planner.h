@@ -16,7 +16,4 @@ bool gains_from_factors_within_a_host(const Model& model, const Profile& profile
 /// With a profile, the summary has predicted figures and names the ranks that slow the job down.
 PlanSummary summarise(const Model& model, const Plan& plan, const Profile* profile);
 
-/// Returns the profile of the same global batch on `cluster`, whose machines are like the fastest one measured.
-Profile imagine(Profile profile, const Cluster& cluster);
-
 }  // namespace covey::plan

@@ -30,9 +30,11 @@ struct Machine {
   int host = 0;
   double speed = 1;        ///< The fastest has 1.
   double batch_share = 1;  ///< Its share of the batch when it was measured.
-  double memory = 1e18;
-  double link_rate = 0;  ///< Bytes a second between its host and the others.
+  double memory = 1e18;    ///< The most bytes that it may hold.
+  double link_rate = 0;    ///< Bytes a second between its host and the others.
   double delay = 0;
+  double passes_memory = 0;  ///< What its passes need for a while, which is mostly activations.
+  double other_memory = 0;   ///< What it holds besides that and the model, such as its framework and data.
 };
 
 /// All that the planner knows. Rates and `seconds` are those of a worker of speed 1.
@@ -44,6 +46,7 @@ struct Profile {
   double update_rate = 1;   ///< Weights a second.
   double state_slots = 2;   ///< How many values of state the optimizer keeps for each weight.
   double batch = 0;         ///< The global batch's rows, if a loader deals it by speed.
+  double rows = 0;          ///< The global batch's rows, if they are known.
   bool reveals = false;     ///< The loop asks for the global gradient.
   bool overlaps = false;    ///< New weights may arrive during the next forward pass.
   bool may_choose = true;

@@ -1,7 +1,6 @@
 #include "plan/words.h"
 
 #include <cmath>
-#include <iomanip>
 #include <map>
 #include <utility>
 
@@ -12,9 +11,6 @@ namespace covey {
 namespace {
 
 std::string rounded(double value) { return fixed(value, value < 100 ? 1 : 0); }
-
-using plan::amount;
-using plan::setting;
 
 }  // namespace
 
@@ -38,30 +34,9 @@ double parse_link_rate(std::string_view text) {
   fail("'", text, "' is no link rate; write one in bits a second, such as 100mbit, 1gbit or 2.5gbit");
 }
 
-std::string PlanSummary::table() const {
-  std::size_t width = 5;
-  for (const LayerPlan& layer : layers) width = std::max(width, layer.layer.size());
-  std::string text = setting(*this) + "\n";
-  const auto add = [&](std::string_view layer, std::string_view choice, const std::array<std::string, 3>& figures) {
-    std::string line = cat(std::left, std::setw(static_cast<int>(width) + 2), layer, std::setw(14), choice);
-    for (const std::string& figure : figures) line += seconds > 0 ? cat(std::setw(11), figure) : "";
-    text += cat(trim(line), "\n");
-  };
-  add("layer", "choice", {"bytes", "time", "memory"});
-  for (const LayerPlan& layer : layers)
-    add(layer.layer, layer.choice, {amount(layer.bytes), plan::milliseconds(layer.seconds), amount(layer.memory)});
-  if (seconds == 0) return text;
-  add("step", "", {amount(bytes), plan::milliseconds(seconds), amount(memory)});
-  if (workers == 1) return text;
-  const double gain = seconds_alone / seconds;
+std::string plan::speed(double gain) {
   const double factor = std::max(gain, 1 / gain);
-  text +=
-      cat("one worker alone takes ", plan::milliseconds(seconds_alone), ", so ", workers, " are ",
-          factor < 1.05 ? "about as fast" : rounded(factor) + (gain >= 1 ? " times as fast" : " times as slow"), "\n");
-  if (const auto fewer = workers - std::ssize(slowing); !slowing.empty() && fewer > 1) {
-    text += cat(fewer, " of them would be faster, at ", plan::milliseconds(seconds_without), "\n");
-  }
-  return text;
+  return factor < 1.05 ? "about as fast" : rounded(factor) + (gain >= 1 ? " times as fast" : " times as slow");
 }
 
 std::string plan::amount(double bytes) {

@@ -111,6 +111,10 @@ void bind_group(nb::module_& module) {
   nb::class_<Call>(module, "Call").def("wait", &Call::wait, WithoutGil()).def("done", &Call::done, WithoutGil());
   nb::class_<Group>(module, "Group")
       .def_prop_ro("rank", &Group::rank)
+      .def_prop_ro("is_usable", [](const Group& group) { return group.communicator()->engine().usable(); })
+      .def_prop_ro(
+          "is_elastic",
+          [](const Group& group) { return group.communicator()->job && group.communicator()->job->is_elastic(); })
       .def_prop_ro("size", &Group::size)
       .def_prop_ro("role",
                    [](const Group& group) {

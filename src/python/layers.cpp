@@ -138,11 +138,27 @@ void bind_plan(nb::module_& module) {
       .def_ro("seconds_alone", &PlanSummary::seconds_alone)
       .def_ro("slowing", &PlanSummary::slowing)
       .def_ro("seconds_without", &PlanSummary::seconds_without)
-      .def("__str__", &PlanSummary::table);
+      .def_ro("idle", &PlanSummary::idle)
+      .def_ro("batch_size", &PlanSummary::batch_size)
+      .def_prop_ro("verdict", &PlanSummary::verdict)
+      .def_ro("advice", &PlanSummary::advice)
+      .def("__str__", &PlanSummary::table)
+      .def("__repr__", &PlanSummary::table);
   const nb::class_<Cluster> cluster(module, "Cluster");
   module.def("cluster", [](int workers, std::string_view link, double delay) {
     return Cluster{workers, parse_link_rate(link), delay};
   });
+  const nb::class_<plan::WhatIf> what_if(module, "WhatIf");
+  module.def(
+      "what_if",
+      [](std::optional<Cluster> machines, std::optional<double> batch_size, std::string strategy,
+         const std::optional<std::string>& compression, std::optional<std::int64_t> local_steps) {
+        return plan::WhatIf{machines,
+                            {batch_size, std::move(strategy),
+                             compression ? std::optional(parse_compression(*compression)) : std::nullopt, local_steps}};
+      },
+      nb::arg("cluster").none(), nb::arg("batch_size").none(), nb::arg("strategy"), nb::arg("compression").none(),
+      nb::arg("local_steps").none());
 }
 
 }  // namespace

@@ -17,6 +17,7 @@
 #include "layers/batch_norm.h"
 #include "python/bindings.h"
 #include "python/engine.h"
+#include "state/weights_mover.h"
 
 namespace covey::python {
 namespace {
@@ -64,21 +65,27 @@ auto learn(bool Facts::* fact) {
   return [fact](const Engine& engine) { engine.strategy->parts().notices->learn(fact); };
 }
 
+template <class... Framework>
+using Bytes = nb::ndarray<Framework..., std::uint8_t, nb::ndim<1>>;
+
 // The array keeps the memory alive, so a model outlives its optimizer. `gpu` is its number, or negative for none.
 template <class... Framework>
-nb::ndarray<Framework..., std::uint8_t, nb::ndim<1>> arena_bytes(const Engine& engine, std::size_t parameter,
-                                                                 bool gradient, int gpu) {
+Bytes<Framework...> as_array(const std::shared_ptr<std::byte>& memory, std::size_t bytes, int gpu) {
   using Shared = std::shared_ptr<std::byte>;
-  const Arena& arena = engine.strategy->arena();
-  const Shared memory = engine.strategy->memory(gradient ? Arena::gradients : Arena::weights, parameter);
   const nb::capsule owner(new Shared(memory), [](void* held) noexcept { delete static_cast<Shared*>(held); });
   return {memory.get(),
-          {arena.parameter(parameter).bytes()},
+          {bytes},
           owner,
           {},
           nb::dtype<std::uint8_t>(),
           gpu < 0 ? nb::device::cpu::value : nb::device::cuda::value,
           std::max(gpu, 0)};
+}
+
+template <class... Framework>
+Bytes<Framework...> arena_bytes(const Engine& engine, std::size_t parameter, bool gradient, int gpu) {
+  return as_array<Framework...>(engine.strategy->memory(gradient ? Arena::gradients : Arena::weights, parameter),
+                                engine.strategy->arena().parameter(parameter).bytes(), gpu);
 }
 
 // `settings` is a parameter group of torch.optim, with its betas taken apart.
@@ -110,6 +117,12 @@ void bind_values(nb::module_& module) {
       .def_rw("trace", &TrainingOptions::trace)
       .def_rw("buffers", &TrainingOptions::buffers)
       .def_prop_ro("is_synchronous", &is_synchronous)
+      .def_prop_ro("pushes_gradients",
+                   [](const TrainingOptions& options) {
+                     const Preset preset = preset_of(options);
+                     return preset == Preset::downpour ||
+                            (preset == Preset::parameter_server && !is_synchronous(options));
+                   })
       .def_prop_ro("is_federated",
                    [](const TrainingOptions& options) { return preset_of(options) == Preset::federated; });
   nb::class_<Facts>(module, "Facts")
@@ -190,6 +203,13 @@ void bind_habits(nb::module_& module) {
 }
 
 void bind_engine(nb::module_& module) {
+  nb::class_<WeightsMover>(module, "WeightsMover")
+      .def(nb::init<Tensors>())
+      .def("place",
+           [](const WeightsMover& mover, std::size_t parameter) {
+             return as_array<nb::numpy>(mover.place(parameter), mover.bytes(parameter), -1);
+           })
+      .def("move", &WeightsMover::move, WithoutGil());
   nb::class_<Engine>(module, "Engine")
       .def("arena_bytes", &arena_bytes<nb::numpy>, nb::arg("parameter"), nb::arg("gradient"), nb::arg("gpu") = -1)
       .def("arena_dlpack", &arena_bytes<>)
@@ -207,7 +227,7 @@ void bind_engine(nb::module_& module) {
       .def("pass_weight", forward(&LocalGradients::pass_weight, &Strategy::gradients))
       .def("hold_gradients", [](const Engine& engine, bool hold) { engine.strategy->gradients().hold(hold ? 1 : -1); })
       .def("step_split_layers", forward(&ModelLayout::step_split_layers, &Strategy::layout), WithoutGil())
-      .def("plan", forward(&ModelLayout::plan, &Strategy::layout), nb::arg("what_if").none(), WithoutGil())
+      .def("plan", forward(&ModelLayout::plan, &Strategy::layout), WithoutGil())
       .def("overlaps_forward", forward(&ModelLayout::overlaps_forward, &Strategy::layout))
       .def("wait_for_weights", forward(&ModelLayout::wait_for_weights, &Strategy::layout),
            nb::arg("parameter") = nb::none(), WithoutGil())
@@ -271,16 +291,19 @@ void bind_engine(nb::module_& module) {
           },
           nb::arg("parameter"), nb::arg("slot"), nb::arg("whole").none(), WithoutGil())
       .def(
+          "remember_base", [](Engine& engine) { engine.base = engine.strategy->frozen_base(); }, WithoutGil())
+      .def(
           "save",
           [](const Engine& engine, const Path& folder, Tensors model, Tensors others, Sampler* sampler,
-             std::string extra) {
+             std::string extra, bool only_trained) {
             engine.strategy->save(folder, {.model = std::move(model),
                                            .others = std::move(others),
                                            .sampler = sampler,
-                                           .extra = std::move(extra)});
+                                           .extra = std::move(extra),
+                                           .base = only_trained ? engine.base : FrozenBase()});
           },
           nb::arg("folder"), nb::arg("model"), nb::arg("others"), nb::arg("sampler").none(), nb::arg("extra"),
-          WithoutGil())
+          nb::arg("only_trained") = false, WithoutGil())
       .def(
           "load",
           [](const Engine& engine, const Path& folder, Tensors model, Tensors others, Sampler* sampler) {
@@ -292,7 +315,7 @@ void bind_engine(nb::module_& module) {
       [](const Group& group, Tensors parameters, Tensors buffers, const TrainingOptions& options,
          bool has_local_batch_norm, bool overlap_forward, std::vector<LayerDescription> layers, std::size_t threads,
          std::uint64_t seed, bool has_own_optimizer, bool can_redo_steps, std::int64_t earlier_steps, int gpu,
-         std::uintptr_t stream, std::vector<bool> is_frozen, bool fills_meta_parameters) {
+         std::uintptr_t stream, std::vector<bool> is_frozen, bool fills_meta_parameters, const WeightsMover* mover) {
         return Engine{make_strategy(group,
                                     {.parameters = std::move(parameters),
                                      .buffers = std::move(buffers),
@@ -302,6 +325,7 @@ void bind_engine(nb::module_& module) {
                                      .threads = threads,
                                      .seed = seed,
                                      .has_own_optimizer = has_own_optimizer,
+                                     .shared_weights = mover != nullptr ? mover->memory() : nullptr,
                                      .can_redo_steps = can_redo_steps,
                                      .earlier_steps = earlier_steps,
                                      .device = {gpu < 0 ? Device::Type::cpu : Device::Type::cuda, gpu},
@@ -313,7 +337,8 @@ void bind_engine(nb::module_& module) {
       nb::arg("group"), nb::arg("parameters"), nb::arg("buffers"), nb::arg("options"), nb::arg("has_local_batch_norm"),
       nb::arg("overlap_forward"), nb::arg("layers"), nb::arg("threads"), nb::arg("seed"), nb::arg("has_own_optimizer"),
       nb::arg("can_redo_steps"), nb::arg("earlier_steps"), nb::arg("gpu"), nb::arg("stream"),
-      nb::arg("is_frozen") = std::vector<bool>(), nb::arg("fills_meta_parameters") = false, WithoutGil());
+      nb::arg("is_frozen") = std::vector<bool>(), nb::arg("fills_meta_parameters") = false,
+      nb::arg("mover").none() = nb::none(), WithoutGil());
 }
 
 }  // namespace

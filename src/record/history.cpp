@@ -72,6 +72,9 @@ class Replay {
 
   void set_plan(const Json& line) {
     run_.plan = line.at("summary");
+    run_.plan_verdict = line.value("verdict", "");
+    run_.plan_advice = line.value("advice", "");
+    run_.do_all_hosts_pay = line.value("pays", true);
     run_.layers.clear();
     for (const Json& layer : line.at("layers"))
       run_.layers.push_back({layer.at("layer"), layer.at("choice"), layer.at("bytes")});

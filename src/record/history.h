@@ -31,6 +31,9 @@ struct History {
   Efforts efforts;
   net::Traffic traffic;
   std::string plan;
+  std::string plan_verdict;  ///< It is empty unless the latest plan rests on measurements.
+  std::string plan_advice;
+  bool do_all_hosts_pay = true;
   std::vector<LayerPlan> layers;
   std::vector<Happening> happenings;
   std::string failure;  ///< The error that ended the run, if any did.
@@ -40,7 +43,7 @@ struct History {
 /// Throws if a subfolder holds the file `mark`. The error names that subfolder, which the user probably meant.
 void refuse_folder_of_runs(const std::filesystem::path& folder, std::string_view mark);
 
-/// Returns one sentence on what limits the run's speed, and what to try.
+/// Says what limits the run's speed, and what to try.
 std::string verdict_on(const History& run);
 
 /// Returns the report as one self-contained HTML page.

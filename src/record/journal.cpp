@@ -100,10 +100,16 @@ void Journal::add_scalar(std::int64_t step, std::string_view name, double value)
 
 void Journal::add_plan(const PlanSummary& plan) {
   post([plan](Files& files) {
+    const bool pays =
+        plan.link_rate == 0 || (plan.idle.empty() && plan.slowing.empty() && plan.seconds <= plan.seconds_alone);
     Json layers = Json::array();
     for (const LayerPlan& layer : plan.layers)
       layers.push_back({{"layer", layer.layer}, {"choice", layer.choice}, {"bytes", layer.bytes}});
-    files.add(line_of("plan", {{"summary", plan::in_one_line(plan)}, {"layers", layers}}));
+    files.add(line_of("plan", {{"summary", plan::in_one_line(plan)},
+                               {"layers", layers},
+                               {"verdict", plan.verdict()},
+                               {"advice", plan.advice},
+                               {"pays", pays}}));
   });
 }
 

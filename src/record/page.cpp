@@ -111,7 +111,8 @@ std::string plan_of(const History& run) {
   rows.reserve(run.layers.size());
   for (const LayerPlan& layer : run.layers)
     rows.push_back({escaped(layer.layer), escaped(layer.choice), layer.bytes > 0 ? plan::amount(layer.bytes) : ""});
-  return cat("<p>The ", escaped(run.plan), ".</p><details><summary class=soft>Each layer</summary>",
+  return cat("<p>The ", escaped(run.plan), ". ", escaped(run.plan_verdict), " ", escaped(run.plan_advice),
+             "</p><details><summary class=soft>Each layer</summary>",
              table_of({"Layer", "Sent as", "Between hosts, each step"}, rows), "</details>");
 }
 

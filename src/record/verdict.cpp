@@ -18,11 +18,14 @@ bool is_among(const std::string& strategy, std::initializer_list<std::string_vie
 std::string remedy_for_network(const std::string& strategy) {
   if (is_among(strategy, {"allreduce", "reduction-server", "parameter-server"}))
     return "strategy auto, which sends each layer in its cheapest form, or a larger batch";
-  if (strategy == "auto") return "strategy hybrid, a larger batch, or int8 compression";
   if (strategy == "pipeline") return "a faster link, or strategy auto, which leaves hosts idle if they do not pay";
-  if (strategy == "hybrid") return "a larger batch, int8 compression, or strategy local-sgd";
+  if (is_among(strategy, {"auto", "hybrid"})) return "a larger batch, int8 compression, or strategy local-sgd";
   if (is_among(strategy, {"local-sgd", "federated"})) return "more local_steps";
   return strategy == "downpour" ? "a larger n_fetch and n_push" : "a larger batch, or strategy local-sgd";
+}
+
+std::string verdict_of_plan(const History& run) {
+  return cat(" The planner finds that ", run.plan_verdict, run.plan_advice.empty() ? "" : " ", run.plan_advice);
 }
 
 }  // namespace
@@ -46,14 +49,17 @@ std::string verdict_on(const History& run) {
   }
   if (run.efforts.size() == 1 && transfer + waiting < kMuch)
     return "One worker's computing limits this run: try a second machine, and see `covey plan` for what it would gain.";
+  const std::string network = cat("The network limits this run, with ", percent(transfer), " of the time");
+  const bool is_network = transfer >= kMuch && transfer >= waiting && !stays_on_one_host(run);
+  if (!run.do_all_hosts_pay)
+    return (is_network ? network : "Not every host pays in this run") + "." + verdict_of_plan(run);
   if (const Pace pace = pace_of(run.efforts); !pace.laggard.empty() && 2 * waiting > transfer) {
     return cat(
         "The others wait for ", pace.laggard, ", which costs ", percent(waiting),
         " of the time: give it a smaller share, as Covey's loader does unless shares are fixed, or leave it out.");
   }
-  if (transfer >= kMuch && transfer >= waiting && !stays_on_one_host(run))
-    return cat("The network limits this run, with ", percent(transfer), " of the time: try ",
-               remedy_for_network(run.strategy), ".");
+  if (is_network && !run.plan_verdict.empty()) return network + "." + verdict_of_plan(run);
+  if (is_network) return cat(network, ": try ", remedy_for_network(run.strategy), ".");
   if (transfer + waiting >= 2 * kMuch || waiting >= kMuch) {
     return cat("Workers spend ", percent(transfer + waiting),
                " of the time on synchronising after each step: try a larger batch, and keep other programs off "

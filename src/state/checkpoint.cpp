@@ -2,11 +2,14 @@
 
 #include <fstream>
 
+#include "base/bytes.h"
+#include "base/digest.h"
 #include "base/fault_point.h"
 #include "base/log.h"
 #include "group/on_rank.h"
 #include "state/checkpoint_folder.h"
 #include "state/checkpoint_mirror.h"
+#include "state/model_values.h"
 
 namespace covey {
 namespace {
@@ -62,22 +65,40 @@ class SharedFile {
     if (!rest.empty()) fail(path_, " has a tensor ", rest.begin()->first, " that this model lacks");
   }
 
-  /// In row-major order, and valid until the next call.
-  std::span<std::byte> receive(const Tensor& tensor) {
-    bytes_.resize(tensor.bytes());
-    if (group_.rank() == 0) {
-      file_.seekg(static_cast<std::streamoff>(entries_.at(tensor.name).file_offset));
-      if (!file_.read(reinterpret_cast<char*>(bytes_.data()), std::ssize(bytes_))) {
-        group_.abort("cannot read " + path_);
-      }
-    }
+  void read(const Tensor& tensor) {
+    read_on_rank_zero(tensor);
     group_.broadcast(bytes_);
-    return bytes_;
+    copy_from_row_major(bytes_.data(), tensor);
   }
 
-  void read(const Tensor& tensor) { copy_from_row_major(receive(tensor).data(), tensor); }
+  /// Sends nothing if all other ranks have those values already, as they have a frozen layer's.
+  void load_weights(const TrainingState& state, const Tensor& tensor) {
+    read_on_rank_zero(tensor);
+    if (group_.size() > 1 && is_wanted(state, tensor)) {
+      group_.broadcast(bytes_);
+    } else if (group_.rank() > 0) {
+      read_weights(state, tensor, bytes_.data());
+    }
+    write_weights(state, tensor, bytes_.data());
+  }
 
  private:
+  void read_on_rank_zero(const Tensor& tensor) {
+    bytes_.resize(tensor.bytes());
+    if (group_.rank() != 0) return;
+    file_.seekg(static_cast<std::streamoff>(entries_.at(tensor.name).file_offset));
+    if (!file_.read(reinterpret_cast<char*>(bytes_.data()), std::ssize(bytes_))) group_.abort("cannot read " + path_);
+  }
+
+  [[nodiscard]] bool is_wanted(const TrainingState& state, const Tensor& tensor) const {
+    const std::optional<std::uint32_t> own =
+        group_.rank() == 0 ? checksum(as_text(bytes_)) : own_checksum(state, tensor);
+    const std::int64_t value = own ? std::int64_t{*own} : -1;
+    std::array extremes = {value, -value};
+    group_.all_reduce(extremes, Op::max);
+    return extremes[0] != -extremes[1];
+  }
+
   Group group_;
   std::string path_;
   std::ifstream file_;
@@ -98,32 +119,9 @@ void load_optimizer(SharedFile& file, std::vector<Slot> slots, OptimizerState& o
   }
 }
 
-std::optional<std::size_t> staged_parameter(const TrainingState& state, const Tensor& tensor) {
-  return state.staged != nullptr ? state.staged->parameter_at(tensor.data) : std::nullopt;
-}
-
-void read_weights(const TrainingState& state, Tensor tensor, std::byte* row_major) {
-  if (const auto parameter = state.shards != nullptr ? state.shards->parameter_at(tensor.data) : std::nullopt)
-    return state.shards->read(*parameter, row_major);
-  std::vector<std::byte> in_memory_order;
-  if (const auto parameter = staged_parameter(state, tensor)) {
-    if (tensor.strides.empty()) return state.staged->read(*parameter, row_major);
-    in_memory_order.resize(tensor.bytes());
-    state.staged->read(*parameter, tensor.data = in_memory_order.data());
-  }
-  copy_to_row_major(tensor, row_major);
-}
-
-void write_weights(const TrainingState& state, Tensor tensor, const std::byte* row_major) {
-  if (const auto parameter = state.shards != nullptr ? state.shards->parameter_at(tensor.data) : std::nullopt)
-    return state.shards->keep(*parameter, row_major);
-  const auto parameter = staged_parameter(state, tensor);
-  if (!parameter) return copy_from_row_major(row_major, tensor);
-  if (tensor.strides.empty()) return state.staged->keep(*parameter, row_major);
-  std::vector<std::byte> in_memory_order(tensor.bytes());
-  tensor.data = in_memory_order.data();
-  copy_from_row_major(row_major, tensor);
-  state.staged->keep(*parameter, tensor.data);
+std::vector<Tensor> without_base(std::vector<Tensor> model, const Manifest& manifest) {
+  std::erase_if(model, [&](const Tensor& tensor) { return manifest.base.contains(tensor.name); });
+  return model;
 }
 
 Manifest write_files(const std::filesystem::path& draft, const TrainingState& state) {
@@ -137,9 +135,11 @@ Manifest write_files(const std::filesystem::path& draft, const TrainingState& st
     manifest.data = {state.sampler->samples(), state.sampler->options().seed, state.sampler->position()};
   }
 
+  manifest.base = hash_unchanged_base(state);
+  const std::vector<Tensor> model = without_base(state.model, manifest);
   manifest.files[CheckpointFolder::kModel] =
-      safetensors::write(draft / CheckpointFolder::kModel, state.model,
-                         [&](std::size_t index, auto bytes) { read_weights(state, state.model[index], bytes.data()); });
+      safetensors::write(draft / CheckpointFolder::kModel, model,
+                         [&](std::size_t index, auto bytes) { read_weights(state, model[index], bytes.data()); });
   fault_point(FaultPoint::save_model_written);
   const std::vector<Slot> slots = slots_in_use(state, updates);
   std::vector<Tensor> tensors(slots.size());
@@ -173,8 +173,10 @@ void load_checkpoint(const std::filesystem::path& named, const Group& group, Tra
   const Manifest manifest = Manifest::from_json(
       on_rank(group, 0, [&] { return CheckpointFolder(folder).read_manifest().to_json(); }), folder.string());
   SharedFile model(group, folder, manifest, CheckpointFolder::kModel);
-  for (const Tensor& tensor : state.model) model.check_fits(tensor, "it was saved from another model");
-  model.check_has_only(state.model);
+  const std::vector<Tensor> saved = without_base(state.model, manifest);
+  for (const Tensor& tensor : saved) model.check_fits(tensor, "it was saved from another model");
+  model.check_has_only(saved);
+  check_base(state, manifest, group, named.string());
   // The saved position is rank 0's. Another rank that has its own data starts the same epoch from its beginning.
   const bool has_other_data = state.sampler != nullptr && state.sampler->options().own_data && group.rank() > 0;
   if (state.sampler != nullptr && !has_other_data && manifest.data &&
@@ -201,7 +203,7 @@ void load_checkpoint(const std::filesystem::path& named, const Group& group, Tra
     for (std::size_t parameter = 0; parameter < updates.size(); ++parameter)
       state.optimizer->set_updates(parameter, updates[parameter]);
   }
-  for (const Tensor& tensor : state.model) write_weights(state, tensor, model.receive(tensor).data());
+  for (const Tensor& tensor : saved) model.load_weights(state, tensor);
   if (state.sampler != nullptr && manifest.data) {
     const auto [epoch, offset] = manifest.data->position;
     state.sampler->resume(manifest.data->seed, {epoch, has_other_data ? 0 : offset});

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 
 #include "covey/group.h"
 #include "covey/sampler.h"
@@ -9,6 +10,10 @@
 #include "state/staged_weights.h"
 
 namespace covey {
+
+/// The parameters that were frozen at the start, by name, each with the checksum that it then had. It has none if only
+/// another stage of a pipeline held it.
+using FrozenBase = std::map<std::string, std::optional<std::uint32_t>>;
 
 /// Everything that a checkpoint holds, as it lies in one worker's memory. It does not depend on the number of workers.
 struct TrainingState {
@@ -23,13 +28,14 @@ struct TrainingState {
   /// The state of the servers' update rule. A load empties this unless the checkpoint has all of it.
   std::vector<Tensor> of_servers;
   StagedWeights* staged = nullptr;  ///< Knows where the values of a pipeline's tensors are.
+  FrozenBase base;                  ///< A save leaves out those of them that have not changed.
 };
 
 /// Writes the whole state from this rank alone, between two steps.
 void save_checkpoint(const std::filesystem::path& folder, const TrainingState& state);
 
-/// Collective. Rank 0 reads the files and the others get them from it. A checkpoint that does not fit is refused
-/// before anything changes.
+/// Collective. Rank 0 reads the files, and sends the others the tensors that they do not have already. A checkpoint
+/// that does not fit is refused before anything changes.
 void load_checkpoint(const std::filesystem::path& named, const Group& group, TrainingState& state);
 
 /// Collective: the `extra` of the checkpoint that rank 0 sees there.

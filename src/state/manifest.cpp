@@ -26,7 +26,12 @@ std::string digest(const json& fields) { return Sha256().add(fields.dump()).hex(
 }  // namespace
 
 std::string Manifest::to_json() const {
-  json fields = {{"format", kFormat}, {"version", kVersion}, {"step", step}, {"updates", updates}, {"data", nullptr}};
+  json fields = {{"format", kFormat},
+                 {"version", base.empty() ? 1 : kVersion},
+                 {"step", step},
+                 {"updates", updates},
+                 {"data", nullptr}};
+  if (!base.empty()) fields["base"] = base;
   try {
     fields["extra"] = parse_shallow(extra);
   } catch (const json::exception& error) {
@@ -47,14 +52,15 @@ Manifest Manifest::from_json(const std::string& text, const std::string& source)
   try {
     json fields = parse_shallow(text);
     if (fields.at("format") != kFormat) fail(source, " is not a Covey checkpoint's manifest");
-    if (const int version = fields.at("version"); version != kVersion) {
-      fail(source, " has format version ", version, ", and this Covey reads version ", kVersion, "; upgrade Covey");
+    if (const int version = fields.at("version"); version < 1 || version > kVersion) {
+      fail(source, " has format version ", version, ", and this Covey reads up to ", kVersion, "; upgrade Covey");
     }
     const std::string expected = fields.at("sha256");
     fields.erase("sha256");
     if (digest(fields) != expected) fail(source, " is damaged: its checksum does not match");
 
     Manifest manifest{.step = fields.at("step"), .updates = fields.at("updates"), .extra = fields.at("extra").dump()};
+    manifest.base = fields.value("base", manifest.base);
     if (const json& data = fields.at("data"); !data.is_null()) {
       manifest.data = {data.at("samples"), data.at("seed"), {data.at("epoch"), data.at("offset")}};
     }

@@ -17,13 +17,15 @@ struct DataPosition {
 
 /// A checkpoint's table of contents, and all its state that is not a tensor.
 struct Manifest {
-  static constexpr int kVersion = 1;
+  /// Version 2 adds `base`. A checkpoint without one is written as version 1, which older releases can read.
+  static constexpr int kVersion = 2;
 
   std::int64_t step = 0;
   std::map<std::string, std::int64_t> updates;  ///< By parameter.
   std::optional<DataPosition> data;
   std::string extra = "{}";  ///< JSON of the caller's own.
   std::map<std::string, safetensors::FileSummary> files;
+  std::map<std::string, std::string> base;  ///< The SHA-256 of each frozen tensor that the files leave out.
 
   [[nodiscard]] std::string to_json() const;
   /// `source` names the text in errors.

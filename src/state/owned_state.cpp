@@ -13,7 +13,9 @@ OwnedState::OwnedState(std::shared_ptr<Communicator> communicator, std::uint64_t
       rank_(communicator->rank()),
       updates_(arena.size()),
       pieces_(pieces),
-      memory_(std::move(communicator), id, kStateSlots * slot_stride(pieces.state_bytes[rank_]), std::move(refresh)) {}
+      memory_(std::move(communicator), id,
+              net::Memory::make_private(kStateSlots * slot_stride(pieces.state_bytes[rank_]), pieces.is_sparse),
+              std::move(refresh)) {}
 
 std::size_t OwnedState::place(const Piece& piece, std::size_t slot) const {
   return slot * slot_stride(pieces_.state_bytes[piece.owner]) + piece.state_offset;
@@ -94,6 +96,15 @@ void OwnedState::take_over(const OwnedState& old, std::size_t parameter, std::si
     }
   }
   memory_.synchronise();
+}
+
+void OwnedState::release_up_to(std::size_t last) const {
+  std::size_t end = pieces_.state_bytes[rank_];
+  for (std::size_t later = last + 1; later < size(); ++later) {
+    if (const Piece first = pieces_.first_of(later, rank_); first.bytes > 0) end = std::min(end, first.state_offset);
+  }
+  for (std::size_t slot = 0; slot < kStateSlots; ++slot)
+    net::discard_pages({memory_.data() + place({.owner = rank_}, slot), end});
 }
 
 }  // namespace covey

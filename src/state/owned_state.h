@@ -21,6 +21,8 @@ class OwnedState final : public OptimizerState {
   std::int64_t count_update(std::size_t parameter) { return ++updates_[parameter]; }
   /// Fetches this rank's pieces from the state of another plan.
   void take_over(const OwnedState& old, std::size_t parameter, std::size_t slot);
+  /// Gives back the memory of all parameters up to and including `last`, once every rank has taken them over.
+  void release_up_to(std::size_t last) const;
 
  private:
   struct Run {

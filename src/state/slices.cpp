@@ -39,7 +39,8 @@ Pieces::Pieces(const Arena& arena, std::vector<Holding> by_parameter, std::span<
     : holdings(std::move(by_parameter)),
       of_parameter(arena.size()),
       owned_bytes(shares.size()),
-      state_bytes(shares.size()) {
+      state_bytes(shares.size()),
+      is_sparse(arena.is_sparse()) {
   const SliceMap map = deal_slices(arena.bytes(), shares, slice_bytes);
   for (std::size_t index = 0; index < arena.size(); ++index) {
     const DType dtype = arena.parameter(index).dtype;

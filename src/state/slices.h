@@ -47,6 +47,7 @@ struct Pieces {
   std::vector<std::vector<Piece>> of_parameter;
   std::vector<std::size_t> owned_bytes;  ///< By rank.
   std::vector<std::size_t> state_bytes;
+  bool is_sparse;  ///< As the arena is.
 };
 
 }  // namespace covey

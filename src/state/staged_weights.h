@@ -18,6 +18,7 @@ class StagedWeights {
 
   /// Returns the staged parameter whose place in the arena begins at `place`, if there is one.
   [[nodiscard]] std::optional<std::size_t> parameter_at(const std::byte* place) const;
+  [[nodiscard]] bool is_current(std::size_t parameter) const { return entries_.at(parameter).is_current; }
   /// Makes this rank's arena current. Returns true if that took a transfer.
   bool fetch(std::size_t parameter);
   /// Does fetch() for code that may edit the weights.

@@ -11,7 +11,7 @@ WholeState::WholeState(const Arena& arena) : OptimizerState(arena), offsets_{0},
     offsets_.push_back(offsets_.back() + (arena.offsets()[parameter + 1] - arena.offsets()[parameter]) * widening);
   }
   offsets_.back() = slot_stride(offsets_.back());
-  memory_ = net::Memory::make_private(kStateSlots * offsets_.back());
+  memory_ = net::Memory::make_private(kStateSlots * offsets_.back(), arena.is_sparse());
 }
 
 std::span<std::byte> WholeState::of(std::size_t parameter, std::size_t slot) const {

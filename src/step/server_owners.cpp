@@ -32,7 +32,7 @@ class Summers : public Owners {
           const TrainingOptions& options, Duty duty)
       : worker_(worker),
         arena_(worker.arena),
-        sums_(net::Memory::make_private(arena_.bytes())),
+        sums_(net::Memory::make_private(arena_.bytes(), arena_.is_sparse())),
         remote_(open(worker, model, options, duty)),
         chunks_(remote_->chunks()),
         stream_(arena_, gradients, *remote_, duty == Duty::reduce ? sums_->data() : nullptr,

@@ -11,6 +11,7 @@
 #include "group/on_rank.h"
 #include "kernels/rule_codec.h"
 #include "step/drift.h"
+#include "tuning/prediction.h"
 
 namespace covey {
 namespace {
@@ -60,11 +61,20 @@ Strategy::Parts SyncStep::parts() {
   return own;
 }
 
-PlanSummary SyncStep::plan(const std::optional<Cluster>& what_if) const {
+PlanSummary SyncStep::plan(const plan::WhatIf& what_if) const {
   if (!has_plan(config_))
     fail("only strategies auto, hybrid, allreduce and pipeline have a plan, and this is ", config_.strategy);
-  if (auto staged = pipeline_.planner().summary(what_if)) return std::move(*staged);
-  return tuner_.summary(what_if);
+  const pipeline::StagePlanner& planner = pipeline_.planner();
+  const auto predict = [&](const plan::WhatIf& question) {
+    auto staged = planner.summary(question);
+    return staged ? std::move(*staged) : tuner_.summary(question);
+  };
+  plan::Remedies remedies = remedies_for(worker_, config_, what_if.changes);
+  remedies.forward_backward =
+      config_.may_pipeline && !planner.has_rehearsed() && (!has_weighed_a_pass_ || group_.size() == 1);
+  PlanSummary summary = predict(what_if);
+  if (!planner.is_too_large()) summary.advice = plan::advise(summary, what_if, remedies, predict);
+  return summary;
 }
 
 void SyncStep::set_batch(double rows, double total, Sampler* sampler) {

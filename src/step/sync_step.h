@@ -53,7 +53,7 @@ class SyncStep final : public Resumable, private ModelLayout {
   bool was_skipped() { return hear_of_skip(), was_skipped_; }
 
  private:
-  [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if) const override;
+  [[nodiscard]] PlanSummary plan(const plan::WhatIf& what_if) const override;
   StepResult step_split_layers() override;
   [[nodiscard]] bool overlaps_forward() const override { return config_.overlap_forward; }
   void wait_for_weights(std::optional<std::size_t> parameter) override;

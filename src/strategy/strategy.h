@@ -9,6 +9,7 @@
 #include "layers/split_layers.h"
 #include "layers/whole_layers.h"
 #include "pipeline/pipeline.h"
+#include "plan/what_if.h"
 #include "state/checkpoint.h"
 #include "strategy/recovery.h"
 #include "worker/habits.h"
@@ -26,7 +27,7 @@ class ModelLayout {
  public:
   virtual ~ModelLayout() = default;
 
-  [[nodiscard]] virtual PlanSummary plan(const std::optional<Cluster>& what_if) const = 0;
+  [[nodiscard]] virtual PlanSummary plan(const plan::WhatIf& what_if) const = 0;
   /// Collective. Updates the split parameters alone, and drops their gradients.
   virtual StepResult step_split_layers() = 0;
   /// If this is true, new weights may still be on their way after step(). The adapter then calls wait_for_weights()
@@ -130,6 +131,8 @@ class Strategy {
   /// Returns where the framework's tensor for a parameter, or for its gradient, begins: in the arena, or on the GPU.
   /// The pointer keeps that memory alive.
   std::shared_ptr<std::byte> memory(Arena::Half half, std::size_t parameter);
+  /// Call this as soon as the model has its weights. A save that is given the result holds only what trains.
+  FrozenBase frozen_base();
   /// These two do nothing if the part is missing.
   void use_stream(void* stream);
   void add_value(std::string_view name, double value);

@@ -15,6 +15,7 @@
 #include "covey/torch.h"
 #include "engine/make_strategy.h"
 #include "gpu/gpu.h"
+#include "state/weights_mover.h"
 #include "torch/operators.h"
 
 // LibTorch's stable C interface has this where it has CUDA, and it needs none of CUDA's headers.
@@ -87,6 +88,21 @@ at::Tensor view_of(Strategy& strategy, Arena::Half half, std::size_t index, cons
   const auto keeper = [memory](void*) {};
   return like.strides.empty() ? at::from_blob(data, like.shape, keeper, options, options.device())
                               : at::from_blob(data, like.shape, like.strides, keeper, options, options.device());
+}
+
+// Training's own memory hides a second copy of a model that trains, but not of one that is largely frozen.
+std::shared_ptr<net::Memory> move_to_arena(const Named& parameters) {
+  const WeightsMover mover(describe_all(parameters));
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    const at::Tensor& tensor = parameters[index].second;
+    const c10::Storage old = tensor.storage();
+    const bool discards = old.use_count() == 2 && old.resizable() && !tensor.is_pinned();
+    const std::shared_ptr<std::byte> place = mover.place(index);
+    tensor.set_data(at::from_blob(
+        place.get(), tensor.sizes(), tensor.strides(), [place](void*) {}, tensor.options().requires_grad(false)));
+    mover.move(index, discards);
+  }
+  return mover.memory();
 }
 
 std::vector<LayerDescription> find_layers(const nn::Module& model, const Named& parameters) {
@@ -189,6 +205,10 @@ Binding::Binding(const Group& group, nn::Module& model, const TrainingOptions& o
   use_openmp_threads(true);
   std::vector<bool> is_frozen;
   for (const auto& [name, tensor] : parameters) is_frozen.push_back(!tensor.requires_grad());
+  const auto is_plain = [](const auto& named) { return mark_of(named.second).kind == Mark::Kind::none; };
+  const bool moves_first =
+      device_.is_cpu() && std::ranges::count(is_frozen, true) > 0 && std::ranges::all_of(parameters, is_plain);
+  const std::shared_ptr<net::Memory> weights = moves_first ? move_to_arena(parameters) : nullptr;
   strategy_ = make_strategy(
       group,
       {.parameters = describe_all(parameters),
@@ -197,6 +217,7 @@ Binding::Binding(const Group& group, nn::Module& model, const TrainingOptions& o
        .layers = find_layers(model, parameters),
        .threads = static_cast<std::size_t>(at::get_num_threads()),
        .seed = draws ? static_cast<std::uint64_t>(at::randint(1LL << 62, {}, at::kLong).item<std::int64_t>()) : 0,
+       .shared_weights = weights,
        .can_redo_steps = true,
        .device = {device_.is_cuda() ? Device::Type::cuda : Device::Type::cpu, device_.index()},
        .stream = current_stream(device_),

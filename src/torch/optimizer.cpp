@@ -16,6 +16,7 @@ struct Optimizer::State {
         shares(options.shares),
         synchronous(is_synchronous(options)),
         federated(preset_of(options) == Preset::federated),
+        base(strategy().frozen_base()),
         group_of(binding.size()),
         snapshots(strategy(), group, rules, sampler) {}
 
@@ -40,10 +41,13 @@ struct Optimizer::State {
     binding.clear_gradients();
   }
 
-  TrainingState for_checkpoint(const std::string& extra) {
+  TrainingState for_checkpoint(const std::string& extra, Saved saved = Saved::everything) {
     snapshots.roll_back();
     bring_up_to_date();
-    return {.model = binding.state(), .sampler = sampler ? &*sampler : nullptr, .extra = extra};
+    return {.model = binding.state(),
+            .sampler = sampler ? &*sampler : nullptr,
+            .extra = extra,
+            .base = saved == Saved::only_trained ? base : FrozenBase()};
   }
 
   void after_step(const StepResult& result) {
@@ -56,7 +60,7 @@ struct Optimizer::State {
   void exit_if_saving() {
     if (sigterm_folder.empty()) return;
     while (!synchronous && strategy().stand_in()) continue;
-    strategy().save(sigterm_folder, for_checkpoint("{}"));
+    strategy().save(sigterm_folder, for_checkpoint("{}", saved_on_sigterm));
     if (group.rank() == 0)
       covey::log("stopped on request after step ", strategy().steps(), "; saved to ", sigterm_folder.string());
     if (!federated) group.barrier();
@@ -69,12 +73,14 @@ struct Optimizer::State {
   std::vector<double> shares;
   bool synchronous;
   bool federated;
+  FrozenBase base;
   std::vector<Rule> rules;
   std::vector<std::optional<std::size_t>> group_of;
   std::function<double(std::int64_t)> schedule;
   std::optional<Sampler> sampler;
   Snapshots snapshots;
   std::filesystem::path sigterm_folder;
+  Saved saved_on_sigterm = Saved::everything;
 };
 
 Optimizer::Optimizer(std::shared_ptr<State> state) : state_(std::move(state)) {}
@@ -127,8 +133,8 @@ StepResult Optimizer::step_split_layers() {
   return result;
 }
 
-PlanSummary Optimizer::plan(const std::optional<Cluster>& what_if) const {
-  return state_->strategy().layout().plan(what_if);
+PlanSummary Optimizer::plan(const std::optional<Cluster>& what_if, const PlanChanges& changes) const {
+  return state_->strategy().layout().plan({what_if, changes});
 }
 
 void Optimizer::zero_grad() { state_->binding.clear_gradients(); }
@@ -203,10 +209,10 @@ bool Optimizer::catch_up() {
   return state_->snapshots.resume();
 }
 
-void Optimizer::save(const std::filesystem::path& folder, const std::string& extra) {
+void Optimizer::save(const std::filesystem::path& folder, const std::string& extra, Saved saved) {
   if (const Recovery* recovery = state_->strategy().parts().recovery; recovery != nullptr && !recovery->is_current())
     return;
-  state_->strategy().save(folder, state_->for_checkpoint(extra));
+  state_->strategy().save(folder, state_->for_checkpoint(extra, saved));
 }
 
 std::string Optimizer::load(const std::filesystem::path& folder) {
@@ -220,7 +226,8 @@ std::optional<std::string> Optimizer::resume(const std::filesystem::path& folder
   return load(folder);
 }
 
-void Optimizer::save_on_sigterm(const std::filesystem::path& folder) {
+void Optimizer::save_on_sigterm(const std::filesystem::path& folder, Saved saved) {
+  state_->saved_on_sigterm = saved;
   state_->sigterm_folder = folder;
   watch_for_sigterm();
 }

@@ -216,7 +216,9 @@ void Learner::log(std::string_view name, double value) { parts_->optimizer->log(
 Pace Learner::pace() const { return parts_->optimizer->pace(); }
 
 void Learner::step_split_layers() { parts_->optimizer->step_split_layers(); }
-PlanSummary Learner::plan(const std::optional<Cluster>& what_if) const { return parts_->optimizer->plan(what_if); }
+PlanSummary Learner::plan(const std::optional<Cluster>& what_if, const PlanChanges& changes) const {
+  return parts_->optimizer->plan(what_if, changes);
+}
 
 void Learner::leave() {
   parts_->optimizer.reset();

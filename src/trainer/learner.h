@@ -33,7 +33,7 @@ class Learner {
   [[nodiscard]] double epsilon() const;
   void log(std::string_view name, double value);
   [[nodiscard]] Pace pace() const;
-  [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if) const;
+  [[nodiscard]] PlanSummary plan(const std::optional<Cluster>& what_if, const PlanChanges& changes = {}) const;
   /// Collective. Ends the optimizer, so that the model can be distributed anew.
   void leave();
   [[nodiscard]] std::int64_t steps() const;

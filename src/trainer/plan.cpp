@@ -27,7 +27,9 @@ nlohmann::ordered_json as_json(const PlanSummary& plan) {
           {"seconds", plan.seconds},
           {"memory", plan.memory},
           {"seconds_alone", plan.seconds_alone},
-          {"best_workers", plan.workers - std::ssize(plan.slowing)}};
+          {"best_workers", plan.workers - std::ssize(plan.slowing)},
+          {"verdict", plan.verdict()},
+          {"advice", plan.advice}};
 }
 
 }  // namespace
@@ -42,7 +44,13 @@ void print_plan(const std::filesystem::path& job_file, std::span<const std::stri
   if (preset_of(options) == Preset::pipeline)
     log("this plan is for data parallelism; a job plans its pipeline when it starts");
   if (job.device != Processor::cpu) log("this plan is for CPUs like this one; it leaves train.device aside");
-  if (!has_plan(options)) fail(job.train_place, ": only strategies auto, hybrid, allreduce and pipeline have a plan");
+  PlanChanges changes;
+  if (preset_of(options) == Preset::local_sgd) {
+    changes = {.strategy = options.strategy, .compression = options.compression, .local_steps = options.local_steps};
+    options = {.clip_norm = options.clip_norm};
+  }
+  if (!has_plan(options))
+    fail(job.train_place, ": only strategies auto, hybrid, allreduce, pipeline and local-sgd have a plan");
   options.mesh.clear();
   options.layout.clear();
   options.shares.clear();
@@ -59,7 +67,7 @@ void print_plan(const std::filesystem::path& job_file, std::span<const std::stri
       learner.backward(data.train, batch.indices, 1, 0);
     }
   }
-  const PlanSummary plan = learner.plan(cluster);
+  const PlanSummary plan = learner.plan(cluster, changes);
   std::cout << (as_json ? trainer::as_json(plan).dump() + "\n" : plan.table());
 }
 

@@ -1,6 +1,5 @@
 #include "tuning/survey.h"
 
-#include <fstream>
 #include <numeric>
 
 #include "base/control_groups.h"
@@ -14,14 +13,14 @@ namespace covey::survey {
 namespace {
 
 // Collective. Workers on one host may share a container or have one each, so they compare their memory pools.
-double own_memory(const Group& group) {
+double own_memory(const Group& group, double held = 0) {
   constexpr std::size_t kMaxPools = 16;
   const std::vector<net::MemoryPool> pools = net::memory_pools();
   std::array<std::uint64_t, kMaxPools> own{};
   for (std::size_t index = 0; index < std::min(pools.size(), kMaxPools); ++index) own[index] = pools[index].id;
   std::vector<std::uint64_t> all(kMaxPools * group.size());
   group.all_gather(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(all)));
-  return net::share_of_memory(pools, all);
+  return net::share_of_memory(pools, all, held);
 }
 
 // The two ranks send to each other at once, as they do in a step. Returns the rate and the delay.
@@ -81,7 +80,7 @@ double product_rate(std::size_t threads, double seconds, bool best) {
   return static_cast<double>(2 * pieces * kernels::kProductRows * kColumns * kDepth) / time;
 }
 
-plan::Machine measure_machine(const Group& group) {
+plan::Machine measure_machine(const Group& group, double held) {
   const Communicator& communicator = *group.communicator();
   const auto& islands = communicator.topology().islands;
   std::vector<int> leaders;
@@ -104,17 +103,13 @@ plan::Machine measure_machine(const Group& group) {
   group.all_gather(own, all);
   const auto leader = std::ranges::find(islands, islands[group.rank()]) - islands.begin();
   return {.host = islands[group.rank()],
-          .memory = own_memory(group),
+          .memory = own_memory(group, held),
           .link_rate = all[2 * leader],
           .delay = hosts > 1 ? all[2 * leader + 1] : 0};
 }
 
 double memory_to_spare(double memory) {
-  double used = 0;
-  std::ifstream status("/proc/self/status");
-  for (std::string word; status >> word;) {
-    if (double kib = 0; word == "RssAnon:" && status >> kib) used = kib * kKiB;
-  }
+  const double used = net::Residence::now().anonymous;
   for (const auto& limit : control_groups::memory_limits()) memory = std::min(memory, limit.bytes - used);
   return std::max(memory, 1.0);
 }

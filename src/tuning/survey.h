@@ -22,7 +22,8 @@ std::vector<T> one_from_each(const Group& group, const T& own) {
 double product_rate(std::size_t threads, double seconds, bool best);
 
 /// Collective. Measures this worker's host, memory and link, which takes about a tenth of a second between hosts.
-plan::Machine measure_machine(const Group& group);
+/// Its `memory` includes the bytes that the worker has `held` so far.
+plan::Machine measure_machine(const Group& group, double held = 0);
 
 /// Returns how much of a worker's `memory` it can still fill. A control group's limit also covers what the process
 /// already has, such as its framework.

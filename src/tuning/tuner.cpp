@@ -6,11 +6,13 @@
 #include "base/log.h"
 #include "config/settings.h"
 #include "group/on_rank.h"
+#include "net/memory_pools.h"
 #include "plan/cost.h"
 #include "plan/layout.h"
 #include "plan/planner.h"
 #include "plan/shares.h"
 #include "plan/words.h"
+#include "tuning/prediction.h"
 #include "tuning/survey.h"
 
 namespace covey {
@@ -61,6 +63,18 @@ void set_speeds(plan::Profile& profile, const plan::Model& model, std::span<cons
   profile.seconds = std::max(profile.seconds - repeated, fastest.busy);
 }
 
+// The workers have measured their memory without the arena, but with the rest of what the present plan gives them.
+void leave_out_model_memory(plan::Profile& profile, const plan::Model& model, const plan::Plan& present) {
+  double in_arena = 0;
+  for (std::size_t parameter = 0; parameter < model.size(); ++parameter)
+    in_arena += model[parameter].bytes() * (plan::writes_gradient(profile, present, parameter) ? 2 : 1);
+  const std::vector<double> lasting = plan::CostModel(model, profile, present.shares).lasting_memory(present);
+  for (std::size_t rank = 0; rank < lasting.size(); ++rank) {
+    double& other = profile.machines[rank].other_memory;
+    other = std::max(1.0, other - (lasting[rank] - in_arena));
+  }
+}
+
 }  // namespace
 
 plan::Plan first_plan(const Group& group, const ModelDescription& description, const TrainingOptions& options) {
@@ -89,6 +103,7 @@ plan::Plan first_plan(const Group& group, const ModelDescription& description, c
 Tuner::Tuner(Worker& worker, const LocalGradients& gradients, const Configuration& config)
     : worker_(worker),
       gradients_(gradients),
+      config_(config),
       plans_(has_plan(config) && !config.is_resident &&
              (preset_of(config) != Preset::allreduce || worker.group.size() == 1) &&
              !plan::is_laid_out(worker.model, config)),
@@ -113,6 +128,10 @@ bool Tuner::after_step(const Step& step) {
     std::swap(quickest_, other);
   for (std::size_t parameter = 0; parameter < other.uses.size(); ++parameter)
     add_exceptions(quickest_.uses[parameter], other.uses[parameter]);
+  if (steps_ == 1) peak_before_ = net::Residence::now().peak;
+  double rows = 0;
+  for (const Report& report : step.reports) rows += report.rows;
+  profile_.rows = std::max(profile_.rows, rows);
   profile_.reveals |= step.revealed;
   profile_.batch = step.batch;
   profile_.state_slots = 0;
@@ -133,6 +152,7 @@ bool Tuner::after_step(const Step& step) {
   const auto choose = [&] {
     plan::Plan plan = plan::choose(worker_.model, profile_);
     log_plan(plan);
+    warn_of_memory(plan);
     return plan;
   };
   adopt(choose, step.rules);
@@ -162,6 +182,8 @@ bool Tuner::adopt(const std::function<plan::Plan()>& choose, std::span<const Rul
   if (std::ranges::any_of(plan.placements, is_unknown)) fail("rank 0 sent an invalid plan");
   if (plan.shares == worker_.now().plan.shares && plan.placements == worker_.now().plan.placements) return false;
   worker_.rearrange(std::move(plan), rules);
+  for (std::size_t parameter = 0; parameter < profile_.uses.size(); ++parameter)
+    worker_.is_gradient_spare[parameter] = !plan::writes_gradient(profile_, worker_.now().plan, parameter);
   return true;
 }
 
@@ -176,17 +198,19 @@ bool Tuner::review(const Step& step) {
   for (const Monitor::Reading& reading : *readings) timings.push_back({reading.work, reading.rows});
   profile_.batch = step.batch;
   set_speeds(profile_, worker_.model, timings);
-  const auto seconds_of = [&](const plan::Plan& plan) {
+  const auto rating_of = [&](const plan::Plan& plan) {
     return plan::CostModel(worker_.model, profile_, plan.shares).rating(plan);
   };
+  const plan::Plan& present = worker_.now().plan;
   worker_.arrivals.wait_for_all();
-  survey::measure_again_if_wrong(worker_.group, profile_.machines, seconds_of(worker_.now().plan),
+  survey::measure_again_if_wrong(worker_.group, profile_.machines,
+                                 plan::CostModel(worker_.model, profile_, present.shares).seconds(present),
                                  Monitor::seconds_of(*readings));
   const auto choose = [&] {
     plan::Profile unsplit = profile_;
     unsplit.may_split = false;
     plan::Plan best = plan::choose(worker_.model, unsplit);
-    if (seconds_of(best) * kLeastGain > seconds_of(worker_.now().plan)) return worker_.now().plan;
+    if (rating_of(best) * kLeastGain > rating_of(present)) return present;
     log("the workers or links are not as the plan assumed, so the job plans again");
     log_plan(best);
     return best;
@@ -212,13 +236,34 @@ void Tuner::start_from(plan::Profile estimate, std::span<const Rule> rules) {
   worker_.observer.begin_step();
 }
 
+// Collective. The passes need what the process has at its peak and can give back between two steps.
+plan::Machine Tuner::measure_machine() const {
+  const net::Residence before = net::Residence::now();
+  net::trim_heap();
+  const net::Residence after = net::Residence::now();
+  plan::Machine machine = survey::measure_machine(worker_.group, after.anonymous + after.shared);
+  machine.passes_memory = std::max(0.0, (before.peak > peak_before_ ? before.peak : before.all) - after.all);
+  machine.other_memory = after.all - after.shared;
+  return machine;
+}
+
+void Tuner::warn_of_memory(const plan::Plan& plan) const {
+  const std::vector<double> needs = plan::CostModel(worker_.model, profile_, plan.shares).memory(plan);
+  for (std::size_t rank = 0; rank < needs.size(); ++rank) {
+    if (needs[rank] <= profile_.machines[rank].memory) continue;
+    return log(worker_.communicator->name(static_cast<int>(rank)), " needs about ", plan::amount(needs[rank]),
+               " under the plan that fits best, and may have ", plan::amount(profile_.machines[rank].memory),
+               "; use a smaller batch, more workers or a pipeline");
+  }
+}
+
 void Tuner::gather_profile() {
   struct Own {
     plan::Machine machine;
     double busy, samples, product_rate, update_rate;
   };
   const Group& group = worker_.group;
-  const std::array own = {Own{survey::measure_machine(group), quickest_.busy, quickest_.samples,
+  const std::array own = {Own{measure_machine(), quickest_.busy, quickest_.samples,
                               survey::product_rate(worker_.threads, 8e-3, true), profile_.update_rate}};
   for (plan::Use& use : quickest_.uses) {
     use.input_at = std::min(1.0, use.input_at / quickest_.busy);
@@ -239,6 +284,7 @@ void Tuner::gather_profile() {
   profile_.product_rate = fastest.product_rate;
   profile_.update_rate = fastest.update_rate > 1 ? fastest.update_rate : plan::kUnmeasuredUpdateRate;
   set_speeds(profile_, worker_.model, timings);
+  leave_out_model_memory(profile_, worker_.model, worker_.now().plan);
 }
 
 void Tuner::log_plan(const plan::Plan& plan) const {
@@ -266,14 +312,13 @@ PlanSummary Tuner::summary_as_run() const {
   return plan::summarise(model, plan, profile_.machines.empty() ? nullptr : &profile_);
 }
 
-PlanSummary Tuner::summary(const std::optional<Cluster>& what_if) const {
-  if (!what_if) return summary_as_run();
+PlanSummary Tuner::summary(const plan::WhatIf& what_if) const {
+  if (!what_if.changes_anything()) return summary_as_run();
   if (!plans_)
     fail("a prediction needs strategy auto or hybrid, no mesh or layout, and steps that do not run wholly on GPUs");
   if (profile_.machines.empty())
     fail("a prediction needs ", kWatchedSteps, " steps to measure; there have been ", steps_);
-  const plan::Profile imagined = plan::imagine(profile_, *what_if);
-  return plan::summarise(worker_.model, plan::choose(worker_.model, imagined), &imagined);
+  return predict_data_parallel(worker_, config_, profile_, what_if);
 }
 
 }  // namespace covey

@@ -3,6 +3,7 @@
 #include "config/resolve.h"
 #include "covey/plan.h"
 #include "covey/sampler.h"
+#include "plan/what_if.h"
 #include "tuning/monitor.h"
 #include "worker/local_gradients.h"
 
@@ -30,7 +31,9 @@ class Tuner {
 
   /// Collective. Returns true if it has just chosen a plan and rearranged the worker.
   bool after_step(const Step& step);
-  [[nodiscard]] PlanSummary summary(const std::optional<Cluster>& what_if) const;
+  [[nodiscard]] PlanSummary summary(const plan::WhatIf& what_if) const;
+
+  [[nodiscard]] bool has_measured() const { return !profile_.machines.empty(); }
 
   /// Returns what the planner may choose, with no measurements.
   [[nodiscard]] const plan::Profile& freedoms() const { return freedoms_; }
@@ -47,6 +50,8 @@ class Tuner {
   };
 
   void gather_profile();
+  [[nodiscard]] plan::Machine measure_machine() const;
+  void warn_of_memory(const plan::Plan& plan) const;
   [[nodiscard]] PlanSummary summary_as_run() const;
   void log_plan(const plan::Plan& plan) const;
   bool adopt(const std::function<plan::Plan()>& choose, std::span<const Rule> rules);
@@ -54,8 +59,10 @@ class Tuner {
 
   Worker& worker_;
   const LocalGradients& gradients_;
+  const Configuration& config_;
   bool plans_;
   int steps_ = 0;
+  double peak_before_ = 0;  // The process's peak of memory after the first watched step.
   Watched quickest_;
   plan::Profile freedoms_;
   plan::Profile profile_;

@@ -87,6 +87,8 @@ void LocalGradients::dropped(std::size_t parameter) {
   Entry& entry = entries_.at(parameter);
   if (!entry.exists) return;
   if (entry.has_factors) worker_.now().factors.drop_passes(parameter);
+  if (worker_.is_gradient_spare[parameter]) worker_.release_gradient(parameter);
+  worker_.is_gradient_spare[parameter] = false;
   entry = {.passes_last_step = entry.passes_last_step};
   edited_ = moved_on_ = true;
   if ((in_progress_ || reduced_) && std::ranges::none_of(entries_, &Entry::exists)) {

@@ -10,6 +10,7 @@
 #include "config/settings.h"
 #include "exchange/compression.h"
 #include "gpu/gpu_arena.h"
+#include "state/same_weights.h"
 
 namespace covey {
 namespace {
@@ -97,9 +98,10 @@ Worker::Worker(const Group& workers, const ModelDescription& description, Traini
       gpu(description.gpu),
       is_resident(gpu && gpu->is_resident()),
       model(as_matrices(description)),
-      arena(description.parameters, description.shared_weights, description.shared_gradients),
+      arena(description.parameters, description.shared_weights, description.shared_gradients, description.is_frozen),
       replicas(communicator, mix(mix(communicator->context(), number), 0), arena),
       observer(communicator->engine(), arena.size()),
+      is_gradient_spare(arena.size()),
       pid_(getpid()),
       options_(std::move(options)),
       fuses_(all_round_alike(group)) {
@@ -113,7 +115,14 @@ Worker::Worker(const Group& workers, const ModelDescription& description, Traini
 }
 
 void Worker::use_huge_pages() const {
-  for_whole_stretches([&](std::size_t offset, std::size_t bytes) { replicas.use_huge_pages(offset, bytes); });
+  for_whole_stretches([&](std::size_t offset, std::size_t bytes) {
+    arena.is_sparse() ? arena.memory(Arena::weights)->gather_into_huge_pages(offset, bytes)
+                      : replicas.use_huge_pages(offset, bytes);
+  });
+}
+
+void Worker::release_gradient(std::size_t parameter) const {
+  if (!gpu) arena.memory(Arena::gradients)->release(arena.offsets()[parameter], arena.parameter(parameter).bytes());
 }
 
 std::unique_ptr<Arrangement> Worker::arrange(plan::Plan plan) {
@@ -139,36 +148,20 @@ void Worker::start_from_rank_zero(const ModelDescription& description) {
       arena.memory(Arena::weights)->release(arena.offsets()[parameter], tensor.bytes());
     }
   }
-  if (group.size() > 1) send_weights_that_differ(description);
+  take_weights_of_rank_zero(group, arena, [&](std::size_t parameter) {
+    return now().holding(parameter).is_replicated() && description.parameters[parameter].data != nullptr;
+  });
   communicator->engine().regions().synchronise();
   group.barrier();
-}
-
-void Worker::send_weights_that_differ(const ModelDescription& description) const {
-  const std::size_t count = arena.size();
-  std::vector<std::uint32_t> own(count);
-  for (std::size_t parameter = 0; parameter < count; ++parameter) {
-    if (now().holding(parameter).is_replicated() && description.parameters[parameter].data != nullptr)
-      own[parameter] = checksum(as_text(arena.parameter(parameter).span()));
-  }
-  std::vector<std::uint32_t> all(count * group.size());
-  group.all_gather(own, all);
-  std::vector<bool> differs(count);
-  for (std::size_t index = count; index < all.size(); ++index) {
-    if (all[index] != all[index % count]) differs[index % count] = true;
-  }
-  for (std::size_t first = 0, end = 0; first < count; first = ++end) {
-    while (end < count && differs[end]) ++end;
-    const std::size_t offset = arena.offsets()[first];
-    if (end > first) group.broadcast(std::span(arena.data(Arena::weights) + offset, arena.offsets()[end] - offset));
-  }
 }
 
 void Worker::rearrange(plan::Plan plan, std::span<const Rule> rules) {
   arrivals.wait_for_all();
   if (before_rearranging) before_rearranging();
+  now().inbox.release();
   auto next = arrange(std::move(plan));
-  for (std::size_t parameter = 0; parameter < arena.size(); ++parameter) {
+  constexpr std::size_t kBytesBetweenReleases = 8 * kMiB;
+  for (std::size_t parameter = 0, moved_bytes = 0; parameter < arena.size(); ++parameter) {
     next->state.set_updates(parameter, now().state.updates(parameter));
     const auto names = state_names(rules[parameter]);
     for (std::size_t slot = 0; slot < kStateSlots && next->state.updates(parameter) > 0; ++slot) {
@@ -181,6 +174,12 @@ void Worker::rearrange(plan::Plan plan, std::span<const Rule> rules) {
       next->staged.outdate(parameter);
     }
     if (next->holding(parameter).is_split()) next->shards.keep(parameter, arena.parameter(parameter).data);
+    // The old state goes as the new one comes, so that the two are never both whole.
+    moved_bytes += next->state.updates(parameter) > 0 ? arena.parameter(parameter).bytes() : 0;
+    if (moved_bytes < kBytesBetweenReleases) continue;
+    group.barrier();
+    now().state.release_up_to(parameter);
+    moved_bytes = 0;
   }
   communicator->engine().regions().synchronise();
   group.barrier();

@@ -39,7 +39,10 @@ class Worker {
   /// Collective, between two steps: moves the weights and the optimizer's state from a plan that splits nothing.
   void rearrange(plan::Plan plan, std::span<const Rule> rules);
   /// Moves the replicated parameters and their gradients to huge pages, which commits their memory.
+  /// The gradients of a model that is largely frozen stay as they are.
   void use_huge_pages() const;
+  /// Gives back the memory of a gradient that does not exist.
+  void release_gradient(std::size_t parameter) const;
   /// An all-gather that ends only when all one-sided puts that any worker made to this one before it have arrived.
   void fence(const Buffer& input = {}, const Buffer& output = {}) const;
   /// Throws in a forked child, since that shares the arena with its parent and with any other child.
@@ -58,6 +61,7 @@ class Worker {
   Replicas replicas;
   Arrivals arrivals;
   Observer observer;
+  std::vector<bool> is_gradient_spare;       ///< A new plan has no use for its memory, once the loop has dropped it.
   std::function<void()> before_rearranging;  ///< It saves whatever lives in the arrangement that is about to go.
 
  private:
@@ -65,7 +69,6 @@ class Worker {
 
   std::unique_ptr<Arrangement> arrange(plan::Plan plan);
   void start_from_rank_zero(const ModelDescription& description);
-  void send_weights_that_differ(const ModelDescription& description) const;
 
   int pid_;
   TrainingOptions options_;

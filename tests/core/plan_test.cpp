@@ -3,7 +3,9 @@
 #include "engine/make_strategy.h"
 #include "kernels/codec.h"
 #include "kernels/product.h"
+#include "plan/advice.h"
 #include "plan/balance.h"
+#include "plan/cost.h"
 #include "plan/planner.h"
 #include "ranks.h"
 
@@ -129,8 +131,63 @@ TEST(Planner, SendsGradientsWhereFactorsAreLargerOrWouldNotFit) {
   for (plan::Use& use : many_rows.profile.uses) use.rows *= 100;
   EXPECT_THAT(many_rows.choices(), testing::Each(testing::Le(Choice::mirrored)));
   Mlp tight(4, 12.5e6, 1e-4);
-  tight.profile.machines[1].memory = 150e6;
+  tight.profile.machines[1].memory = 100e6;
   EXPECT_THAT(tight.choices(), testing::Not(testing::Each(Choice::factors)));
+}
+
+// Mirroring is the faster choice here, but it gives every worker the whole state and a whole inbox.
+TEST(Planner, KeepsToOneProcessesMemoryAndToTheLimit) {
+  Mlp job(2, 125e6, 1e-4);
+  job.profile.may_factor = false;
+  job.profile.seconds = 1;
+  const auto lasting = [&](double activations, double limit) {
+    for (plan::Machine& machine : job.profile.machines) {
+      machine.other_memory = 20e6;
+      machine.passes_memory = activations / 2;
+      machine.memory = limit;
+    }
+    const plan::Plan chosen = plan::choose(job.model, job.profile);
+    return plan::CostModel(job.model, job.profile, chosen.shares).lasting_memory(chosen)[0];
+  };
+  const double weights = 2 * job.model[0].bytes();
+  EXPECT_GT(lasting(10 * weights, 1e18), 4 * weights);
+  EXPECT_EQ(lasting(0, 1e18), 3.5 * weights);
+  EXPECT_EQ(lasting(10 * weights, 20e6 + 9 * weights), 3.5 * weights);
+}
+
+TEST(Advice, NamesTheSmallestBatchThatPays) {
+  Mlp job(2, 125e6, 1e-4);
+  job.profile.may_factor = false;
+  job.profile.rows = 128;
+  const auto predict = [&](const plan::WhatIf& what_if) {
+    const plan::Profile profile =
+        plan::with_batch_size(job.profile, job.model, what_if.changes.batch_size.value_or(128));
+    return plan::summarise(job.model, plan::choose(job.model, profile), &profile);
+  };
+  const auto gain = [&](double rows) {
+    const PlanSummary summary = predict({.changes = {.batch_size = rows}});
+    return summary.seconds_alone / summary.seconds;
+  };
+  EXPECT_THAT(job.summary().verdict(), HasSubstr("times as slow as one"));
+  EXPECT_THAT(job.summary().verdict(), HasSubstr("Rank 1 does not pay"));
+  double rows = 256;
+  while (gain(rows) < 1.2) rows *= 2;
+  EXPECT_GT(rows, 256);
+  EXPECT_THAT(plan::advise(job.summary(), {}, {}, predict), HasSubstr(cat("With a global batch of ", rows, ", ")));
+  job.profile.seconds = 100;
+  EXPECT_EQ(plan::advise(job.summary(), {}, {}, predict), "");
+}
+
+TEST(PlanTable, GroupsLayersOfOneNameChoiceAndSize) {
+  PlanSummary summary{.workers = 2, .link_rate = 125e6, .seconds = 0.1, .seconds_alone = 0.15};
+  for (const int block : {0, 1, 2, 3, 5})
+    summary.layers.push_back({cat("blocks.", block, ".up"), block == 3 ? "factors" : "gradient", 1e6, 1e-3, 2e6});
+  summary.layers.push_back({"head", "gradient", 1e6, 1e-3, 2e6});
+  const std::string table = summary.table();
+  EXPECT_THAT(table, testing::StartsWith("2 workers at 1000 Mbit/s with 0.0 ms of delay should be 1.5 times as fast"));
+  EXPECT_THAT(
+      table, testing::ContainsRegex("\nblocks.\\{0-2,5\\}.up +gradient +4.0 MB +4.0 ms +8.0 MB\nblocks.3.up +factors"));
+  EXPECT_THAT(table, HasSubstr("\nhead "));
 }
 
 // Each exchange is 0.5 MB. A worker's rows need 3.8 ms of arithmetic in a shard, and 2.8 ms to read it.

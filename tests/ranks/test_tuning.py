@@ -30,7 +30,42 @@ def test_the_plan_takes_over_after_three_steps_and_changes_no_result(strategy):
     slow, fast = (pair.optimizer.plan(workers=32, link=link) for link in ("10mbit", "100 Gbit/s"))
     assert slow.seconds > max(fast.seconds, slow.seconds_alone)
     assert "32 workers at 10.0 Mbit/s" in str(slow)
-    assert "times as slow" in str(slow)
+    assert "times as slow" in slow.verdict
+    assert str(slow).startswith(f"{slow.verdict}\n{slow.advice}\n")
+
+
+def test_a_plan_answers_what_ifs_and_changes_nothing():
+    pair = Pair(heavy).train(3)
+    with pytest.raises(covey.Error, match="batch_size needs the present one"):
+        pair.optimizer.plan(batch_size=64)
+    pair = Pair(heavy, dtype=torch.float32)
+    for x, y in covey.torch.Loader(torch.utils.data.TensorDataset(*batch(0, 48)), 12):
+        loss(pair.model, x.float(), y).backward()
+        pair.step()
+    before = str(pair.optimizer.plan())
+
+    def plan(**changes):
+        return pair.optimizer.plan(workers=2, link="10mbit", **changes)
+
+    weights = sum(parameter.nbytes for parameter in pair.model.parameters())
+    whole = plan(strategy="allreduce").bytes
+    assert whole == pytest.approx(2 * weights, rel=0.06)
+    assert plan(strategy="allreduce", compression="int8").bytes == pytest.approx(whole / 4, rel=0.05)
+    assert plan(strategy="local-sgd", local_steps=10).bytes == pytest.approx(whole / 10, rel=0.01)
+    assert plan(batch_size=24).bytes == pytest.approx(2 * plan().bytes, rel=0.1)  # Factors grow with the rows.
+    assert plan(batch_size=1200).seconds_alone > 10 * plan().seconds_alone
+    assert pair.optimizer.plan(batch_size=24).link_rate == pair.optimizer.plan().link_rate
+    for changes, cause in (
+        ({"strategy": "downpour"}, "and not downpour"),
+        ({"strategy": "pipeline"}, "forward_backward"),
+        ({"strategy": "local-sgd", "compression": "powersgd"}, "powersgd is for"),
+        ({"compression": "zip"}, "compression"),
+        ({"local_steps": 4}, "local_steps is a setting of"),
+        ({"batch_size": 0}, "batch_size is 0"),
+    ):
+        with pytest.raises(covey.Error, match=cause):
+            plan(**changes)
+    assert str(pair.optimizer.plan()) == before
 
 
 @pytest.mark.parametrize("processes", [0, 1])

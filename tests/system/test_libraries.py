@@ -7,6 +7,7 @@ import re
 
 import pytest
 from jobs import ROOT, run
+from marks import slow_but
 
 import torch
 
@@ -114,6 +115,35 @@ def test_a_trainer_outlives_lost_workers(strategy, faults, restarts, alone, star
     assert not restarts or "going on with 3 workers" in output
     saved = {path.parent.name for path in tmp_path.glob("rank*/faults/*/trainer_state.json")}
     assert saved == {path.name for path in (plain / "rank0" / "faults").iterdir()}
+
+
+RESUMED = """
+import sys, lightning, torch, covey.lightning
+class Line(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros((), dtype=torch.float64))
+    def training_step(self, rows):
+        return (self.weight - rows).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1, 0.5)
+quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
+trainer = lightning.Trainer(strategy=covey.lightning.CoveyStrategy(), max_epochs=2, **quiet)
+trainer.fit(module := Line(), torch.utils.data.DataLoader(torch.arange(12.0), 3), ckpt_path=sys.argv[1])
+print("weight", module.weight.item())
+"""
+
+
+@pytest.mark.parametrize("workers", slow_but(1, every=[1, 3]))
+def test_a_stored_lightning_checkpoint_resumes_with_its_global_batch(workers):
+    """Two workers saved it after the first epoch."""
+    stored = ROOT / "tests" / "fixtures" / "lightning-v1.ckpt"
+    output = run("covey", "run", "-n", workers, "--", "python", "-c", RESUMED, stored).stdout
+    weight = velocity = 0
+    for mean_of_batch in (2.5, 8.5) * 2:
+        velocity = 0.5 * velocity + 2 * (weight - mean_of_batch)
+        weight -= 0.1 * velocity
+    assert [float(found) for found in re.findall(r"weight (\S+)", output)] == [pytest.approx(weight)] * workers
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,8 @@ def test_a_variable_batch_changes_the_split_layers_steps_alone(job):
 
 def test_plan_answers_for_machines_that_are_not_there(job):
     table = run("covey", "plan", job).stdout
-    assert table.splitlines()[1].split() == ["layer", "choice", "bytes", "time", "memory"]
+    assert table.startswith("2 workers at 1000 Mbit/s with 0.1 ms of delay should be ")
+    assert ["layer", "choice", "bytes", "time", "memory"] in [line.split() for line in table.splitlines()]
     slow, fast = (
         json.loads(run("covey", "plan", job, "--workers", 32, "--link", link, "--json").stdout)
         for link in ("1mbit", "100gbit")
@@ -111,6 +112,8 @@ def test_plan_answers_for_machines_that_are_not_there(job):
     assert slow["seconds"] > max(slow["seconds_alone"], fast["seconds"])
     plain = json.loads(run("covey", "plan", job, "--strategy", "allreduce", "--json").stdout)
     assert plain["bytes"] == pytest.approx(2 * 4 * (301 * 1025 + 1026 * 513 + 514 * 3), rel=0.06)
+    local = json.loads(run("covey", "plan", job, "--strategy", "local-sgd", "--json").stdout)
+    assert local["bytes"] == pytest.approx(plain["bytes"] / 16, rel=0.02)
     assert "no link rate" in run("covey", "plan", job, "--link", "fast", status=1).stderr
 
 

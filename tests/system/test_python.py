@@ -16,7 +16,7 @@ import torch
 @pytest.mark.parametrize(
     ("rank_test", "workers", "transport"),
     [
-        *per_test(PytestFiles("training", "habits", "data"), fast=[(2, "auto")], slow=[(3, "tcp")]),
+        *per_test(PytestFiles("training", "habits", "data", "frozen"), fast=[(2, "auto")], slow=[(3, "tcp")]),
         *per_test(PytestFiles("layouts", "tuning", "powersgd"), fast=[(2, "auto")], slow=[(3, "tcp")]),
         *per_test(PytestFiles("layouts"), slow=[(4, "tcp"), (4, "auto")]),
         *per_test(PytestFiles("pipelines"), fast=[(2, "auto")], slow=[(3, "auto"), (4, "auto")]),
@@ -34,7 +34,11 @@ def test_on_every_rank(workers, transport, check_on_ranks, start):
 
 @pytest.mark.parametrize(
     ("rank_test", "back_end", "workers"),
-    per_test(PytestFiles("keras"), fast=[("torch", 2)], slow=[("torch", 3), ("tensorflow", 2), ("tensorflow", 3)]),
+    per_test(
+        PytestFiles("keras", "keras_strategies"),
+        fast=[("torch", 2)],
+        slow=[("torch", 3), ("tensorflow", 2), ("tensorflow", 3)],
+    ),
 )
 def test_keras_under_tf_config(back_end, workers, check_on_ranks, start):
     def launch(command, variables):
@@ -175,6 +179,16 @@ def test_python_reads_a_checkpoint_from_cpp():
     assert torch.equal(
         optimizer.state[model[3].bias]["exp_avg"], load_file(stored / "optimizer.safetensors")["3.bias/exp_avg"]
     )
+
+
+def test_a_stored_checkpoint_of_what_trains_still_opens():
+    model = stored_model()
+    torch.nn.init.ones_(model[0].weight).requires_grad_(False)
+    covey.torch.load(ROOT / "tests" / "fixtures" / "only-trained-v2", model)
+    assert model[3].bias.tolist() == [3, 3]
+    model[0].weight[0, 0] = 2
+    with pytest.raises(covey.Error, match=r"0\.weight differs"):
+        covey.torch.load(ROOT / "tests" / "fixtures" / "only-trained-v2", model)
 
 
 @pytest.mark.parametrize("version", [1])

@@ -32,7 +32,10 @@ def test_a_job_that_cannot_train_elastically_restarts_whole_with_its_servers(tmp
 
 KERAS = """
 import os, keras, numpy, covey.keras
-model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+class Custom(keras.Sequential):
+    def train_step(self, data):
+        return super().train_step(data)
+model = Custom([keras.Input((2,)), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 covey.keras.distribute(model)
 def die(batch, logs):
@@ -46,7 +49,7 @@ print("fitted", int(model.optimizer.iterations))
 
 
 @pytest.mark.slow
-def test_a_keras_job_restarts_whole(tmp_path):
+def test_a_keras_job_with_its_own_step_restarts_whole(tmp_path):
     words = ["covey", "run", "-n", 2, "--min", 1, "--", "python", "-c", KERAS]
     done = run(*words, env={"KERAS_BACKEND": "torch"}, cwd=tmp_path)
     assert "failed with status 9; all tasks start again" in done.stderr

@@ -366,5 +366,37 @@ TEST(Resume, MidEpochOnAnotherNumberOfWorkers) {
   if (rank() == 0) std::filesystem::remove_all(folder);
 }
 
+TEST(Resume, FromWhatTrainsAlone) {
+  std::array job = {getpid()};
+  group().broadcast(job);
+  const auto folder = std::filesystem::path(testing::TempDir()) / ("covey-frozen-" + std::to_string(job[0]));
+  const auto frozen = [](int seed) {
+    auto model = make<Net>(seed);
+    model->wide->weight.requires_grad_(false);
+    return model;
+  };
+  const auto model = frozen(0);
+  const auto expected = frozen(0);
+  const Tensor kept = model->conv->weight.detach();
+  auto optimizer = distribute(group(), *model, covey::SGD{.lr = 0.1});
+  optim::SGD theirs(expected->parameters(), 0.1);
+  EXPECT_TRUE(kept.equal(expected->conv->weight));
+  const Batch all = batch(0, 12);
+  backward(*model, optimizer, all.own());
+  step(optimizer);
+  expected->loss(all.x, all.y).backward();
+  step(theirs);
+  optimizer.save(folder, "{}", covey::torch::Saved::only_trained);
+
+  const auto resumed = frozen(0);
+  distribute(group(), *resumed, covey::SGD{.lr = 0.1}).load(folder);
+  expect_like(*resumed, *expected);
+  const auto other = frozen(1);
+  EXPECT_THROW(distribute(group(), *other, covey::SGD{.lr = 0.1}).load(folder), covey::Error);
+  if (rank() > 0) return;
+  EXPECT_LT(std::filesystem::file_size(folder / "model.safetensors"), model->wide->weight.nbytes());
+  std::filesystem::remove_all(folder);
+}
+
 }  // namespace
 }  // namespace reference

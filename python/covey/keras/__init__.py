@@ -1,19 +1,24 @@
 """Keras 3, on its TensorFlow and PyTorch back ends."""
 
+import os
 from typing import TypeVar
 
 import keras
 
-from covey import _core, _job
-from covey._averager import Averager
+from covey import _core, _job, _settings
+from covey._averager import Averager, plain_options
 from covey._group import Group
+from covey.keras._asynchronous import AsynchronousTrainer
 from covey.keras._bridge import back_end_threads
 from covey.keras._steps import Choices
-from covey.keras._trainer import Trainer
+from covey.keras._synchronous import SynchronousTrainer
 
 __all__ = ["distribute"]
 
 Model = TypeVar("Model")
+
+# These change the weights in the core's memory at any time, and Keras's variables cannot lie there.
+_UNSUPPORTED = ("downpour", "hogwild", "distributed-hogwild")
 
 
 def distribute(
@@ -23,17 +28,25 @@ def distribute(
     sync_batch_norm: bool = True,
     same_stream: bool | None = None,
     exact: bool = True,
+    compression: str | None = None,
+    privacy_record: str | os.PathLike[str] | None = None,
     group: Group | None = None,
+    **settings: float | str | None,
 ) -> Model:
     """Makes `fit` and `evaluate` of a compiled model collective. It changes the model in place, and returns it.
 
     Give every worker the same data, as you would give one machine: each takes its share of every batch. If the workers'
     first batches differ, each uses the whole of its own. `same_stream` settles which.
 
-    With `exact=False`, each worker computes losses and metrics from its own rows. Covey then takes a loss of yours to
-    be a mean over rows, and a metric's state to be a sum, and checks neither.
-
-    With `strategy` "reduction-server" or "parameter-server", servers sum the gradients.
+    Args:
+        strategy: "allreduce", "reduction-server", "parameter-server", "local-sgd" or "federated".
+        sync_batch_norm: Takes batch statistics over all workers, where they step together.
+        exact: With False, each worker computes losses and metrics from its own rows. Covey then takes a loss of yours
+            to be a mean over rows, and a metric's state to be a sum, and checks neither.
+        compression: Lossy compression of what the workers send: "bfloat16", "int8" or "powersgd".
+        privacy_record: A folder in which the chief of private federated training keeps the privacy spent so far, so
+            that a job that starts again goes on counting.
+        settings: The strategy's own settings, such as `staleness`, `local_steps` or `dp_noise`.
     """
     if keras.backend.backend() not in ("tensorflow", "torch"):
         raise _core.Error(f"Keras's {keras.backend.backend()} back end is not supported; use tensorflow or torch")
@@ -41,10 +54,24 @@ def distribute(
         raise _core.Error("compile() the model before covey.keras.distribute()")
     if "fit" in vars(model):
         raise _core.Error("this model is distributed already")
-    if not _core.training_options(strategy, "mean", 0, False, [], "", [], "none").is_synchronous:
-        raise _core.Error(f"Keras needs a synchronous strategy, so {strategy} is for PyTorch, LibTorch and job files")
+    if strategy.strip().lower().replace("_", "-") in _UNSUPPORTED:
+        raise _core.Error(
+            f"{strategy} is for PyTorch, LibTorch and job files; Keras has parameter-server and local-sgd"
+        )
+    if settings.get("group_size") not in (None, 1):
+        raise _core.Error("group_size is for PyTorch, LibTorch and job files")
+    if privacy_record is not None and not settings.get("dp_noise"):
+        raise _core.Error("privacy_record is for strategy federated with dp_clip and dp_noise")
+    options = _settings.apply(plain_options(strategy, compression=compression), settings, distribute)
     group = group or _job.init()
     if group.role == "server" and strategy != "allreduce":
-        Averager(group, [], back_end_threads(), strategy)  # It serves until the workers have finished, and exits.
-    Trainer(model, group, strategy, Choices(sync_batch_norm, same_stream, exact)).take_over()
+        Averager(group, [], back_end_threads(), options)  # It serves until the workers have finished, and exits.
+    facts = _core.Facts()
+    facts.workers = _job.workers_at_launch() if _job.is_newcomer() else group.size
+    _core.resolve(options, facts)  # Wrong settings are refused here, and not in fit().
+    choices = Choices(sync_batch_norm, same_stream, exact)
+    if options.is_synchronous:
+        SynchronousTrainer(model, group, options, choices).take_over()
+    else:
+        AsynchronousTrainer(model, group, options, choices, privacy_record).take_over()
     return model

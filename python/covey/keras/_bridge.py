@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
 from covey._averager import tensorflow_threads
 
@@ -22,17 +23,44 @@ def back_end_threads() -> int:
 
 
 def to_numpy(tensor: Any) -> Any:
-    return np.array(keras.ops.convert_to_numpy(tensor), order="C")
+    return np.array(ops.convert_to_numpy(tensor), order="C")
+
+
+def view_of(tensor: Any) -> Any:
+    """As `to_numpy`, but with no copy where that is possible. The result is only for reading, and not for keeping."""
+    value = tensor.value if isinstance(tensor, keras.Variable) else tensor
+    if ON_TENSORFLOW:
+        import tensorflow as tf
+
+        return np.asarray(tf.convert_to_tensor(value))
+    is_plain = ops.is_tensor(value) and not value.is_sparse and value.dtype.itemsize >= 4
+    return value.detach().cpu().numpy() if is_plain else to_numpy(value)
+
+
+def without_gradients() -> contextlib.AbstractContextManager[Any]:
+    if ON_TENSORFLOW:
+        return contextlib.nullcontext()
+    import torch
+
+    return torch.no_grad()
 
 
 def call_numpy(
-    function: Callable[..., Sequence[Any]], inputs: Sequence[Any], like: Sequence[Any], *, any_rows: bool = False
+    function: Callable[..., Sequence[Any]],
+    inputs: Sequence[Any],
+    like: Sequence[Any],
+    *,
+    any_rows: bool = False,
+    in_order: bool = True,
 ) -> list[Any]:
-    """The results get the types and shapes of `like`; with `any_rows`, their first axes may have any length."""
+    """The results get the types and shapes of `like`; with `any_rows`, their first axes may have any length.
+
+    Unless it is `in_order` with the other such calls, a graph may make the call as soon as it has the inputs.
+    """
     dtypes = [keras.backend.standardize_dtype(tensor.dtype) for tensor in like]
     if not ON_TENSORFLOW:
         results = function(*map(to_numpy, inputs))
-        return [keras.ops.convert_to_tensor(result, dtype) for result, dtype in zip(results, dtypes, strict=True)]
+        return [ops.convert_to_tensor(result, dtype) for result, dtype in zip(results, dtypes, strict=True)]
 
     import tensorflow as tf
 
@@ -43,7 +71,7 @@ def call_numpy(
         return (None, *tensor.shape[1:]) if any_rows and len(tensor.shape) else tuple(tensor.shape)
 
     dense = [tf.convert_to_tensor(tensor) for tensor in inputs]
-    results = tf.nest.flatten(tf.numpy_function(typed, dense, dtypes))
+    results = tf.nest.flatten(tf.numpy_function(typed, dense, dtypes, stateful=in_order))
     return [tf.ensure_shape(result, shape_of(tensor)) for result, tensor in zip(results, like, strict=True)]
 
 

@@ -1,6 +1,7 @@
 """Where a step's gradients become the mean of all workers'."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from covey import _core, _streams
 from covey._averager import Averager
-from covey.keras._bridge import ON_TENSORFLOW, call_numpy, wrapped
+from covey.keras._bridge import ON_TENSORFLOW, call_numpy, is_keras_own, view_of, without_gradients, wrapped
 from covey.keras._share import Share
 
 Handler = Callable[[Any, list[Any], list[Any]], list[Any]]
@@ -80,22 +81,34 @@ def intercepted(weights: Sequence[Any], handler: Handler) -> Iterator[None]:
         yield
 
 
+def with_gradients(model: Any, gradients: Sequence[Any], variables: Any) -> tuple[list[Any], list[Any]]:
+    """Takes the arguments of the optimizer's `apply`. Returns the gradients that exist, and their variables."""
+    variables = model.optimizer._trainable_variables if variables is None else variables
+    pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if g is not None]
+    if not {id(variable) for _, variable in pairs} <= {id(weight) for weight in model.trainable_weights}:
+        raise _core.Error("the optimizer was given a variable that is not among model.trainable_weights")
+    return [gradient for gradient, _ in pairs], [variable for _, variable in pairs]
+
+
 class Gradients:
-    """Keras's own step is averaged when it calls the optimizer. A custom step may clip or read its gradients before
-    that, so they are averaged as soon as they are computed."""
+    """In Keras's own step, each gradient leaves as soon as it is computed, and the optimizer gets the means. A custom
+    step may clip or read its gradients before it calls the optimizer, so they are averaged right after the pass."""
 
     def __init__(self, model: Any, share: Share) -> None:
         self.model, self.share = model, share
         self.averager: Averager | None = None
         self.is_finite = True
         """Whether all gradients of the running step were finite."""
+        self.result: _core.StepResult | None = None
+        """That of the latest exchange."""
         self.exchanges = 0
         """How many exchanges of gradients have been run or traced."""
         self._averaged: set[int] = set()
         self._is_in_step = False
+        self._deferred: list[Callable[[], None]] | None = None
 
     @contextlib.contextmanager
-    def in_step(self, *, average_at_once: bool) -> Iterator[None]:
+    def in_custom_step(self, *, average_at_once: bool) -> Iterator[None]:
         self._averaged, self._is_in_step = set(), True
         try:
             weights = self.model.trainable_weights
@@ -104,27 +117,72 @@ class Gradients:
         finally:
             self._is_in_step = False
 
+    @contextlib.contextmanager
+    def in_own_step(self) -> Iterator[None]:
+        """The update comes last. The gradients travel meanwhile, and a step that has failed has changed no weight."""
+        deferred = self._deferred = []
+        try:
+            with contextlib.ExitStack() as hooks:
+                for weight in [] if ON_TENSORFLOW else self.model.trainable_weights:
+                    send = functools.partial(self._send_accumulated, self._place_of(weight))
+                    if weight.value.requires_grad:
+                        hooks.enter_context(weight.value.register_post_accumulate_grad_hook(send))
+                yield
+            with without_gradients():
+                for update in deferred:
+                    update()
+        finally:
+            self._deferred = None
+
     def apply(self, apply: Callable[..., None], gradients: Sequence[Any], variables: Any = None) -> None:
         """Replaces the optimizer's `apply`."""
-        if not self._is_in_step:
+        if not self._is_in_step and self._deferred is None:
             raise _core.Error("the optimizer of a distributed model works only inside fit()'s train_step()")
-        optimizer = self.model.optimizer
-        variables = optimizer._trainable_variables if variables is None else variables
-        pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if g is not None]
-        own, used = [gradient for gradient, _ in pairs], [variable for _, variable in pairs]
-        if not {id(variable) for variable in used} <= {id(weight) for weight in self.model.trainable_weights}:
-            raise _core.Error("the optimizer was given a variable that is not among model.trainable_weights")
-        is_averaged = all(id(variable) in self._averaged for variable in used)
-        exchange = self._agree if is_averaged else self._averaging(used)
+        own, used = with_gradients(self.model, gradients, variables)
         self.exchanges += 1
+        if self._deferred is None:
+            is_averaged = all(id(variable) in self._averaged for variable in used)
+            self._update(apply, self._agree if is_averaged else self._averaging(used), own, used)
+            return
+        places = [self._place_of(variable) for variable in used]
+        receipts = [self._send_in_graph(*pair) for pair in zip(places, own, strict=True)] if ON_TENSORFLOW else []
+        # TensorFlow lets a variable share the memory of what is assigned to it, which only these might do.
+        copies = not is_keras_own(type(self.model.optimizer)) or any(v.overwrite_with_gradient for v in used)
+        self._deferred.append(lambda: self._update(apply, lambda *_: self._finish(places, copies), receipts, used))
+
+    def _update(
+        self, apply: Callable[..., None], exchange: Callable[..., list[Any]], inputs: list[Any], used: list[Any]
+    ) -> None:
+        # A loss scaler skips by itself, and must see the overflow.
+        skips_by_itself = isinstance(self.model.optimizer, keras.optimizers.LossScaleOptimizer)
 
         def decide(*arrays: Any) -> list[Any]:
             results = exchange(*arrays)
-            # A loss scaler skips by itself, and must see the overflow.
-            return [self.is_finite or isinstance(optimizer, keras.optimizers.LossScaleOptimizer), *results]
+            is_committed = self.result is None or self.result.committed
+            return [is_committed and (self.is_finite or skips_by_itself), *results]
 
-        applied, *means = call_numpy(decide, own, [np.bool_(), *used])
+        applied, *means = call_numpy(decide, inputs, [np.bool_(), *used])
         keras.ops.cond(applied, lambda: apply(means, used), lambda: None)
+
+    def _place_of(self, weight: Any) -> int:
+        assert self.averager
+        return self.averager.places[id(weight)]
+
+    def _send(self, place: int, gradient: Any) -> None:
+        assert self.averager
+        self.averager.put(place, gradient if self.share.rows else 0)
+
+    def _send_accumulated(self, place: int, value: Any) -> None:
+        self._send(place, view_of(value.grad))
+
+    def _send_in_graph(self, place: int, gradient: Any) -> Any:
+        """Returns a tensor on which the end of the exchange must depend."""
+
+        def send(array: Any) -> list[int]:
+            self._send(place, array)
+            return [0]
+
+        return call_numpy(send, [gradient], [np.int32(0)], in_order=False)[0]
 
     def _average_at_once(self, _: Any, gradients: list[Any], weights: list[Any]) -> list[Any]:
         self._averaged.update(map(id, weights))
@@ -143,21 +201,24 @@ class Gradients:
         return list(tf.nest.flatten(average(*map(tf.convert_to_tensor, gradients))))
 
     def _averaging(self, weights: Sequence[Any]) -> Callable[..., list[Any]]:
-        places = {id(weight): index for index, weight in enumerate(self.model.trainable_weights)}
-        present = [places[id(weight)] for weight in weights]
+        places = [self._place_of(weight) for weight in weights]
 
         def average(*arrays: Any) -> list[Any]:
-            assert self.averager
-            rows = self.share.rows
-            own = dict(zip(present, arrays if rows else map(np.zeros_like, arrays), strict=True))
-            result, means = self.averager.average([own.get(index) for index in places.values()], rows)
-            if any(mean is not None and index not in own for index, mean in enumerate(means)):
-                raise _core.Error("another worker has a gradient where this one has None; use the same layers on all")
-            self.model.stop_training = self.model.stop_training or result.stop
-            self.is_finite = self.is_finite and result.applied
-            return [own[index] if means[index] is None else means[index] for index in present]
+            for place, array in zip(places, arrays, strict=True):
+                self._send(place, array)
+            return self._finish(places, copies=True)
 
         return average
+
+    def _finish(self, places: Sequence[int], copies: bool) -> list[Any]:
+        assert self.averager
+        self.result, means = self.averager.finish(self.share.rows, copies=copies)
+        if not {place for place, mean in enumerate(means) if mean is not None} <= set(places):
+            raise _core.Error("another worker has a gradient where this one has None; use the same layers on all")
+        self.model.stop_training = self.model.stop_training or self.result.stop
+        self.is_finite = self.is_finite and self.result.applied
+        variables = self.averager.variables
+        return [np.zeros(variables[place].shape) if means[place] is None else means[place] for place in places]
 
     def _agree(self, *arrays: Any) -> list[Any]:
         """Makes all workers apply the same gradients, since a step that adds noise draws different noise on each."""

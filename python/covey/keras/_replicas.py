@@ -11,6 +11,23 @@ from covey._streams import fingerprint
 from covey.keras._bridge import ON_TENSORFLOW, to_numpy
 
 
+def trained_variables(model: Any) -> list[Any]:
+    """The list includes the variables of a custom step's own optimizers."""
+    return [*model.trainable_weights, *(v for optimizer in optimizers_of(model) for v in optimizer.variables)]
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    held = keras.tree.flatten([value for name, value in vars(model).items() if not name.startswith("_")])
+    return [value for value in held if isinstance(value, keras.optimizers.Optimizer)]
+
+
+def moving_weights(model: Any) -> list[Any]:
+    """The weights that a step changes without a gradient, such as batch norm's statistics."""
+    weights = {id(weight) for weight in model.weights}
+    layers = [layer for layer in model._flatten_layers() if layer.trainable]
+    return [weight for layer in layers for weight in layer._non_trainable_variables if id(weight) in weights]
+
+
 def _differing(group: Group, variables: Sequence[Any]) -> list[Any]:
     prints = group.all_gather(np.array([fingerprint([to_numpy(variable)]) for variable in variables], np.int64))
     return [variable for variable, column in zip(variables, prints.T, strict=True) if len(set(column)) > 1]
@@ -43,6 +60,8 @@ def average(group: Group, variables: Sequence[Any], weight: float) -> list[Any]:
         values = to_numpy(variable).astype(np.float64)
         own = weight if np.isfinite(values).all() else 0.0
         sums = group.all_reduce(np.append(np.nan_to_num(values) * own, own))
+        if np.isnan(sums[-1]):  # An elastic job has lost a worker.
+            continue
         mean = (sums[:-1] / sums[-1]).reshape(values.shape)
         variable.assign(mean if keras.backend.is_float_dtype(variable.dtype) else mean.round().astype(variable.dtype))
     return differing

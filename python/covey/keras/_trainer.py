@@ -1,61 +1,112 @@
 from __future__ import annotations
 
+import abc
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
-import numpy as np
 
-from covey import _core, _streams
-from covey._averager import Averager
+from covey import _core, _job, _streams
 from covey._group import Group
-from covey.keras import _batch_norm, _replicas
-from covey.keras._bridge import back_end_threads, to_numpy, wrap
+from covey.keras import _replicas, _shuffle
+from covey.keras._bridge import to_numpy, wrap
+from covey.keras._callbacks import CHIEF_ONLY, WhileChief
+from covey.keras._elastic import Elastic, FirstEvents
+from covey.keras._joint_steps import JointSteps
+from covey.keras._rows import arrays_of
 from covey.keras._steps import Choices, Pass, Steps
 
-# All workers would write the same files.
-_CHIEF_ONLY = (
-    keras.callbacks.BackupAndRestore,
-    keras.callbacks.ModelCheckpoint,
-    keras.callbacks.CSVLogger,
-    keras.callbacks.TensorBoard,
-)
+_NEEDS_ONE_STREAM = "with --min any worker may get any sample; give all the same data, and seed its shuffling"
 
 
-class Trainer:
-    """Wraps the methods of one model. Keras's own loop and optimizer run on every worker."""
+class Trainer(abc.ABC):
+    """Wraps the methods of one model. Keras's own loop runs on every worker."""
 
-    def __init__(self, model: Any, group: Group, strategy: str, choices: Choices) -> None:
-        self.model, self.group, self.strategy, self.choices = model, group, strategy, choices
-        self.training = Steps(model, group, choices, training=True)
-        self.testing = Steps(model, group, choices, training=False)
+    training: Steps
+
+    def __init__(self, model: Any, group: Group, options: _core.TrainingOptions, choices: Choices) -> None:
+        self.model, self.group, self.options, self.choices = model, group, options, choices
+        self.testing = JointSteps(model, group, choices, training=False)
+        self.elastic: Elastic | None = None
         self.current: Pass | None = None
-        self.optimizer: Any = None
-        self.passes = 0
+        self.same_stream = choices.same_stream
+        """What the next epoch of training takes for granted."""
+        self._optimizer: Any = None
+        self._passes = 0
+        self._evaluates_alone = False
+
+    @abc.abstractmethod
+    def engine(self) -> _core.Engine:
+        """Collective, if this is the first call of a `fit`."""
+
+    @abc.abstractmethod
+    def apply(self, apply: Callable[..., None], gradients: Any, variables: Any = None) -> None:
+        """Replaces the optimizer's `apply`."""
+
+    @abc.abstractmethod
+    def end_epoch(self, epoch: Pass, logs: Any) -> Any:
+        """Gets this worker's logs, and returns those that the callbacks shall see."""
+
+    @abc.abstractmethod
+    def end_training(self) -> None: ...
+
+    @abc.abstractmethod
+    def leave_fit(self) -> None:
+        """Runs after `fit` has returned or failed."""
+
+    @abc.abstractmethod
+    def mend_drift(self) -> None: ...
+
+    def may_talk(self) -> bool:
+        """Whether the workers are all at this point of their programs, and so can make collective calls."""
+        return True
+
+    @contextlib.contextmanager
+    def unless_a_worker_is_lost(self) -> Iterator[None]:
+        """An elastic job regroups only in a step. Until then, each survivor goes on with what it has."""
+        try:
+            yield
+        except Exception:  # TensorFlow wraps the errors of a graph in its own.
+            if not self.elastic or self.group._core.is_usable:
+                raise
+
+    def become_elastic(self, for_newcomers: Callable[[], list[Any]]) -> None:
+        if self.same_stream is False:
+            raise _core.Error(_NEEDS_ONE_STREAM)
+        self.elastic = Elastic(self.model, self.group, for_newcomers)
+        self.same_stream = self.same_stream or _job.is_newcomer() or None
+
+    def require_one_stream(self, current: Pass, batch: Any) -> None:
+        """Only an elastic job's first workers can compare their data, at their first batch."""
+        if current.same_stream is None:
+            current.same_stream = self.same_stream = True
+            if not _streams.same_on_all(self.group, arrays_of(batch)):
+                raise _core.Error(f"the workers' first batches differ, and {_NEEDS_ONE_STREAM}")
 
     def take_over(self) -> None:
         model = self.model
-        wrap(model, "fit", self.run_loop)
-        wrap(model, "evaluate", self.run_loop)
-        wrap(model, "test_on_batch", self.run_alone)
-        wrap(model, "make_train_function", functools.partial(self.make_function, self.training, "train_function"))
-        wrap(model, "make_test_function", functools.partial(self.make_function, self.testing, "test_function"))
-        wrap(model, "_get_metrics_result_or_logs", self.end_pass)
+        wrap(model, "fit", self._fit)
+        wrap(model, "evaluate", self._evaluate)
+        wrap(model, "test_on_batch", self._run_alone)
+        wrap(model, "make_train_function", functools.partial(self._make_function, self.training, "train_function"))
+        wrap(model, "make_test_function", functools.partial(self._make_function, self.testing, "test_function"))
+        wrap(model, "_get_metrics_result_or_logs", self._end_pass)
         if hasattr(model, "_maybe_symbolic_build"):
-            wrap(model, "_maybe_symbolic_build", self.build)
+            wrap(model, "_maybe_symbolic_build", self._build)
         model.train_function = model.test_function = None
         if model.built:
             _replicas.take_from(self.group, model.weights)
 
-    def build(self, _: Callable[..., None], **data: Any) -> None:
+    def _build(self, _: Callable[..., None], **data: Any) -> None:
         """On TensorFlow, Keras builds a model only in its first step. One with no `call` has only its parts."""
         parts_are_built = all(layer.built for layer in self.model.layers)
         if not self.model.built and not (type(self.model).call is keras.Model.call and parts_are_built):
             self.model._symbolic_build(**data)
 
-    def make_function(self, steps: Steps, name: str, make: Callable[..., None], force: bool = False) -> None:
+    def _make_function(self, steps: Steps, name: str, make: Callable[..., None], force: bool = False) -> None:
         if getattr(self.model, name) is not None and not force:
             return
         make(force=True)
@@ -71,39 +122,62 @@ class Trainer:
 
         setattr(self.model, name, function)
 
-    def run_alone(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        outer, self.current = self.current, None
+    def _run_alone(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        outer = self.current, self._evaluates_alone
+        self.current, self._evaluates_alone = None, True
         try:
             return method(*arguments, **keywords)
         finally:
-            self.current = outer
+            self.current, self._evaluates_alone = outer
 
-    def run_loop(self, loop: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        call = inspect.signature(loop).bind(*arguments, **keywords)
-        given = call.arguments
-        fitting = loop.__name__ == "fit"
+    def _fit(self, fit: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        given = self._with_events(fit, arguments, keywords, self.elastic)
+        inputs = keras.tree.flatten(given.get("x"))
+        if given.get("shuffle", True) and all(hasattr(array, "shape") for array in inputs):
+            starts = [to_numpy(array[:64]) if keras.ops.is_tensor(array) else array[:64] for array in inputs]
+            if self.elastic and given.get("steps_per_epoch") is None:
+                _shuffle.shuffle_by_epoch(given, self.elastic.seed_of_epoch)
+            elif self.may_talk():
+                with self.unless_a_worker_is_lost():
+                    if _streams.same_on_all(self.group, starts):
+                        _replicas.shuffle_as_rank_zero(self.group)
+        try:
+            return fit(**given)
+        finally:
+            self.current = None
+            self.leave_fit()
+
+    def _evaluate(self, evaluate: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        given = self._with_events(evaluate, arguments, keywords, None)
+        outer = self.current  # A callback may evaluate in the middle of an epoch.
+        if self.may_talk():
+            with self.unless_a_worker_is_lost():
+                try:
+                    return evaluate(**given)
+                finally:
+                    self.current = outer
+        return self._run_alone(evaluate, **given)
+
+    def _with_events(
+        self, loop: Callable[..., Any], arguments: Any, keywords: Any, elastic: Elastic | None
+    ) -> dict[str, Any]:
+        """Returns the loop's arguments by name, with Covey's callbacks among them."""
+        given = dict(inspect.signature(loop).bind(*arguments, **keywords).arguments)
+        given |= given.pop("kwargs", {})
         self.refuse_the_unsupported()
         # fit() hands its own list on to evaluate().
-        if not isinstance(given.get("callbacks"), keras.callbacks.CallbackList):
-            callbacks = keras.tree.flatten(given.get("callbacks") or [])
-            if self.group.rank > 0:
-                callbacks = [callback for callback in callbacks if not isinstance(callback, _CHIEF_ONLY)]
-                given["verbose"] = 0
-            given["callbacks"] = [*callbacks, _Events(self)]
-        elif not any(isinstance(callback, _Events) for callback in given["callbacks"].callbacks):
-            raise _core.Error("give the callbacks as a list, not as a CallbackList")
-        inputs = keras.tree.flatten(given.get("x"))
-        if fitting and given.get("shuffle", True) and all(hasattr(array, "shape") for array in inputs):
-            starts = [to_numpy(array[:64]) if keras.ops.is_tensor(array) else array[:64] for array in inputs]
-            if _streams.same_on_all(self.group, starts):
-                _replicas.shuffle_as_rank_zero(self.group)
-        outer = self.current  # A callback may evaluate in the middle of an epoch.
-        try:
-            return loop(*call.args, **call.kwargs)
-        finally:
-            self.current = outer
-            if fitting:
-                self.training.gradients.averager = None
+        if isinstance(given.get("callbacks"), keras.callbacks.CallbackList):
+            if not any(isinstance(callback, _Events) for callback in given["callbacks"].callbacks):
+                raise _core.Error("give the callbacks as a list, not as a CallbackList")
+            return given
+        callbacks = keras.tree.flatten(given.get("callbacks") or [])
+        is_chief = self.elastic.is_chief() if self.elastic else self.group.rank == 0
+        if elastic:
+            callbacks = [WhileChief(c, elastic.is_chief) if isinstance(c, CHIEF_ONLY) else c for c in callbacks]
+            callbacks.insert(0, FirstEvents(elastic, self.engine))
+        elif not is_chief:
+            callbacks = [callback for callback in callbacks if not isinstance(callback, CHIEF_ONLY)]
+        return given | {"callbacks": [*callbacks, _Events(self)]} | ({} if is_chief else {"verbose": 0})
 
     def refuse_the_unsupported(self) -> None:
         if self.model.jit_compile:
@@ -112,75 +186,58 @@ class Trainer:
             if getattr(loss, "reduction", "mean") in (None, "none"):
                 raise _core.Error(f"the loss has reduction={loss.reduction!r}; Covey needs a mean or a sum")
 
-    def trained_variables(self) -> list[Any]:
-        """The list includes the variables of a custom step's own optimizers."""
-        held = keras.tree.flatten([value for name, value in vars(self.model).items() if not name.startswith("_")])
-        optimizers = [value for value in held if isinstance(value, keras.optimizers.Optimizer)]
-        return [*self.model.trainable_weights, *(v for optimizer in optimizers for v in optimizer.variables)]
-
     def take_from(self, root: int) -> list[Any]:
-        return _replicas.take_from(self.group, [*self.trained_variables(), *self.model.non_trainable_weights], root)
+        variables = [*_replicas.trained_variables(self.model), *self.model.non_trainable_weights]
+        return _replicas.take_from(self.group, variables, root)
 
-    def begin_training(self) -> None:
-        model, gradients = self.model, self.training.gradients
-        if self.optimizer is not model.optimizer:
-            self.optimizer = model.optimizer
-            wrap(model.optimizer, "apply", gradients.apply)
+    def build_optimizer(self) -> None:
+        model = self.model
+        if self._optimizer is not model.optimizer:
+            self._optimizer = model.optimizer
+            wrap(model.optimizer, "apply", self.apply)
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_weights)
-        steps = int(to_numpy(model.optimizer.iterations))
-        gradients.averager = Averager(self.group, model.trainable_weights, back_end_threads(), self.strategy, steps)
-        self.take_from(0)
-        model._initial_epoch = self.group.broadcast(model._initial_epoch or 0)  # From BackupAndRestore.
+
+    def begin_training(self) -> None:
+        model = self.model
+        self.build_optimizer()
+        if self.may_talk():
+            with self.unless_a_worker_is_lost():
+                self.take_from(0)
+                model._initial_epoch = self.group.broadcast(model._initial_epoch or 0)  # From BackupAndRestore.
+        self.engine()
+        if self.elastic and (epoch := self.elastic.first_epoch()) is not None:
+            model._initial_epoch = epoch
 
     def begin_pass(self, *, training: bool) -> None:
-        self.passes += 1
-        self.current = Pass(self.training if training else self.testing, self.choices.same_stream, self.passes == 1)
+        if not training and self._evaluates_alone:
+            return
+        self._passes += 1
         if training:
-            self.mend_drift()
+            with self.unless_a_worker_is_lost():
+                self.mend_drift()
+            self.current = Pass(self.training, self.same_stream, self._passes == 1)
         else:
+            self.current = Pass(self.testing, self.choices.same_stream, self._passes == 1)
             _replicas.take_from(self.group, self.model.weights)
 
-    def mend_drift(self) -> None:
-        """Variables drift apart if only rank 0 has a callback, or if different processors round differently."""
-        if (differing := self.take_from(0)) and self.group.rank == 0:
-            _core.log(
-                f"{len(differing)} variables, such as {differing[0].path}, differed between the workers, "
-                "so every worker takes rank 0's values"
-            )
-
-    def end_pass(self, results: Callable[[Any], Any], logs: Any) -> Any:
-        current, self.current = self.current, None
-        if current is not None:
+    def _end_pass(self, results: Callable[[Any], Any], logs: Any) -> Any:
+        current = self.current
+        if current is None:
+            return results(logs or self.model.get_metrics_result())
+        with self.unless_a_worker_is_lost() if current.steps.training else contextlib.nullcontext():
             current.steps.finish(current)
-            logs = current.logs
-            if current.steps.training:
-                self.end_epoch(current)
-        return results(logs or self.model.get_metrics_result())
+        self.current = None
+        logs = results(current.logs or self.model.get_metrics_result())
+        return self.end_epoch(current, logs) if current.steps.training else logs
 
-    def end_epoch(self, epoch: Pass) -> None:
-        averager = self.training.gradients.averager
-        assert averager
-        averager.engine.stand_in()  # It tells the engine that all have finished.
-        # A worker that ran out of batches has missed its callbacks since.
-        batches = self.group.all_gather(epoch.batches)
-        root, variables = int(np.argmax(batches)), self.trained_variables()
-        parted = _replicas.find_parted(self.group, variables, root, is_compared=epoch.batches == batches[root])
-        if parted is not None:
-            raise _core.Error(
-                f"{parted.path} came to differ between the workers within an epoch, so a callback or train_step() "
-                "changes it differently on each; give every worker the callbacks that act on batches, seed what "
-                "they draw, and change weights only through gradients or alike on all"
-            )
-        if len(set(batches)) > 1:
-            _replicas.take_from(self.group, variables, root)
-        moving = {id(weight) for layer in _batch_norm.layers_of(self.model) for weight in layer.weights}
-        for weight in _replicas.average(self.group, self.model.non_trainable_weights, epoch.rows):
-            if id(weight) not in moving:
-                self.training.share.say_once(
-                    f"each worker updates {weight.path} from its own rows, and it is averaged after each epoch; "
-                    "that is not one process's value if it counts rows or keeps a range: use a keras.Metric for that"
-                )
+    def after_callbacks_of_epoch(self, logs: dict[str, Any]) -> None:
+        if self.may_talk():
+            with self.unless_a_worker_is_lost():
+                self.model.stop_training = self.group.all_reduce(bool(self.model.stop_training), "max")
+        for name, value in logs.items():
+            if isinstance(value, int | float):
+                self.engine().log(name, value)
 
 
 class _Events(keras.callbacks.Callback):  # type: ignore[misc]
@@ -200,10 +257,7 @@ class _Events(keras.callbacks.Callback):  # type: ignore[misc]
         self.trainer.begin_pass(training=False)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self.model.stop_training = self.trainer.group.all_reduce(bool(self.model.stop_training), "max")
-        for name, value in (logs or {}).items():
-            if (averager := self.trainer.training.gradients.averager) and isinstance(value, int | float):
-                averager.engine.log(name, value)
+        self.trainer.after_callbacks_of_epoch(logs or {})
 
     def on_train_end(self, logs: Any = None) -> None:
-        self.trainer.mend_drift()
+        self.trainer.end_training()

@@ -13,7 +13,7 @@ from covey.torch._entry import Entry, entry_of, weakly
 from covey.torch._gradients import Gradients
 from covey.torch._habits import Observer, buffer_places
 from covey.torch._staged import StagedParameters
-from covey.torch._tensors import describe_all, device_of, plain_name
+from covey.torch._tensors import describe_all, device_of, move_to_arena, plain_name
 from torch import Tensor, nn
 
 
@@ -52,6 +52,8 @@ class Binding(Gradients):
         self.gpu = self.device.index if self.device.type == "cuda" else -1
         _core.use_openmp_threads()
         _core.when_gpu_is_full(torch.cuda.empty_cache)
+        is_frozen = [not parameter.requires_grad for _, parameter in named]
+        mover = move_to_arena(named) if any(is_frozen) and self.gpu < 0 else None
         self.engine = _core.engine(
             group._core,
             describe_all(named),
@@ -67,7 +69,8 @@ class Binding(Gradients):
             0,
             self.gpu,
             self.current_stream(),
-            is_frozen=[not parameter.requires_grad for _, parameter in named],
+            is_frozen=is_frozen,
+            mover=mover,
             fills_meta_parameters=fills_meta_parameters,
         )
         self.overlap_forward = self.engine.overlaps_forward()

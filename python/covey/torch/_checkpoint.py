@@ -18,11 +18,16 @@ Folder = str | os.PathLike[str]
 _VERSION = 1
 
 
-def save(folder: Folder, model: nn.Module, optimizer: Optimizer, loader: Loader | None = None) -> None:
+def save(
+    folder: Folder, model: nn.Module, optimizer: Optimizer, loader: Loader | None = None, *, only_trained: bool = False
+) -> None:
     """Rank 0 writes the weights, the optimizer with all that it tracks, and the loader's position.
 
     Other ranks wait for nobody, and need not call it. In an elastic job they should: one of them then saves if rank 0
     is lost first. A crash at any point leaves the folder's old checkpoint or the new one.
+
+    With `only_trained`, a parameter that has been frozen and unchanged since `distribute` is saved as its hash. The
+    checkpoint then loads only into a model that has the same values there.
     """
     _require_distributed(optimizer)
     if optimizer._binding.group.rank > 0 and not optimizer._snapshots:
@@ -40,7 +45,7 @@ def save(folder: Folder, model: nn.Module, optimizer: Optimizer, loader: Loader 
     others: list[Tensor] = []
     extra = json.dumps({"python": _VERSION, "state": _codec.encode(state, others)})
     sampler = None if loader is None else loader._committed_position()
-    optimizer._binding.engine.save(Path(folder), _as_they_lie(tensors), _numbered(others), sampler, extra)
+    optimizer._binding.engine.save(Path(folder), _as_they_lie(tensors), _numbered(others), sampler, extra, only_trained)
 
 
 def load(folder: Folder, model: nn.Module, optimizer: Optimizer | None = None, loader: Loader | None = None) -> None:
@@ -86,14 +91,16 @@ def resume(folder: Folder, model: nn.Module, optimizer: Optimizer, loader: Loade
     return found
 
 
-def save_on_sigterm(folder: Folder, model: nn.Module, optimizer: Optimizer, loader: Loader) -> None:
+def save_on_sigterm(
+    folder: Folder, model: nn.Module, optimizer: Optimizer, loader: Loader, *, only_trained: bool = False
+) -> None:
     """Once any worker gets SIGTERM, all finish the step, and the loader saves and exits with status 143."""
 
     def stop_if_asked() -> None:
         if optimizer._stop_requested:
             if not optimizer._binding.options.is_synchronous:
                 optimizer.join()
-            save(folder, model, optimizer, loader)
+            save(folder, model, optimizer, loader, only_trained=only_trained)
             with contextlib.suppress(_core.PeerError):  # Federated clients may have gone.
                 optimizer._binding.group.barrier()
             sys.exit(_core.TERMINATED_STATUS)

@@ -1,6 +1,6 @@
 """A model's tensors as the core sees them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +36,22 @@ def describe(name: str, tensor: Tensor) -> _core.Tensor:
 
 def describe_all(named: Iterable[tuple[str, Tensor]]) -> list[_core.Tensor]:
     return [describe(name, tensor) for name, tensor in named]
+
+
+def move_to_arena(named: Sequence[tuple[str, Tensor]]) -> _core.WeightsMover:
+    """Training's own memory hides a second copy of a model that trains, but not of one that is largely frozen."""
+    mover = _core.WeightsMover(describe_all(named))
+    for index, (_, parameter) in enumerate(named):
+        if parameter.is_meta or not parameter.numel():
+            continue
+        old = parameter.untyped_storage()
+        is_only_user = torch._C._storage_Use_Count(old._cdata) == 2  # The second is `old`.
+        discards = is_only_user and old.resizable() and not (old.is_shared() or parameter.is_pinned())
+        with torch.inference_mode(False), torch.device("cpu"):
+            flat = torch.frombuffer(mover.place(index), dtype=parameter.dtype)
+            parameter.data = flat.as_strided(parameter.shape, parameter.stride())
+        mover.move(index, discards)
+    return mover
 
 
 def device_of(named: Iterable[tuple[str, Tensor]]) -> torch.device:
