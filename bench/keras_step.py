@@ -69,6 +69,7 @@ def with_mirrored_strategy(clock: list[float], losses: list[float]) -> None:
 
 def main() -> None:
     os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"  # It halves the passes' time, and is the default only on some processors.
     clock: list[float] = []
     losses: list[float] = []
     {"covey": with_covey, "mirrored": with_mirrored_strategy}[sys.argv[1]](clock, losses)

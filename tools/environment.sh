@@ -89,6 +89,9 @@ fetch_ignite() {
 
 install_slow_test_tools() {
   once_for "$root/tools/slow-test-packages.txt" "$prefix/bin/pip" install --quiet -r "$root/tools/slow-test-packages.txt"
+  export OLDEST_LIBRARIES=$prefix/share/oldest-libraries
+  once_for "$root/tools/oldest-libraries.txt" "$prefix/bin/pip" install --quiet --no-deps --upgrade \
+    --target "$OLDEST_LIBRARIES" -r "$root/tools/oldest-libraries.txt"
   [[ $EUID -ne 0 ]] || command -v slurmctld slurmd srun chromium | awk 'END { exit NR != 4 }' ||
     apt_install slurmctld slurmd slurm-client chromium
   [[ $EUID -ne 0 ]] || once_for "$root/tools/debian-packages.txt" install_debian_packages

@@ -55,6 +55,19 @@ def test_fit_and_evaluate_give_one_process_s_weights_and_history(batch_norm, tmp
     assert_like(keras.saving.load_model(tmp_path / "model.keras"), expected)
 
 
+@pytest.mark.parametrize("options", [{"weight_decay": 0.2, "epsilon": 0.01}, {"amsgrad": True}, {"clipvalue": 0.05}])
+def test_the_fused_adam_has_keras_s_weights_and_state(options):
+    def adam():
+        return keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.05, 9), 0.8, 0.9, **options)
+
+    expected, model = make(optimizer=adam()), covey.keras.distribute(make(RANK, optimizer=adam()))
+    for one in (expected, model):
+        one.fit(X, Y, batch_size=8, epochs=2, shuffle=False, verbose=0)
+    assert_like(model, expected)
+    for ours, theirs in zip(model.optimizer.variables, expected.optimizer.variables, strict=True):
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-5)
+
+
 def test_reducers_give_one_process_s_weights():
     expected, model = make(), covey.keras.distribute(make(RANK), "reduction-server")
     for one in (expected, model):

@@ -52,7 +52,8 @@ def test_a_plan_answers_what_ifs_and_changes_nothing():
     assert whole == pytest.approx(2 * weights, rel=0.06)
     assert plan(strategy="allreduce", compression="int8").bytes == pytest.approx(whole / 4, rel=0.05)
     assert plan(strategy="local-sgd", local_steps=10).bytes == pytest.approx(whole / 10, rel=0.01)
-    assert plan(batch_size=24).bytes == pytest.approx(2 * plan().bytes, rel=0.1)  # Factors grow with the rows.
+    factors_of_a_row = 4 * (700 + 900 + 900 + 800)
+    assert plan(batch_size=24).bytes - plan().bytes == pytest.approx(12 * factors_of_a_row, rel=0.06)
     assert plan(batch_size=1200).seconds_alone > 10 * plan().seconds_alone
     assert pair.optimizer.plan(batch_size=24).link_rate == pair.optimizer.plan().link_rate
     for changes, cause in (

@@ -72,6 +72,18 @@ def test_every_run_matches_one_process(library, workers, strategy, alone, start,
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_so_does_every_run_with_the_oldest_versions(library, alone, start, tmp_path):
+    names, variables = runs_of(library), {"PYTHONPATH": f"{os.environ['OLDEST_LIBRARIES']}:{os.environ['PYTHONPATH']}"}
+    job = start(
+        "covey", "run", "-n", 2, "--", "python", script_of(library), "pipeline", tmp_path, *names, env=variables
+    )
+    plain = alone(library, names, **variables)
+    job.finish()
+    assert_alike(tmp_path, plain, names, range(2))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [2, 3])
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_the_planner_s_choice_on_a_slow_link_matches_one_process(library, workers, alone, make_hosts, start, tmp_path):
@@ -171,4 +183,4 @@ def test_an_untested_version_is_refused_by_name(tmp_path):
     (tmp_path / "lightning-9.1.0.dist-info" / "METADATA").write_text("Name: lightning\nVersion: 9.1.0\n")
     variables = {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
     errors = run("python", "-c", "import covey; covey.lightning", env=variables, status=1).stderr
-    assert 'Covey has not been tested with lightning 9.1.0; run: pip install "lightning>=2.6,<2.7"' in errors
+    assert 'Covey has not been tested with lightning 9.1.0; run: pip install "lightning>=2.5,<2.7"' in errors

@@ -2,7 +2,7 @@
 
 import importlib.metadata
 
-TESTED = {"transformers": ((5, 27), (5, 27)), "accelerate": ((1, 16), (1, 16)), "lightning": ((2, 6), (2, 6))}
+TESTED = {"transformers": ((5, 20), (5, 27)), "accelerate": ((1, 13), (1, 16)), "lightning": ((2, 5), (2, 6))}
 
 
 def require(library: str) -> None:

@@ -11,7 +11,7 @@ import keras
 
 from covey import _core, _job, _streams
 from covey._group import Group
-from covey.keras import _replicas, _shuffle
+from covey.keras import _fused, _replicas, _shuffle
 from covey.keras._bridge import to_numpy, wrap
 from covey.keras._callbacks import CHIEF_ONLY, WhileChief
 from covey.keras._elastic import Elastic, FirstEvents
@@ -195,6 +195,8 @@ class Trainer(abc.ABC):
         if self._optimizer is not model.optimizer:
             self._optimizer = model.optimizer
             wrap(model.optimizer, "apply", self.apply)
+            if self.options.is_synchronous:
+                _fused.fuse(model.optimizer)
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_weights)
 

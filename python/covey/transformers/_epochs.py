@@ -3,6 +3,7 @@
 import contextlib
 import json
 from typing import Any
+from unittest import mock
 
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
@@ -91,7 +92,9 @@ class Epochs(Base):
                 rest = () if self.control.should_training_stop else batches
                 resumed = {"epochs_trained": place[0], "steps_trained_in_current_epoch": place[1]}
                 resumed |= {"epoch": place[0], "resume_from_checkpoint": checkpoint or "", "train_dataloader": rest}
-                super()._run_epoch(**loop | resumed)
+                # Older releases call this function themselves.
+                with mock.patch("transformers.trainer.skip_first_batches", self.get_resumed_dataloader):
+                    super()._run_epoch(**loop | resumed)
             except _UncommittedError:
                 continue
             except _core.PeerError:
