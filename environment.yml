@@ -11,6 +11,7 @@ dependencies:
   - ninja
   - ccache
   - cli11
+  - cpp-httplib
   - nlohmann_json
   - libhwy
   - tomlplusplus

@@ -68,7 +68,7 @@ covey_library(cluster PUBLIC covey_record PRIVATE ${json})
 
 # Optimising CLI11 anew for each verb takes minutes, and gains nothing. But of a template's copies the linker keeps the
 # first, so the core's objects must come before the verbs'.
-covey_library(cli PUBLIC covey_cluster covey_server covey_record PRIVATE CLI11::CLI11 ${json})
+covey_library(cli PUBLIC covey_cluster covey_server covey_record PRIVATE CLI11::CLI11 httplib::httplib ${json})
 target_compile_definitions(covey_cli PRIVATE COVEY_VERSION="${PROJECT_VERSION}")
 target_compile_options(covey_cli PRIVATE -O0)
 set_source_files_properties(cli/bench.cpp PROPERTIES COMPILE_OPTIONS -O3)

@@ -25,8 +25,9 @@ __all__ = [
     "prepare_metadata_for_build_wheel",
 ]
 
-HEADERS = ("hwy/highway.h", "openssl/evp.h", "sqlite3.h", "zlib.h", "nlohmann/json.hpp", "CLI/CLI.hpp")
+HEADERS = ("hwy/highway.h", "openssl/evp.h", "sqlite3.h", "zlib.h", "nlohmann/json.hpp", "CLI/CLI.hpp", "httplib.h")
 DEBIAN_PACKAGES = "g++ python3-dev libhwy-dev libsqlite3-dev libssl-dev zlib1g-dev nlohmann-json3-dev libcli11-dev"
+DEBIAN_PACKAGES += " libcpp-httplib-dev pkgconf"
 # conda-forge's start-up code is marked as needing x86-64-v2, for which wheels have no tag.
 REPAIR = ["--disable-isa-ext-check"]
 # A process can have only one NCCL, and PyTorch brings it. MPI must be the one whose launcher starts the job.

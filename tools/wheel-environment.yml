@@ -5,6 +5,7 @@ channels:
 dependencies:
   - cxx-compiler
   - cli11
+  - cpp-httplib
   - nlohmann_json
   - libhwy
   - libsqlite=*=*_10*  # The builds without ICU, which needs a newer C++ library than wheels may ask for.

@@ -18,6 +18,9 @@ Action define_agent(CLI::App& verb) {
   verb.add_option("--name", options->name, "Name of this node; by default the host name");
   verb.add_option("--address", options->address,
                   "Address at which other hosts reach this one; by default the one from which it reaches the store");
+  verb.add_option("--announce", options->announced,
+                  "Address and port at which other hosts reach this one's open port, as through a router")
+      ->type_name("HOST[:PORT]");
   verb.add_option("--cores", offered->cores, "Cores to offer; by default all. With 0, the agent runs no tasks")
       ->check(CLI::NonNegativeNumber);
   verb.add_option("--memory", offered->memory_mib, "MiB to offer; by default all that is free")

@@ -6,6 +6,8 @@
 #include "base/log.h"
 #include "cli/cluster_verbs.h"
 #include "cluster/doctor_probe.h"
+#include "cluster/environment_builder.h"
+#include "cluster/gateway_host.h"
 #include "cluster/mpirun.h"
 #include "cluster/shepherd.h"
 #include "cluster/sync_host.h"
@@ -52,9 +54,11 @@ int run(int argc, char** argv) {
   add("ps", "List a cluster's jobs", cli::define_ps);
   add("attach", "Show a job's output, past and live", cli::define_attach);
   add("stop", "End a job", cli::define_stop);
+  add("resume", "Continue a job that was stopped or has failed", cli::define_resume);
   add("fetch", "Copy a job's results here", cli::define_fetch);
   add("rm", "Remove a job that has ended, with its output and results", cli::define_rm);
   add("nodes", "List a cluster's hosts", cli::define_nodes);
+  add("dashboard", "Serve a live page of a cluster's hosts and jobs", cli::define_dashboard);
   add("load", "Load a data file into an Apache Ignite cache", cli::define_load);
   add("server", "Run a reduction server or parameter server for a job's workers", cli::define_server);
   add("report", "Write an HTML report on a run, and on what limits its speed", cli::define_report);
@@ -63,6 +67,8 @@ int run(int argc, char** argv) {
   const std::vector<std::string> public_verbs = verbs;
   add("shepherd", "Started by the launcher", [](CLI::App&) { return cluster::run_shepherd; })->group("");
   add("sync", "Started by the launcher", [](CLI::App&) { return cluster::run_sync_host; })->group("");
+  add("gateway", "Started by the launcher", [](CLI::App&) { return cluster::run_gateway_host; })->group("");
+  add("environment", "Started by the launcher", [](CLI::App&) { return cluster::run_environment_builder; })->group("");
   add("mpi-rank", "Started by mpirun", [&](CLI::App& verb) {
     const CLI::Option* no_pin = verb.add_flag("--no-pin");
     return [&command, no_pin]() -> int { cluster::become_mpi_rank(command, no_pin->count() == 0); };

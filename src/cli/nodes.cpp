@@ -1,4 +1,5 @@
 #include <CLI/CLI.hpp>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "cli/cluster_verbs.h"
@@ -18,12 +19,15 @@ Action define_nodes(CLI::App& verb) {
                       {"address", floor.address_of(node)},
                       {"cores", node.offered.cores},
                       {"free_cores", left.cores},
+                      {"busy_cores", std::round(10 * node.used.cores) / 10},
+                      {"used_memory_mib", node.used.memory_mib},
                       {"memory_mib", node.offered.memory_mib},
                       {"free_memory_mib", left.memory_mib},
                       {"gpus", node.offered.gpus},
                       {"free_gpus", left.gpus}});
     }
-    print_listing(rows, {"name", "address", "cores", "free_cores", "memory_mib", "gpus"}, *json);
+    print_listing(
+        rows, {"name", "address", "cores", "free_cores", "memory_mib", "gpus", "busy_cores", "used_memory_mib"}, *json);
     return 0;
   });
 }

@@ -3,6 +3,8 @@
 
 #include "base/text.h"
 #include "cli/cluster_verbs.h"
+#include "cluster/journal_copy.h"
+#include "record/standing.h"
 
 namespace covey::cli {
 namespace {
@@ -13,6 +15,25 @@ using Json = nlohmann::ordered_json;
 std::string age_of(double since) {
   const auto seconds = static_cast<std::int64_t>(std::max(0.0, cluster::seconds_since_1970() - since));
   return seconds < 120 ? cat(seconds, " s") : seconds < 7200 ? cat(seconds / 60, " min") : cat(seconds / 3600, " h");
+}
+
+// The table has words for the figures, and JSON has numbers.
+Json describe_progress(store::Store& store, const cluster::Job& job, bool as_json) {
+  const std::optional<record::History> run = cluster::history_of(store, job);
+  record::Standing standing = run ? record::Standing::of(*run) : record::Standing();
+  if (job.state != cluster::Job::State::running) standing = {standing.step, standing.loss};
+  if (!as_json) {
+    return {{"step", run ? cat(standing.step) : "-"},
+            {"loss", standing.loss_text()},
+            {"speed", standing.speed_text()},
+            {"left", standing.time_left_text()}};
+  }
+  const auto number = [](const std::optional<double>& value) { return value ? Json(*value) : Json(); };
+  return {{"step", run ? Json(standing.step) : Json()},
+          {"loss", number(standing.loss)},
+          {"seconds_per_step", number(standing.seconds_per_step)},
+          {"samples_per_second", number(standing.samples_per_second)},
+          {"seconds_left", number(standing.seconds_left)}};
 }
 
 Json describe(const cluster::Job& job) {
@@ -53,12 +74,14 @@ Action define_ps(CLI::App& verb) {
     for (const store::Table table : {store::Table::live, store::Table::history}) {
       if (table == store::Table::history && !*all) break;
       for (const cluster::Job& job : client.jobs(table)) {
-        if (*all || job.state != cluster::Job::State::ended) jobs[{job.submitted, job.id}] = describe(job);
+        if (!*all && job.state == cluster::Job::State::ended) continue;
+        (jobs[{job.submitted, job.id}] = describe(job)).update(describe_progress(client.store(), job, *json));
       }
     }
     Json rows = Json::array();
     for (const auto& [order, row] : jobs) rows.push_back(row);
-    print_listing(rows, {"id", "name", "state", "workers", "restarts", "age", "reason"}, *json);
+    print_listing(
+        rows, {"id", "name", "state", "workers", "restarts", "age", "step", "loss", "speed", "left", "reason"}, *json);
     return 0;
   });
 }

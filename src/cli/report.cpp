@@ -3,8 +3,8 @@
 
 #include "base/files.h"
 #include "base/log.h"
-#include "cli/verbs.h"
-#include "record/history.h"
+#include "cli/cluster_verbs.h"
+#include "cluster/journal_copy.h"
 #include "record/json_line.h"
 
 namespace covey::cli {
@@ -15,6 +15,7 @@ using record::Json;
 
 struct Arguments {
   std::string folder;
+  std::string cluster;
   std::string out;
   bool json = false;
 };
@@ -27,11 +28,13 @@ Json as_json(const record::History& run, const fs::path& page) {
                   {"plan", run.plan},         {"events", Json::array()}};
   for (const auto& [name, points] : run.curves) summary["latest"][name] = points.back().value;
   for (const auto& [worker, effort] : run.efforts) {
-    summary["workers"].push_back({{"worker", worker},
-                                  {"steps", effort.steps},
-                                  {"compute", effort.compute},
-                                  {"transfer", effort.transfer},
-                                  {"waiting", effort.waiting}});
+    summary["workers"].push_back(
+        {{"worker", worker},
+         {"steps", effort.steps},
+         {"compute", effort.compute},
+         {"transfer", effort.transfer},
+         {"waiting", effort.waiting},
+         {"peak_memory", run.peak_memory.contains(worker) ? Json(run.peak_memory.at(worker)) : Json()}});
   }
   for (const auto& [link, bytes] : run.traffic)
     summary["links"].push_back({{"from", link.first}, {"to", link.second}, {"bytes", bytes}});
@@ -40,26 +43,47 @@ Json as_json(const record::History& run, const fs::path& page) {
   return summary;
 }
 
+int write_report(const record::History& run, const std::string& title, fs::path page, const Arguments& arguments) {
+  if (!arguments.out.empty()) page = arguments.out;
+  if (run.damaged_lines > 0) log("damaged lines that were left out of the report: ", run.damaged_lines);
+  OutputFile file(page);
+  file.write(record::page_of(run, title));
+  file.flush();
+  std::cout << (arguments.json ? record::as_line(as_json(run, page))
+                               : cat(record::verdict_on(run), "\n", page.string()))
+            << "\n";
+  return 0;
+}
+
+int report_on_job(const Arguments& arguments) {
+  std::optional<cluster::ClusterClient> client;
+  cluster::Job job;
+  try {
+    client.emplace(arguments.cluster, cluster::cluster_secret(false)).check_key(false);
+    job = client->find(arguments.folder);
+  } catch (const Error& error) {
+    fail("there is no folder ", arguments.folder, ", nor such a job: ", error.what());
+  }
+  const std::optional<record::History> run = cluster::history_of(client->store(), job);
+  if (!run) fail("job ", job.id, " has recorded no step of training; its state is: ", job.condition());
+  return write_report(*run, job.request.name, cat("report-", job.id, ".html"), arguments);
+}
+
 }  // namespace
 
 Action define_report(CLI::App& verb) {
   auto arguments = std::make_shared<Arguments>();
-  verb.add_option("folder", arguments->folder, "The run's folder")->required()->check(CLI::ExistingDirectory);
-  verb.add_option("--out", arguments->out, "HTML file to write; by default report.html in the run's folder")
+  verb.add_option("folder", arguments->folder, "The run's folder, or a cluster's job")->required();
+  add_cluster_option(verb, arguments->cluster);
+  verb.add_option("--out", arguments->out,
+                  "HTML file to write; by default report.html in the run's folder, or report-ID.html")
       ->type_name("FILE");
   verb.add_flag("--json", arguments->json, "Also print its figures, as one JSON object");
   return [arguments] {
     const fs::path folder = arguments->folder;
-    const fs::path page = arguments->out.empty() ? folder / "report.html" : fs::path(arguments->out);
-    const auto run = record::History::read(folder);
-    if (run.damaged_lines > 0) log("damaged lines that were left out of the report: ", run.damaged_lines);
-    OutputFile file(page);
-    file.write(record::page_of(run, fs::canonical(folder).filename()));
-    file.flush();
-    std::cout << (arguments->json ? record::as_line(as_json(run, page))
-                                  : cat(record::verdict_on(run), "\n", page.string()))
-              << "\n";
-    return 0;
+    if (!fs::is_directory(folder) || !arguments->cluster.empty()) return report_on_job(*arguments);
+    return write_report(record::History::read(folder), fs::canonical(folder).filename(), folder / "report.html",
+                        *arguments);
   };
 }
 

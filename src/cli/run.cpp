@@ -62,6 +62,20 @@ void add_launch_options(CLI::App& verb, cluster::Launch& job) {
       ->check(CLI::ExistingDirectory);
   verb.add_option("--port", job.port, "Port on which rank 0 waits for the others; by default any free one")
       ->check(CLI::Range(1, kMaxPort));
+  verb.add_option_function<std::vector<std::string>>(
+          "--announce",
+          [&job](const std::vector<std::string>& settings) {
+            for (const std::string& setting : settings) {
+              const auto equals = setting.find('=');
+              if (equals == std::string::npos) fail("--announce is '", setting, "'; it must be NAME=HOST[:PORT]");
+              net::parse_endpoint(setting.substr(equals + 1), "--announce", 1);
+              job.announced[setting.starts_with("localhost=") ? "" : setting.substr(0, equals)] =
+                  setting.substr(equals + 1);
+            }
+          },
+          "Where the others reach the open port of one of --hosts, as through a router")
+      ->type_name("NAME=HOST[:PORT]")
+      ->allow_extra_args(false);
   add_variables_option(verb, job.variables);
   verb.add_option_function<std::string>(
           "--transport", [](const std::string& name) { setenv("COVEY_TRANSPORT", name.c_str(), 1); },
@@ -78,6 +92,7 @@ int launch_or_become(cluster::Launch job) {
   const bool needs_launcher = job.workers > 0 || !job.hosts.empty() || !job.sync.empty() || !job.variables.empty() ||
                               job.servers > 0 || !job.server_hosts.empty();
   if (!needs_launcher) cluster::become(job.command);
+  job.runs_covey = true;
   job.prefixed = false;  // Only rank 0 prints, and errors name their rank.
   return cluster::launch(job);
 }
@@ -86,6 +101,7 @@ Action define_run(CLI::App& verb, std::vector<std::string> command) {
   auto job = std::make_shared<cluster::Launch>();
   add_launch_options(verb, *job);
   add_record_options(verb, job->variables, true);
+  verb.add_flag("--host-python", job->uses_host_python, kHostPythonHelp);
   job->command = std::move(command);
   verb.footer("The program and its arguments follow --, as in: covey run -n 2 -- python train.py");
   verb.allow_extras();

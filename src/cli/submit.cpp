@@ -5,6 +5,7 @@
 #include "cli/cluster_verbs.h"
 #include "cli/script_check.h"
 #include "cluster/process.h"
+#include "cluster/recipe.h"
 #include "cluster/shared_settings.h"
 #include "group/discovery.h"
 #include "store/cache.h"
@@ -20,6 +21,7 @@ struct Arguments {
   std::vector<std::string> settings;
   std::string strategy;
   bool attach = false;
+  bool uses_host_python = false;
 };
 
 void add_options(CLI::App& verb, Arguments& arguments) {
@@ -67,6 +69,7 @@ void add_options(CLI::App& verb, Arguments& arguments) {
   verb.add_option("--set", arguments.settings, "Overrides a key of a job file")
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
+  verb.add_flag("--host-python", arguments.uses_host_python, kHostPythonHelp);
   verb.add_flag("--attach", arguments.attach, "Follow the job's output, and exit with its status");
   verb.footer("Examples: covey submit . -n 4 -- python train.py, or: covey submit job.toml");
   verb.allow_extras();
@@ -102,6 +105,8 @@ fs::path complete(cluster::Request& request, const Arguments& arguments) {
   if (request.name.empty()) request.name = is_job_file ? source.stem() : source.filename();
   request.excluded.insert(request.excluded.end(), {".git", ".venv", "__pycache__"});
   check_script(request.command, source);
+  if (!is_job_file && !arguments.uses_host_python)
+    request.recipe = cluster::Recipe::write_for(request.command, source, cluster::Recipe::Launcher::submit);
   if (!is_job_file) return source;
   check_job_file(arguments);
   request.excluded.emplace_back("runs");  // A run that was found there would be taken for this job's own.
@@ -112,7 +117,22 @@ fs::path complete(cluster::Request& request, const Arguments& arguments) {
   return source.parent_path();
 }
 
+void mention_unfinished_job(const cluster::ClusterClient& client, const std::string& name) {
+  const std::vector<cluster::Job> ended = client.jobs(store::Table::history);
+  const auto last =
+      std::find_if(ended.rbegin(), ended.rend(), [&](const auto& job) { return job.request.name == name; });
+  if (last != ended.rend() && last->keeps_folder && !last->checkpoints.empty())
+    log("this job starts afresh; `covey resume ", last->id, "` would continue the one that has ", last->condition());
+}
+
 }  // namespace
+
+int after_submitting(const cluster::ClusterClient& client, const std::string& id, bool attach) {
+  std::cout << id << "\n" << std::flush;
+  if (attach) return follow(client, id);
+  log("`covey attach ", id, "` shows its output, and `covey fetch ", id, "` gets its results");
+  return 0;
+}
 
 Action define_submit(CLI::App& verb, std::vector<std::string> command) {
   auto arguments = std::make_shared<Arguments>();
@@ -126,11 +146,8 @@ Action define_submit(CLI::App& verb, std::vector<std::string> command) {
     const fs::path folder = complete(request, *arguments);
     request.variables.merge(cluster::settings_of(cluster::Scope::job));
     if (!request.cache.empty()) store::ignite::Cache(request.cache, store::Url::parse(client.url())).holders();
-    const std::string id = client.submit(folder, std::move(request));
-    std::cout << id << "\n" << std::flush;
-    if (arguments->attach) return follow(client, id);
-    log("`covey attach ", id, "` shows its output, and `covey fetch ", id, "` gets its results");
-    return 0;
+    mention_unfinished_job(client, request.name);
+    return after_submitting(client, client.submit(folder, std::move(request)), arguments->attach);
   });
 }
 

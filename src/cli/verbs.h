@@ -20,6 +20,8 @@ Action define_server(CLI::App& verb);
 Action define_report(CLI::App& verb);
 Action define_doctor(CLI::App& verb);
 
+constexpr const char* kHostPythonHelp = "Use each host's own Python as it is, and build no environment";
+
 /// Adds --env.
 void add_variables_option(CLI::App& verb, std::map<std::string, std::string>& variables);
 

@@ -6,12 +6,16 @@
 #include "base/digest.h"
 #include "base/log.h"
 #include "cluster/agent_folder.h"
+#include "cluster/agent_gateway.h"
 #include "cluster/director.h"
+#include "cluster/host_usage.h"
+#include "cluster/invitation.h"
 #include "cluster/process.h"
 #include "cluster/runner.h"
 #include "cluster/task_variables.h"
 #include "group/discovery.h"
 #include "group/job_keys.h"
+#include "net/doors.h"
 #include "store/embedded.h"
 
 namespace covey::cluster {
@@ -32,16 +36,24 @@ struct Stake {
 
 class Agent {
  public:
-  Agent(const ClusterClient& client, const AgentOptions& options, const Signals& signals)
+  Agent(const ClusterClient& client, const AgentOptions& options, const Signals& signals, AgentFolder& folder,
+        AgentGateway& gateway, bool serves_store)
       : client_(client),
         signals_(signals),
+        folder_(folder),
+        gateway_(gateway),
         lease_(discover_settings(get_variable).timeout),
         renewal_(std::min(5.0, lease_ / 6)),
         given_address_(options.address),
         node_{.id = folder_.id(),
               .life = to_hex(random_bytes(8)),
               .name = options.name.empty() ? net::host_name() : options.name,
-              .offered = options.offered},
+              .offered = options.offered,
+              .port = gateway.gateway.port(),
+              .announced = options.announced.empty()
+                               ? ""
+                               : net::parse_endpoint(options.announced, "--announce", gateway.gateway.port()).text(),
+              .serves_store = serves_store},
         director_(client, node_.life, renewal_) {}
 
   void run() {
@@ -99,6 +111,8 @@ class Agent {
     client_.store().get(Table::live, kNodePrefix + node_.id);  // Only a connection tells which address it leaves from.
     node_.addresses = net::interface_addresses();
     node_.address = given_address_.empty() ? client_.store().own_address() : given_address_;
+    node_.used = usage_.read();
+    node_.closed_peers = gateway_.problems();
     client_.store().put(Table::live, kNodePrefix + node_.id, encode(node_), lease_);
     next_renewal_ = Deadline(renewal_);
     if (std::exchange(has_joined_, true)) return;
@@ -117,6 +131,10 @@ class Agent {
           : close(old.id, job && job->results.contains(node_.id) && job->results.at(node_.id).problem.empty());
     }
     jobs_ = std::move(jobs);
+    const bool has_jobs =
+        std::ranges::any_of(jobs_, [&](const Job& job) { return std::ranges::count(job.nodes, node_.id) > 0; });
+    gateway_.follow(node_, jobs_, has_jobs ? client_.nodes() : std::vector<Node>(),
+                    store::Url::parse(client_.url()).nodes.front().host);
   }
 
   // A folder stays unless its results are safely in the store.
@@ -128,14 +146,14 @@ class Agent {
 
   void serve(const Job& job) {
     Stake& stake = stakes_[job.id];
-    if (!stake.folder) stake.folder = std::make_shared<JobFolder>(folder_.folder_of(job.id));
+    if (!stake.folder) stake.folder = std::make_shared<JobFolder>(folder_.folder_of(job.id), job.id, node_.id);
     for (const Task& task : job.tasks) {
       if (task.life != node_.life || !task.is_active()) continue;
       if (task.phase == Phase::placed && !stake.started.contains(task.number)) {
         stake.runners.emplace(task.number, std::make_unique<Runner>(client_.store(), job, task, stake.folder, waker_));
         stake.started.insert(task.number);
       }
-      if (stake.runners.contains(task.number)) steer(job, task, *stake.runners[task.number]);
+      if (stake.runners.contains(task.number)) steer(job, task, *stake.runners[task.number], *stake.folder);
     }
     // A task that the director gave up on while this node was cut off is killed here.
     std::erase_if(stake.runners, [&](const auto& entry) {
@@ -148,16 +166,18 @@ class Agent {
       collect(job, stake);
   }
 
-  void steer(const Job& job, const Task& task, Runner& runner) {
+  void steer(const Job& job, const Task& task, Runner& runner, JobFolder& folder) {
     const auto has_port = [](const Task& other) { return other.joins || other.port != 0; };
     if (task.halt >= 0) {
       runner.halt(task.halt);
-    } else if (task.phase == Phase::ready && (task.joins || std::ranges::all_of(job.tasks, has_port))) {
+    } else if (task.phase == Phase::ready && (task.joins || std::ranges::all_of(job.tasks, has_port)) &&
+               gateway_.gateway.is_settled()) {
       runner.start(command_of(job.request, task), variables_of(job, task, client_, node_));
     }
     const Runner::Report report = runner.report();
     // Flushing after the report keeps a task's end from arriving before its last output.
     runner.output().flush(client_.store());
+    folder.journal.flush(client_.store(), report.phase == Phase::ended);
     if (report.phase <= task.phase) return;
     client_.change(job.id, [&](Job& stored) {
       const auto own = std::ranges::find(stored.tasks, task.number, &Task::number);
@@ -166,6 +186,7 @@ class Agent {
       own->port = report.port;
       own->status = report.phase == Phase::ended ? report.status : 0;
       own->victim = report.victim;
+      own->hopeless = report.hopeless;
     });
     waker_.wake();
   }
@@ -246,10 +267,12 @@ class Agent {
 
   const ClusterClient& client_;
   const Signals& signals_;
+  AgentFolder& folder_;
+  AgentGateway& gateway_;
   double lease_;
   double renewal_;
   std::string given_address_;
-  AgentFolder folder_;
+  UsageMeter usage_;
   Node node_;
   Director director_;
   net::Waker waker_;
@@ -264,28 +287,43 @@ class Agent {
   bool has_given_up_ = false;
 };
 
+// A key that the user has set is theirs to hand out, and is not printed.
+void invite(const AgentOptions& options, const net::Secret& secret) {
+  std::vector<std::string> endpoints;
+  for (const std::string& host : options.address.empty() ? net::interface_addresses() : std::vector{options.address})
+    endpoints.push_back(net::Endpoint{host, options.port}.text());
+  if (endpoints.empty()) endpoints = {net::Endpoint{net::host_name(), options.port}.text()};
+  if (!options.announced.empty())
+    endpoints = {net::parse_endpoint(options.announced, "--announce", options.port).text()};
+  if (key_from(get_variable).empty())
+    return log("to add a machine, run this there, and keep it as secret as a password: ",
+               invitation_to(endpoints, secret));
+  log("other hosts join with the same key and: covey agent --cluster covey://", endpoints.front());
+}
+
 }  // namespace
 
 int run_agent(const AgentOptions& options) {
+  if (const auto invitation = get_variable(kJoinVariable))
+    accept_invitation(*invitation, is_on(get_variable, "COVEY_TLS"));
   const Signals signals{SIGINT, SIGTERM, SIGHUP, SIGPIPE};
-  std::string url = options.cluster.empty() ? get_variable("COVEY_CLUSTER").value_or("") : options.cluster;
+  std::string url = options.cluster.empty() ? default_cluster() : options.cluster;
   const net::Secret secret = cluster_secret(url.empty() || store::Url::parse(url).is_ignite);
+  AgentFolder folder;
+  AgentGateway gateway(folder.id(), secret);
   std::optional<store::Server> server;
   if (url.empty()) {
     url = cat("covey://", net::kLoopback, ":", options.port);
-    if (net::Socket listener = net::Socket::listen(net::Address::any(), {options.port, options.port})) {
-      std::filesystem::create_directories(home());
-      server.emplace(store::open_sqlite(home() / "cluster.sqlite"), std::move(listener), secret);
-      const std::vector<std::string> addresses =
-          options.address.empty() ? net::interface_addresses() : std::vector{options.address};
-      log("other hosts join with this one's key (",
-          get_variable("COVEY_KEY") ? "COVEY_KEY" : get_variable("COVEY_KEY_FILE").value_or(home() / "key"),
-          ") and: covey agent --cluster covey://",
-          net::Endpoint{addresses.empty() ? net::host_name() : addresses.front(), options.port}.text());
+    if (auto listeners = net::listen_for_peers(false, {options.port, options.port}, ""); !listeners.empty()) {
+      gateway.gateway.share_port(options.port);
+      server.emplace(store::open_sqlite(home() / "cluster.sqlite"), std::move(listeners), secret,
+                     [&](net::Socket caller) { gateway.gateway.admit(std::move(caller)); });
+      invite(options, secret);
     }
   }
+  if (!server) gateway.gateway.listen(ports_from(get_variable));
   const ClusterClient client(url, secret);
-  Agent(client, options, signals).run();
+  Agent(client, options, signals, folder, gateway, server.has_value()).run();
   return 0;
 }
 

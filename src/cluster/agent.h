@@ -6,10 +6,11 @@
 namespace covey::cluster {
 
 struct AgentOptions {
-  std::string cluster;  ///< If this and COVEY_CLUSTER are empty, this host's first agent serves the store.
+  std::string cluster;  ///< If this and default_cluster() are empty, this host's first agent serves the store.
   int port = store::kEmbeddedPort;
   std::string name;
   std::string address;
+  std::string announced;  ///< HOST[:PORT]
   Resources offered;
 };
 

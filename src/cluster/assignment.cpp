@@ -5,8 +5,9 @@
 
 namespace covey::cluster {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Assignment, command, folder, variables, defaults, local_rank,
-                                                local_size, pin, choose_port, remote, timeout, store_port)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Assignment, command, is_own_verb, python, folder, variables, defaults,
+                                                local_rank, local_size, pin, choose_port, remote, timeout, store_port,
+                                                store_gateway)
 
 std::string Assignment::to_line() const {
   try {

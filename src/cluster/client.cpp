@@ -5,8 +5,10 @@
 #include "base/digest.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "cluster/journal_copy.h"
 #include "cluster/output.h"
 #include "cluster/process.h"
+#include "cluster/recipe.h"
 #include "group/discovery.h"
 #include "store/connect.h"
 #include "store/record.h"
@@ -20,7 +22,7 @@ using store::Table;
 
 constexpr const char* kBell = "bell";
 constexpr double kBellSeconds = 3600;  // A write with a lease need not wait for the disk.
-constexpr const char* kMark = "cluster";
+constexpr const char* kFoundingMark = "cluster";
 constexpr std::size_t kMaxLiveJobs = 1000;
 
 }  // namespace
@@ -41,32 +43,45 @@ std::string find_cluster_key() {
   });
 }
 
+void save_cluster_key(const std::string& key) {
+  const fs::path path = home() / "key";
+  fs::create_directories(home());
+  const net::Fd file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR));
+  if (file && !write_all(file.get(), key + "\n")) fail_errno("cannot write " + path.string());
+}
+
+std::string default_cluster() {
+  if (const auto url = get_variable("COVEY_CLUSTER")) return *url;
+  const bool has_home = get_variable("COVEY_HOME") || get_variable("XDG_STATE_HOME") || get_variable("HOME");
+  if (!has_home || !fs::exists(home() / kJoinedClusterFile)) return "";
+  return std::string(trim(read_file(home() / kJoinedClusterFile, 4 * kKiB)));
+}
+
 net::Secret cluster_secret(bool create) {
   const GroupOptions settings = discover_settings(get_variable);
   if (!settings.key.empty()) return {settings.key, settings.tls};
   const fs::path path = home() / "key";
-  if (create && !fs::exists(path)) {
-    fs::create_directories(home());
-    const net::Fd file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR));
-    if (file && !write_all(file.get(), to_hex(random_bytes(32)) + "\n")) fail_errno("cannot write " + path.string());
-  }
+  if (create) save_cluster_key(to_hex(random_bytes(32)));
   if (!fs::exists(path))
-    fail("this host has no cluster key: start `covey agent` here, copy the first agent's to ", path.string(),
-         ", or set COVEY_KEY");
+    fail(
+        "this host has no cluster key: start `covey agent` here, run the line that the first agent prints, or set "
+        "COVEY_KEY");
   return {find_cluster_key(), settings.tls};
 }
 
 ClusterClient::ClusterClient(const std::string& url, net::Secret secret)
-    : url_(url.empty() ? get_variable("COVEY_CLUSTER").value_or(net::kLoopback) : url),
+    : url_(!url.empty()                ? url
+           : default_cluster().empty() ? net::kLoopback
+                                       : default_cluster()),
       secret_(std::move(secret)),
       store_(store::connect(url_, secret_)) {}
 
 // Ignite accepts any client, so without this check a wrong key would only make the cluster look empty.
 void ClusterClient::check_key(bool found) const {
   const auto unsealed = store::connect_unsealed(url_, secret_);
-  if (!unsealed->get(Table::history, kMark)) {
-    if (found) store_->swap(Table::history, kMark, {}, "1");
-  } else if (!store_->get(Table::history, kMark)) {
+  if (!unsealed->get(Table::history, kFoundingMark)) {
+    if (found) store_->swap(Table::history, kFoundingMark, {}, "1");
+  } else if (!store_->get(Table::history, kFoundingMark)) {
     throw net::RefusedError(cat("the cluster at ", store::Url::parse(url_).text(),
                                 " has another key; copy its first agent's key file, or set the same COVEY_KEY"));
   }
@@ -108,7 +123,7 @@ Job ClusterClient::find(const std::string& word) const {
        "'; covey ps --all lists them");
 }
 
-std::string ClusterClient::submit(const fs::path& folder, Request request) const {
+Job ClusterClient::new_job(Request request) const {
   if (store_->list(Table::live, kJobPrefix).size() >= kMaxLiveJobs)
     fail("the cluster has ", kMaxLiveJobs, " jobs that have not ended, which is its limit");
   Job job{.id = to_hex(random_bytes(5)),
@@ -116,17 +131,40 @@ std::string ClusterClient::submit(const fs::path& folder, Request request) const
           .request = std::move(request),
           .reason = "no agent has seen it yet"};
   encode(job);  // This throws for a job that cannot be stored, before any file is sent.
+  return job;
+}
+
+store::Bundle ClusterClient::pack(const fs::path& folder, const std::vector<std::string>& excluded) const {
   store::Packer packer(*store_);
   const auto can_be_shipped = [](const fs::directory_entry& entry) {
     std::error_code no_target;
+    if (is_virtual_environment(entry)) return false;
     if (entry.is_regular_file(no_target) || entry.is_directory(no_target)) return true;
     log(entry.path().string(), " is not shipped, since it ",
         entry.is_symlink() ? "is a link to no file or folder" : "is neither a file nor a folder");
     return false;
   };
-  for (const std::string& name : store::list_files(folder, job.request.excluded, can_be_shipped))
-    packer.add(name, folder / name);
-  job.request.bundle = packer.finish();
+  for (const std::string& name : store::list_files(folder, excluded, can_be_shipped)) packer.add(name, folder / name);
+  return packer.finish();
+}
+
+std::string ClusterClient::submit(const fs::path& folder, Request request) const {
+  Job job = new_job(std::move(request));
+  job.request.bundle = pack(folder, job.request.excluded);
+  return enqueue(job);
+}
+
+// The new job has copies of its own, so that the old one can be removed.
+std::string ClusterClient::resume(const Job& earlier, const fs::path& source, const fs::path& results) const {
+  Job job = new_job(earlier.request);
+  job.request.bundle = pack(source, {});
+  job.inherited = pack(results, {});
+  job.note(job.submitted, "it continues job " + earlier.id);
+  inherit_journal(*store_, earlier, job.id);
+  return enqueue(job);
+}
+
+std::string ClusterClient::enqueue(const Job& job) const {
   store_->put(Table::live, kJobPrefix + job.id, encode(job));
   ring();
   return job.id;
@@ -148,7 +186,10 @@ store::Value ClusterClient::bell() const { return store_->get(Table::live, kBell
 void ClusterClient::forget(const Job& job) const {
   for (const auto& [node, result] : job.results) store::remove(*store_, result.bundle);
   for (const Result& checkpoint : job.checkpoints) store::remove(*store_, checkpoint.bundle);
+  if (job.keeps_folder) store::remove(*store_, job.request.bundle);
+  store::remove(*store_, job.inherited);
   remove_output(*store_, job);
+  remove_journals(*store_, job);
   store_->put(Table::history, kJobPrefix + job.id, {});
 }
 

@@ -1,6 +1,7 @@
 #include "cluster/director.h"
 
 #include "base/log.h"
+#include "cluster/agent_gateway.h"
 #include "group/job_keys.h"
 #include "state/checkpoint_record.h"
 
@@ -93,7 +94,7 @@ void Director::tell_tasks(const Job& job, const store::Listing& live) const {
   std::vector<std::string> servers;
   for (const Task& task : job.tasks) {
     if (task.role == Task::Role::server && task.phase == Task::Phase::running)
-      servers.push_back(net::Endpoint{task.address, task.port}.text());
+      servers.push_back(net::Endpoint{gateway_of_node(task.node), task.port}.text());
   }
   if (!servers.empty()) set(keys.servers, join(servers, ","));
   if (job.outcome == Job::Outcome::finished) set(keys.ended, "");
@@ -106,12 +107,13 @@ void Director::tell_tasks(const Job& job, const store::Listing& live) const {
 void Director::retire(Job job, const store::Listing& live) const {
   store::Store& store = client_.store();
   const JobKeys keys(job.id);
+  job.keeps_folder = job.outcome != Job::Outcome::finished;
   if (!store.get(Table::history, kJobPrefix + job.id)) {
     for (const StoredCheckpoint& copy : store::read_record<StoredCheckpoints>(store, Table::live, keys.checkpoints).all)
       job.checkpoints.push_back({"", copy.folder, copy.bundle});
     store.put(Table::history, kJobPrefix + job.id, encode(job));
   }
-  store::remove(store, job.request.bundle);
+  if (!job.keeps_folder) store::remove(store, job.request.bundle);
   for (const auto& [key, text] : live) {
     if (key.starts_with(keys.all)) store.put(Table::live, key, {});
   }

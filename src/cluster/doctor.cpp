@@ -5,8 +5,10 @@
 #include "base/digest.h"
 #include "base/text.h"
 #include "cluster/client.h"
-#include "cluster/host_check.h"
+#include "cluster/host_session.h"
 #include "cluster/hosts.h"
+#include "cluster/installation.h"
+#include "cluster/python_facts.h"
 #include "group/discovery.h"
 #include "plan/words.h"
 
@@ -23,7 +25,7 @@ constexpr double kCallTimeout = 3;
 struct Patient {
   std::string host;  // It is empty for the doctor's own host.
   int number = 0;
-  std::unique_ptr<HostCheck> probe;
+  std::unique_ptr<HostSession> probe;
   json facts;
   std::vector<std::string> addresses;
 
@@ -54,6 +56,17 @@ Finding explain_silence(const Patient& patient) {
 
 Finding unreadable_key(const std::string& host, const std::string& problem) {
   return {"key", host, fault, problem, "fix that file, or remove it"};
+}
+
+Finding compare_pythons(const Patient& patient, const PythonFacts& launching) {
+  const std::string own = launching.summary();
+  const std::string theirs = patient.facts.value("python", "");
+  if (theirs == own) return {"python", patient.name(), ok, theirs};
+  return {"python", patient.name(), warning, cat("it has ", theirs, ", and this shell has ", own),
+          launching.is_virtual_environment
+              ? "`covey run` builds an environment like this one there, which needs a package index"
+              : "launch from a virtual environment or a folder with requirements.txt, so that `covey run` builds one "
+                "there"};
 }
 
 using Calls = std::vector<std::pair<std::size_t, std::size_t>>;
@@ -89,18 +102,24 @@ class Doctor {
 
   void run() {
     const Signals ignored{SIGPIPE};
+    const double timeout = std::min(settings_.timeout, kLongestTimeout);
+    std::vector<std::string> hosts(patients_.size());
+    std::ranges::transform(patients_, hosts.begin(), &Patient::host);
+    bring_covey_to(hosts, timeout);
+    const PythonFacts python = PythonFacts::of("python3").value_or(PythonFacts());
     const std::string challenge = to_hex(random_bytes(16));
     json greeting = {
         {"key", to_hex(random_bytes(32))},    {"challenge", challenge},           {"tls", settings_.tls},
         {"first_port", settings_.first_port}, {"last_port", settings_.last_port}, {"is_alone", patients_.size() == 1}};
-    const double timeout = std::min(settings_.timeout, kLongestTimeout);
+    greeting["python"] = python.executable;
     for (Patient& patient : patients_) {
-      patient.probe = std::make_unique<HostCheck>(patient.host, timeout);
+      patient.probe = std::make_unique<HostSession>(patient.host, "examinee", timeout);
       greeting["number"] = patient.number;
       patient.probe->ask(greeting);
     }
     const Deadline deadline(2 * timeout);
     std::erase_if(patients_, [&](Patient& patient) { return !admit(patient, deadline); });
+    for (const Patient& patient : patients_) report_(compare_pythons(patient, python));
     check_keys(challenge);
     std::erase_if(patients_, [&](const Patient& patient) { return !has_port(patient); });
     check_links();
@@ -186,30 +205,48 @@ class Doctor {
         judge_call(patients_[from], patients_[to], *found, links);
       }
     }
+    for (const auto& [pair, problem] : failed_calls_) report_(judge_failure(*pair.first, *pair.second, problem));
     double best = 0;
     for (const Finding& finding : links) best = std::max(best, finding.link.value_or(net::LinkQuality{}).rate);
     std::ranges::sort(links, {}, &Finding::subject);
     for (Finding& finding : links) report_(judge_speed(std::move(finding), best));
   }
 
-  void judge_call(const Patient& caller, const Patient& called, const json& found, std::vector<Finding>& links) const {
+  void judge_call(const Patient& caller, const Patient& called, const json& found, std::vector<Finding>& links) {
     const std::string subject = cat(caller.name(), " to ", called.name());
     if (found.contains("problem")) {
-      const std::string remedy =
-          settings_.first_port > 0
-              ? cat("let TCP ports ", settings_.first_port, " to ", settings_.last_port, " in at ", called.name())
-              : cat("let a range of TCP ports in at ", called.name(), ", and name it, as in COVEY_PORTS=29500-29520");
-      return report_({"connection", subject, fault, found["problem"], remedy});
+      failed_calls_[{&caller, &called}] = found["problem"];
+      return;
     }
     if (found.contains("name_problem") && called.host == first_) {
-      report_({"name", subject, fault,
-               cat("workers call the first host by name, which fails: ", found["name_problem"].get<std::string>()),
+      report_({"name", subject, warning,
+               cat("other frameworks and launchers call the first host by name, which fails: ",
+                   found["name_problem"].get<std::string>()),
                cat("add `", found.at("address").get<std::string>(), " ", called.addresses[0], "` to /etc/hosts on ",
                    caller.name(), ", or give the host by that address")});
     }
     links.push_back({.check = "link",
                      .subject = cat(called.name(), " to ", caller.name()),
                      .link = net::LinkQuality{found.at("rate"), found.at("delay")}});
+  }
+
+  // Gateways need one of the two to dial the other, or a third host that has such a link with both.
+  [[nodiscard]] Finding judge_failure(const Patient& caller, const Patient& called, const std::string& problem) const {
+    const auto are_linked = [&](const Patient& one, const Patient& other) {
+      return &one != &other && !(failed_calls_.contains({&one, &other}) && failed_calls_.contains({&other, &one}));
+    };
+    const auto relay = std::ranges::find_if(
+        patients_, [&](const Patient& third) { return are_linked(caller, third) && are_linked(called, third); });
+    const std::string subject = cat(caller.name(), " to ", called.name());
+    const std::string remedy =
+        settings_.first_port > 0
+            ? cat("let TCP port ", called.facts["port"], " in at ", called.name())
+            : cat("let one TCP port in at ", called.name(), ", and name it, as in COVEY_PORTS=29500");
+    if (are_linked(caller, called))
+      return {"connection", subject, ok, cat(problem, "; under `covey run`, ", called.name(), " dials instead")};
+    if (relay == patients_.end()) return {"connection", subject, fault, problem, remedy};
+    return {"connection", subject, warning,
+            cat(problem, "; they would talk through ", relay->name(), ", which is slower"), remedy};
   }
 
   static Finding judge_speed(Finding finding, double best) {
@@ -240,6 +277,7 @@ class Doctor {
   std::function<void(const Finding&)> report_;
   std::vector<Patient> patients_;
   std::string first_;
+  std::map<std::pair<const Patient*, const Patient*>, std::string> failed_calls_;
 };
 
 }  // namespace

@@ -8,7 +8,8 @@
 #include "base/text.h"
 #include "cluster/agent_folder.h"
 #include "cluster/client.h"
-#include "cluster/shepherd.h"
+#include "cluster/host_session.h"
+#include "cluster/python_facts.h"
 #include "group/discovery.h"
 #include "net/control.h"
 #include "net/link_quality.h"
@@ -22,10 +23,6 @@ constexpr double kMeasuringSeconds = 20;
 // The greeting includes the host's number, since a wrong address may lead to another host, or back to the caller.
 net::Hello hello_to(const json& request) { return {.purpose = net::Purpose::data, .to = request.at("number")}; }
 
-void answer(const json& reply) {
-  std::cout << kMark << reply.dump(-1, ' ', false, json::error_handler_t::replace) << "\n" << std::flush;
-}
-
 json facts(const json& request, std::string_view version) {
   const Resources here = resources_here();
   json found = {{"version", version},
@@ -35,6 +32,9 @@ json facts(const json& request, std::string_view version) {
                 {"memory_mib", here.memory_mib},
                 {"gpus", here.gpus},
                 {"addresses", net::interface_addresses()}};
+  std::optional<PythonFacts> python = PythonFacts::of(request.value("python", ""));
+  if (!python) python = PythonFacts::of("python3");
+  found["python"] = python.value_or(PythonFacts()).summary();
   try {
     if (const std::string key = find_cluster_key(); !key.empty())
       found["key"] = to_hex(hmac_sha256(key, request.at("challenge").get<std::string>()));
@@ -100,8 +100,8 @@ int run_doctor_probe(std::string_view version) {
   }
   const auto acceptor = std::make_shared<net::Acceptor>(std::move(listeners), secret, hello_to(first));
   start_background_thread([acceptor] { serve(*acceptor); }).detach();
-  answer(found);
-  while (std::getline(std::cin, line)) answer(call(json::parse(line), secret));
+  answer_session(found);
+  while (std::getline(std::cin, line)) answer_session(call(json::parse(line), secret));
   std::_Exit(0);  // A thread may still be in OpenSSL, which exit() would tear down.
 }
 

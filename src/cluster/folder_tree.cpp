@@ -10,6 +10,7 @@
 #include "base/elements.h"
 #include "base/files.h"
 #include "base/text.h"
+#include "cluster/recipe.h"
 #include "record/journal.h"
 #include "state/checkpoint_folder.h"
 #include "state/folder_lock.h"
@@ -92,7 +93,8 @@ void scan_below(const fs::path& root, const fs::path& inside, std::map<std::stri
     const std::string name = entry.filename();
     if (is_left_out(name) || (checkpoint ? is_checkpoint_file(name) : is_draft(name))) continue;
     const auto item = describe_plain(root, inside / name);
-    if (item && item->kind == Kind::empty_folder) scan_below(root, inside / name, items);
+    if (item && item->kind == Kind::empty_folder && !is_virtual_environment(entry))
+      scan_below(root, inside / name, items);
     if (item && item->kind != Kind::empty_folder) items[item->path] = *item;
   }
   if (items.size() == before && !inside.empty()) items[inside] = {Kind::empty_folder, inside, "."};
@@ -105,9 +107,8 @@ struct Stretch {
   std::string text;
 };
 
-std::vector<Stretch> stretches_of(const fs::path& journal) {
-  std::ifstream file(journal, std::ios::binary);
-  if (!file) fail_errno("cannot open " + journal.string());
+std::vector<Stretch> stretches_of(const std::string& journal) {
+  std::istringstream file(journal);
   std::vector<Stretch> stretches;
   for (std::string line; std::getline(file, line);) {
     const auto fields = nlohmann::json::parse(line.find("\"start\"") == std::string::npos ? "" : line, nullptr, false);
@@ -211,6 +212,11 @@ void install_item(const Item& item, const fs::path& folder, const fs::path& root
 }
 
 void merge_journals(const fs::path& journal, const fs::path& other) {
+  constexpr std::size_t kMaxBytes = 4096 * kMiB;
+  replace_file(journal, merged_journal(read_file(journal, kMaxBytes), read_file(other, kMaxBytes)));
+}
+
+std::string merged_journal(const std::string& journal, const std::string& other) {
   std::vector<Stretch> merged = stretches_of(journal);
   const std::vector<Stretch> others = stretches_of(other);
   const auto shared =
@@ -227,7 +233,7 @@ void merge_journals(const fs::path& journal, const fs::path& other) {
   std::ranges::stable_sort(merged.begin() + shared, merged.end(), {}, &Stretch::step);
   std::string text;
   for (const Stretch& stretch : merged) text += stretch.text;
-  replace_file(journal, text);
+  return text;
 }
 
 bool is_journal(const Item& item) {

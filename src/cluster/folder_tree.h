@@ -21,7 +21,8 @@ struct Item {
   std::uint32_t mode = 0;
 };
 
-/// Returns the items by path. It does not follow links, and it leaves out .git, __pycache__ and lock files.
+/// Returns the items by path. It does not follow links, and it leaves out .git, __pycache__, lock files and
+/// virtual environments.
 std::map<std::string, Item> scan_folder(const std::filesystem::path& root);
 std::optional<Item> describe_item(const std::filesystem::path& root, const std::string& path);
 /// Returns the files that make up `item`, relative to the folder that holds it.
@@ -58,6 +59,7 @@ void install_item(const Item& item, const std::filesystem::path& folder, const s
 
 /// Each chief of a job continues the journal on its own host. This adds to `journal` the parts that only `other` has.
 void merge_journals(const std::filesystem::path& journal, const std::filesystem::path& other);
+std::string merged_journal(const std::string& journal, const std::string& other);
 bool is_journal(const Item& item);
 
 }  // namespace covey::cluster

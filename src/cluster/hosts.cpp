@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/text.h"
+#include "cluster/installation.h"
 #include "cluster/process.h"
 #include "group/discovery.h"
 
@@ -88,8 +89,10 @@ std::vector<std::string> over_ssh(const std::string& host, const std::string& sc
 
 std::vector<std::string> covey_on(const std::string& host, const std::string& verb, double timeout) {
   if (host.empty()) return {own_executable(), verb};
-  const std::string covey = shell_quote(own_executable());
-  return over_ssh(host, cat("if [ -x ", covey, " ]; then exec ", covey, " ", verb, "; else exec covey ", verb, "; fi"),
+  std::string places = shell_quote(own_executable());
+  if (const auto& own = Installation::own()) places += cat(" ", own->place_of_copy, "/covey/bin/covey");
+  return over_ssh(host,
+                  cat("for at in ", places, R"(; do [ -x "$at" ] && exec "$at" )", verb, "; done; exec covey ", verb),
                   timeout);
 }
 

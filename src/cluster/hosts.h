@@ -23,7 +23,8 @@ std::vector<Placement> place_servers(const std::vector<std::string>& hosts, int 
 /// Returns the command that runs a shell `script` on `host`. COVEY_SSH replaces ssh and its options.
 std::vector<std::string> over_ssh(const std::string& host, const std::string& script, double timeout);
 
-/// Returns the command that runs `covey VERB` on `host`. Covey must be at the same path there, or on the PATH.
+/// Returns the command that runs `covey VERB` on `host`. Covey must be at the same path there, or have been brought
+/// along, or be on the PATH.
 std::vector<std::string> covey_on(const std::string& host, const std::string& verb, double timeout);
 
 /// Whether a line of ssh's says that the server dropped it before the login, as sshd does beyond its MaxStartups.

@@ -7,12 +7,14 @@ namespace covey::cluster {
 
 namespace fs = std::filesystem;
 
-void JobFolder::unpack(store::Store& store, const store::Bundle& bundle) {
+void JobFolder::unpack(store::Store& store, std::span<const store::Bundle> bundles) {
   const std::scoped_lock lock(mutex_);
   if (fs::exists(mark()) && fs::exists(path_)) return;
   // The files are backdated to the mark, so that whatever a task writes is newer, even on a coarse clock.
   const auto then = fs::file_time_type::clock::now() - std::chrono::seconds(5);
-  for (const std::string& name : store::unpack(store, bundle, path_)) fs::last_write_time(path_ / name, then);
+  for (const store::Bundle& bundle : bundles) {
+    for (const std::string& name : store::unpack(store, bundle, path_)) fs::last_write_time(path_ / name, then);
+  }
   replace_file(mark(), "");
   fs::last_write_time(mark(), then);
 }
@@ -39,6 +41,7 @@ JobFolder::Results JobFolder::pack_results(store::Store& store) const {
 void JobFolder::remove() const {
   std::error_code ignored;
   fs::remove(mark(), ignored);
+  fs::remove_all(record(), ignored);
   fs::remove_all(path_, ignored);
 }
 

@@ -19,7 +19,10 @@ struct Launch {
   std::string sync;  ///< A folder to copy to every host and to run in.
   std::string out;   ///< The run's folder, if the command names it and COVEY_OUT does not.
   std::map<std::string, std::string> variables;
-  int port = 0;  ///< Of the rendezvous; 0 for any free one.
+  std::map<std::string, std::string> announced;  ///< By host, the HOST[:PORT] at which the others reach it.
+  bool uses_host_python = false;
+  bool runs_covey = false;  ///< The command is one of Covey's own programs, which need no Python.
+  int port = 0;             ///< Of the rendezvous; 0 for any free one.
   bool pin = true;
   bool prefixed = true;
   double grace = 30;  ///< Seconds between SIGTERM and SIGKILL.

@@ -1,9 +1,11 @@
 #include "cluster/launch_placement.h"
 
+#include "base/digest.h"
 #include "base/text.h"
 #include "cluster/shared_settings.h"
 #include "cluster/sync.h"
 #include "covey/error.h"
+#include "net/doors.h"
 #include "net/peer_links.h"
 
 namespace covey::cluster {
@@ -12,13 +14,14 @@ LaunchPlacement::LaunchPlacement(const Launch& job, std::string key, double time
     : rendezvous_port(std::to_string(job.port)),
       job_(job),
       key_(std::move(key)),
+      id_(to_hex(random_bytes(16))),
       timeout_(timeout),
       placements_(place_workers(job.hosts, job.workers)),
       ranks_(members()) {
   if (job.min_workers > ranks_) fail("--min is ", job.min_workers, ", but the job has ", ranks_, " workers");
   for (const Placement& server : place_servers(job.server_hosts, job.servers, placements_))
     placements_.push_back(server);
-  address_ = address_of(0);
+  address_ = network_name_of(0);
 }
 
 std::vector<std::string> LaunchPlacement::remote_hosts() const {
@@ -32,6 +35,14 @@ std::vector<std::string> LaunchPlacement::remote_hosts() const {
 bool LaunchPlacement::is_all_here() const { return std::ranges::count(placements_, "", &Placement::host) == members(); }
 
 std::string LaunchPlacement::address_of(int member) const {
+  return routing.uses_gateways ? gateway_of(host_of(member)) : network_name_of(member);
+}
+
+std::string LaunchPlacement::gateway_of(const std::string& host) const {
+  return net::gateway_address_of(cat(id_, " ", host));
+}
+
+std::string LaunchPlacement::network_name_of(int member) const {
   if (!host_of(member).empty()) return network_name(host_of(member));
   return is_all_here() ? net::kLoopback : net::host_name();
 }
@@ -49,6 +60,7 @@ Assignment LaunchPlacement::assignment_for(int member, bool joins) const {
   const bool serves = member >= ranks_;
   const Placement& placement = placements_[member];
   Assignment assignment{.command = serves ? std::vector<std::string>() : job_.command,
+                        .python = !serves && pythons.contains(placement.host) ? pythons.at(placement.host) : "",
                         .folder = serves ? "." : working_folder(job_, placement.host).string(),
                         .variables = job_.variables,
                         .local_rank = placement.local_rank,
@@ -70,6 +82,7 @@ Assignment LaunchPlacement::assignment_for(int member, bool joins) const {
   variables["COVEY_MIN"] = cat(job_.min_workers);
   variables["COVEY_JOINS"] = joins && !serves ? "1" : "0";
   variables["COVEY_TASK"] = cat(member);
+  route(member, assignment);
   if (serves) return assignment;
   if (!servers.empty()) variables["COVEY_SERVERS"] = join(servers, ",");
   variables["RANK"] = std::to_string(member);
@@ -80,6 +93,20 @@ Assignment LaunchPlacement::assignment_for(int member, bool joins) const {
   variables["MASTER_ADDR"] = address_;
   variables["MASTER_PORT"] = rendezvous_port;
   return assignment;
+}
+
+// MASTER_ADDR stays a real name, for other frameworks.
+void LaunchPlacement::route(int member, Assignment& assignment) const {
+  constexpr int kSecondsIfBroken = 10;
+  auto& variables = assignment.variables;
+  variables[net::kGatewayVariable] = routing.uses_gateways ? gateway_of(host_of(member)) : "";
+  variables[net::kMasterGatewayVariable] = routing.uses_gateways ? cat(address_, "=", address_of(0)) : "";
+  if (!routing.uses_gateways) return;
+  if (routing.has_few_ports) variables["COVEY_PORTS"] = "";
+  if (routing.has_closed_host) variables.emplace("COVEY_NCCL", "0");
+  // The job is started all the same, since a command may need no connection.
+  if (routing.is_broken) variables.emplace("COVEY_START_TIMEOUT", cat(kSecondsIfBroken));
+  assignment.store_gateway = gateway_of("");
 }
 
 }  // namespace covey::cluster

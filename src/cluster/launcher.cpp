@@ -8,7 +8,10 @@
 #include "base/log.h"
 #include "base/termination.h"
 #include "cluster/console.h"
+#include "cluster/installation.h"
 #include "cluster/keyboard.h"
+#include "cluster/launch_environments.h"
+#include "cluster/launch_gateways.h"
 #include "cluster/launch_placement.h"
 #include "cluster/local_store.h"
 #include "cluster/mpirun.h"
@@ -66,27 +69,27 @@ struct Ending {
 
 class Launcher {
  public:
-  Launcher(const Launch& job, const GroupOptions& settings, const std::string& key)
+  Launcher(const Launch& job, const GroupOptions& settings, bool user_knows_key)
       : job_(job),
+        settings_(settings),
         console_(job.prefixed),
         timeout_(settings.timeout),
         start_timeout_(settings.start_timeout),
-        placement_(job, key, timeout_),
+        placement_(job, settings.key, timeout_),
         size_(placement_.ranks()),
         workers_(placement_.members()),
-        sync_(job, placement_.remote_hosts(), timeout_, signals_) {
-    if (job.min_workers > 0) {
-      // Only one who knows the key can add workers by hand.
-      placement_.store_port = store_.emplace(settings, key, settings.key.empty() && placement_.is_all_here()).port();
-      may_invite_ = !settings.key.empty();
-    }
-  }
+        sync_(job, placement_.remote_hosts(), timeout_, signals_),
+        gateways_(job, placement_, settings),
+        may_invite_(user_knows_key) {}
 
   int run() {
     try {
-      sync_.send();
+      prepare_hosts();
     } catch (const SyncInterrupted& interruption) {
       return kSignalled + interruption.signal;
+    } catch (const PreparationFailed& failure) {
+      log(failure.what());
+      return failure.status;
     }
     start_all(0);
     while (!(outcome_ || signal_ != 0) || std::ranges::any_of(workers_, &LaunchedRank::has_link)) {
@@ -99,12 +102,14 @@ class Launcher {
       while (const auto number = signals_.next()) on_signal(*number);
       for (int rank = 0; rank < std::ssize(workers_); ++rank) listen_to(rank);
       if (const auto answer = keyboard_.attend()) answer_debugger(*answer);
+      gateways_.attend();
       if (store_) follow_roster(*store_);
       while (!outcome_ && (signal_ == 0 || is_stopping_) && obey(supervise(situation()))) {
       }
       give_orders();
     }
     console_.clear_progress();
+    gateways_.end();
     const bool work_is_here = sync_.fetch();
     if (outcome_ && outcome_->action == Action::fail) return explain(*outcome_);
     if (signal_ != 0) return kSignalled + signal_;
@@ -114,6 +119,18 @@ class Launcher {
  private:
   [[nodiscard]] std::span<const LaunchedRank> ranks() const { return std::span(workers_).first(size_); }
   [[nodiscard]] std::span<const LaunchedRank> servers() const { return std::span(workers_).subspan(size_); }
+
+  void prepare_hosts() {
+    const auto heed_signals = [&] { sync_.check_signals(); };
+    sync_.send();
+    placement_.pythons = prepare_environments(job_, placement_, console_, heed_signals);
+    placement_.routing = gateways_.survey(heed_signals);
+    if (job_.min_workers == 0) return;
+    // Only one who knows the key can add workers by hand.
+    const bool on_loopback = !may_invite_ && placement_.is_all_here();
+    const std::string gateway = placement_.routing.uses_gateways ? placement_.gateway_of("") : "";
+    placement_.store_port = store_.emplace(settings_, on_loopback, gateway).port();
+  }
 
   // The servers come first, then rank 0, and the other ranks once its port is known.
   void start_all(double pause) {
@@ -232,6 +249,9 @@ class Launcher {
     worker.status = end.status;
     if (end.status == 0) return;
     worker.victim = end.victim;
+    worker.hopeless = end.hopeless;
+    // The traceback has been shown already, and its last line is the cause.
+    while (end.hopeless && worker.last_errors.size() > 1) worker.last_errors.pop_front();
     // A host that never answered may be a typo, and so does not count as lost.
     worker.lost = end.lost && reached_.contains(placement_.host_of(rank));
     worker.seconds = seconds_since(worker.started);
@@ -287,7 +307,7 @@ class Launcher {
   }
 
   [[nodiscard]] Situation situation() const {
-    const bool may_restart = store_ && signal_ == 0;
+    const bool may_restart = store_ && signal_ == 0 && !placement_.routing.is_broken;
     Situation situation{.tasks = {workers_.begin(), workers_.end()},
                         .training = store_ && store_->is_federated() ? Training::federated : Training::rigid,
                         .min_workers = job_.min_workers,
@@ -404,6 +424,7 @@ class Launcher {
 
   const Signals signals_{SIGINT, SIGTERM, SIGHUP, SIGPIPE};
   const Launch& job_;
+  GroupOptions settings_;
   Console console_;
   Keyboard keyboard_;
   double timeout_;
@@ -412,11 +433,12 @@ class Launcher {
   int size_;
   std::vector<LaunchedRank> workers_;  // The ranks, and then the servers.
   Sync sync_;
+  LaunchGateways gateways_;
   std::optional<LocalStore> store_;
   std::optional<Roster> roster_;
   std::set<std::string> failed_members_;  // These are the members' ids.
   std::set<std::string> reached_;         // These hosts have answered.
-  bool may_invite_ = false;
+  bool may_invite_;
   bool has_started_ranks_ = false;
   bool is_stopping_ = false;
   int restarts_ = 0;
@@ -439,8 +461,15 @@ int launch(const Launch& job) {
                                                                            : get_variable(name);
   };
   if (lower(variable("COVEY_TRANSPORT").value_or("")) == "mpi") become_mpirun(job);
-  const GroupOptions settings = discover_settings(variable);
-  return Launcher(job, settings, settings.key.empty() ? to_hex(random_bytes(32)) : settings.key).run();
+  GroupOptions settings = discover_settings(variable);
+  const bool user_knows_key = !settings.key.empty();
+  if (!user_knows_key) settings.key = to_hex(random_bytes(32));
+  std::vector<std::string> hosts;
+  for (const auto* list : {&job.hosts, &job.server_hosts}) {
+    for (const Placement& place : place_workers(*list, 0)) hosts.push_back(place.host);
+  }
+  bring_covey_to(hosts, settings.timeout);
+  return Launcher(job, settings, user_knows_key).run();
 }
 
 }  // namespace covey::cluster

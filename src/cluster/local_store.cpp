@@ -1,19 +1,20 @@
 #include "cluster/local_store.h"
 
 #include "base/text.h"
+#include "net/doors.h"
 #include "store/sealed.h"
 
 namespace covey::cluster {
 
 using store::Table;
 
-LocalStore::LocalStore(const GroupOptions& settings, const std::string& key, bool on_loopback) {
-  const net::Address address = on_loopback ? net::resolve(net::kLoopback, 0).front() : net::Address::any();
-  net::Socket listener = net::Socket::listen(address, {settings.first_port, settings.last_port});
-  if (!listener) fail("every port of COVEY_PORTS=", settings.first_port, "-", settings.last_port, " is taken");
+LocalStore::LocalStore(const GroupOptions& settings, bool on_loopback, const std::string& gateway) {
+  auto listeners = net::listen_for_peers(on_loopback, {settings.first_port, settings.last_port}, gateway);
+  if (listeners.empty() && !gateway.empty()) listeners = net::listen_for_peers(on_loopback, {}, gateway);
+  if (listeners.empty()) fail("every port of COVEY_PORTS=", settings.first_port, "-", settings.last_port, " is taken");
   const std::shared_ptr<store::Store> records = store::open_sqlite(":memory:");
-  store_ = store::sealed(records, key);
-  server_ = std::make_unique<store::Server>(records, std::move(listener), net::Secret{key, settings.tls});
+  store_ = store::sealed(records, settings.key);
+  server_ = std::make_unique<store::Server>(records, std::move(listeners), net::Secret{settings.key, settings.tls});
 }
 
 std::optional<Roster> LocalStore::roster() const {

@@ -9,7 +9,8 @@ namespace covey::cluster {
 /// The store of an elastic job that has no cluster. It lives in the launcher's memory.
 class LocalStore {
  public:
-  LocalStore(const GroupOptions& settings, const std::string& key, bool on_loopback);
+  /// `gateway` is the address of this host's, if there is one.
+  LocalStore(const GroupOptions& settings, bool on_loopback, const std::string& gateway);
 
   [[nodiscard]] int port() const { return server_->port(); }
   /// Returns nothing until the job trains elastically.

@@ -6,18 +6,20 @@
 namespace covey::cluster {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Resources, cores, memory_mib, gpus)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Node, id, life, name, address, addresses, offered)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Usage, cores, memory_mib)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Node, id, life, name, address, addresses, offered, used, port,
+                                                announced, serves_store, closed_peers)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Request, name, command, variables, bundle, excluded, workers,
                                                 min_workers, servers, own_servers, evaluator, each, restarts, grace,
-                                                cache)
+                                                cache, recipe)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Task, number, role, index, phase, joins, node, life, node_name, address,
-                                                port, gpus, variables, halt, status, victim, lost, settled, failures,
-                                                since)
+                                                port, gpus, variables, halt, status, victim, hopeless, lost, settled,
+                                                failures, since)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Event, time, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Result, problem, folder, bundle)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Job, id, submitted, request, state, outcome, status, reason, since,
                                                 restarts, starts, partitions, tasks, nodes, results, checkpoints,
-                                                events)
+                                                events, inherited, keeps_folder)
 
 std::string Task::label() const {
   return role == Role::evaluator ? "evaluator" : cat(role == Role::server ? "server " : "", index);

@@ -18,6 +18,12 @@ struct Resources {
   int gpus = 0;
 };
 
+/// What all programs on a host use, whether they are Covey's or not.
+struct Usage {
+  double cores = 0;
+  std::int64_t memory_mib = 0;
+};
+
 /// The resources that one agent offers. The record is held under a lease.
 struct Node {
   std::string id;    ///< The id of the agent's folder, which survives a restart.
@@ -26,6 +32,11 @@ struct Node {
   std::string address;  ///< Empty if it does not know which of `addresses` others reach.
   std::vector<std::string> addresses;
   Resources offered;
+  Usage used;
+  int port = 0;           ///< Of its gateway.
+  std::string announced;  ///< The HOST:PORT at which others reach that gateway, if the user has given one.
+  bool serves_store = false;
+  std::vector<std::string> closed_peers;  ///< It says where the gateway has dialled other nodes in vain.
 };
 
 /// What `covey submit` asks for.
@@ -46,6 +57,7 @@ struct Request {
   int restarts = 3;
   double grace = 30;
   std::string cache;
+  std::string recipe;  ///< Of the Python environment; empty if the tasks use the agent's own.
 };
 
 struct Task {
@@ -67,9 +79,10 @@ struct Task {
   std::map<std::string, std::string> variables;
   double halt = -1;  ///< Unless this is negative, the task gets SIGTERM, and SIGKILL this many seconds later.
   int status = 0;
-  bool victim = false;   ///< It failed through another's fault.
-  bool lost = false;     ///< It was lost together with its node.
-  bool settled = false;  ///< Its end has been dealt with.
+  bool victim = false;    ///< It failed through another's fault.
+  bool hopeless = false;  ///< It would only fail again.
+  bool lost = false;      ///< It was lost together with its node.
+  bool settled = false;   ///< Its end has been dealt with.
   int failures = 0;
   double since = 0;  ///< When it was placed or, while it waits, the earliest time to place it.
 
@@ -115,6 +128,8 @@ struct Job {
   std::map<std::string, Result> results;  ///< By node.
   std::vector<Result> checkpoints;
   std::vector<Event> events;
+  store::Bundle inherited;    ///< The results of the job that this one continues.
+  bool keeps_folder = false;  ///< It has ended, and the request's bundle is still in the store, for `covey resume`.
 
   void note(double now, std::string text);
   /// "waiting", "running", "restarting", "ending", or its outcome.

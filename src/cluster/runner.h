@@ -18,6 +18,7 @@ class Runner {
     int port = 0;
     int status = 0;
     bool victim = false;
+    bool hopeless = false;
   };
 
   /// `waker` is woken when there is a new report.
@@ -35,9 +36,12 @@ class Runner {
   OutputWriter& output() { return output_; }
 
  private:
-  void run(store::Store& store, const store::Bundle& bundle);
-  void unpack(store::Store& store, const store::Bundle& bundle);
-  void herd(const Assignment& assignment);
+  void run(store::Store& store, const Job& job, bool runs_command);
+  void unpack(store::Store& store, const Job& job);
+  /// Returns false if the task's environment cannot be built.
+  bool prepare(const Request& request);
+  void await_start();
+  int herd(const Assignment& assignment);
   void announce(const std::function<void(Report&)>& change);
   std::optional<Deadline> kill_at();
 
@@ -50,6 +54,7 @@ class Runner {
   Report report_;
   std::optional<Assignment> assignment_;
   std::optional<Deadline> kill_at_;
+  std::string python_;  // The thread's own.
   std::thread thread_;
 };
 

@@ -154,6 +154,7 @@ class Move {
                                                               : at_rest,
                                  .status = task.status,
                                  .victim = task.victim,
+                                 .hopeless = task.hopeless,
                                  .lost = task.lost,
                                  .halted = task.halt >= 0,
                                  .settled = task.settled,

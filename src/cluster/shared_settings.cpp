@@ -10,11 +10,13 @@
 namespace covey::cluster {
 namespace {
 
-constexpr std::array kOfProcess = {
-    "COVEY_RANK",       "COVEY_SIZE",        "COVEY_LOCAL_SIZE",   "COVEY_ADDRESS",  "COVEY_ROLE",      "COVEY_TASK",
-    "COVEY_JOB",        "COVEY_JOINS",       "COVEY_MIN",          "COVEY_STORE",    "COVEY_STORE_KEY", "COVEY_KEY",
-    "COVEY_KEY_FILE",   "COVEY_HOST",        "COVEY_HOME",         "COVEY_CACHE",    "COVEY_SSH",       "COVEY_NO_PIN",
-    "COVEY_PARTITIONS", "COVEY_VICTIM_FILE", "COVEY_OUTPUTS_FILE", "COVEY_KEYBOARD", "NCCL_HOSTID"};
+constexpr std::array kOfProcess = {"COVEY_RANK",         "COVEY_SIZE",     "COVEY_LOCAL_SIZE", "COVEY_ADDRESS",
+                                   "COVEY_ROLE",         "COVEY_TASK",     "COVEY_JOB",        "COVEY_JOINS",
+                                   "COVEY_MIN",          "COVEY_STORE",    "COVEY_STORE_KEY",  "COVEY_KEY",
+                                   "COVEY_KEY_FILE",     "COVEY_HOST",     "COVEY_HOME",       "COVEY_CACHE",
+                                   "COVEY_SSH",          "COVEY_NO_PIN",   "COVEY_PARTITIONS", "COVEY_VICTIM_FILE",
+                                   "COVEY_OUTPUTS_FILE", "COVEY_KEYBOARD", "COVEY_GATEWAY",    "COVEY_MASTER_GATEWAY",
+                                   "COVEY_JOIN",         "COVEY_RECORD",   "NCCL_HOSTID"};
 constexpr std::array kOfLaunch = {"COVEY_PORTS", "COVEY_TLS", "COVEY_TRANSPORT", "COVEY_SERVERS", "COVEY_OUT"};
 constexpr std::array kOfHost = {"COVEY_MEMORY",       "COVEY_GPU_LIBRARY", "COVEY_CLUSTER",     "COVEY_IGNITE_PASSWORD",
                                 "NCCL_SOCKET_IFNAME", "NCCL_IB_HCA",       "NCCL_IB_GID_INDEX", "NCCL_TOPO_FILE"};

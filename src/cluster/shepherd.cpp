@@ -15,6 +15,7 @@
 #include "cluster/host_share.h"
 #include "cluster/keyboard.h"
 #include "cluster/process.h"
+#include "cluster/recipe.h"
 #include "group/discovery.h"
 
 namespace covey::cluster {
@@ -39,6 +40,19 @@ Environment environment_of(const Command& command) {
   };
 }
 
+// A project is not installed, since its environment outlives any one copy of its folder.
+void enter_environment(const std::filesystem::path& python, Command& command) {
+  const Environment environment = environment_of(command);
+  const std::filesystem::path programs = python.parent_path();
+  command.variables["PATH"] = cat(programs.string(), ":", environment("PATH").value_or("/usr/bin:/bin"));
+  if (is_virtual_environment(programs.parent_path())) command.variables["VIRTUAL_ENV"] = programs.parent_path();
+  if (std::filesystem::exists("pyproject.toml") && std::filesystem::is_directory("src")) {
+    const std::string own = environment("PYTHONPATH").value_or("");
+    command.variables["PYTHONPATH"] = cat(own, own.empty() ? "" : ":", std::filesystem::absolute("src").string());
+  }
+  if (!command.arguments.empty() && is_python(command.arguments[0])) command.arguments[0] = python;
+}
+
 class Shepherd {
  public:
   int run() {
@@ -56,7 +70,11 @@ class Shepherd {
     relay_outputs();
     if (lacks_gpu_ && status_ != 0) tell(News::errors, kGpuAdvice);
     const bool victim = victim_file_ && lseek(victim_file_.get(), 0, SEEK_END) > 0;
-    tell(victim ? News::victim : News::exited, std::to_string(status_.value_or(kCannotStart)));
+    const bool is_hopeless = status_ == 1 && (assignment_.is_own_verb || lacks_module_);
+    tell(is_hopeless ? News::hopeless
+         : victim    ? News::victim
+                     : News::exited,
+         std::to_string(status_.value_or(kCannotStart)));
     return 0;
   }
 
@@ -96,11 +114,9 @@ class Shepherd {
     outputs_file_ = share_file(command, kOutputsFileVariable);
     command.variables[kKeyboardVariable] = cat("/proc/", getpid(), "/fd/", keyboard_.read.get());
     if (assignment_.choose_port) choose_port(command);
-    if (assignment_.store_port != 0) {
-      const auto caller = assignment_.remote ? get_variable("SSH_CONNECTION") : std::nullopt;
-      const net::Endpoint store{split(caller.value_or(net::kLoopback), ' ').front(), assignment_.store_port};
-      command.variables["COVEY_STORE"] = store.text();
-    }
+    if (assignment_.store_port != 0) command.variables["COVEY_STORE"] = store().text();
+    if (!assignment_.python.empty()) enter_environment(assignment_.python, command);
+    if (assignment_.is_own_verb) command.arguments.insert(command.arguments.begin(), own_executable());
     if (command.arguments.empty())
       command.arguments = {own_executable(), "server", "--stay", "--port", command.variables["MASTER_PORT"]};
     take_share_of_host(assignment_.local_rank, assignment_.local_size, assignment_.pin, command.variables);
@@ -108,6 +124,12 @@ class Shepherd {
     // The search for the program goes by this process's own PATH.
     if (command.variables.contains("PATH")) setenv("PATH", command.variables["PATH"].c_str(), 1);
     rank_ = spawn(command);
+  }
+
+  [[nodiscard]] net::Endpoint store() const {
+    if (!assignment_.store_gateway.empty()) return {assignment_.store_gateway, assignment_.store_port};
+    const auto caller = assignment_.remote ? get_variable("SSH_CONNECTION") : std::nullopt;
+    return {split(caller.value_or(net::kLoopback), ' ').front(), assignment_.store_port};
   }
 
   static net::Fd share_file(Command& command, const char* variable) {
@@ -192,6 +214,8 @@ class Shepherd {
   void relay(const std::vector<std::string>& lines, News news) {
     for (const std::string& line : lines) {
       tell(news, line);
+      if (news == News::errors && !trim(line).empty())
+        lacks_module_ = line.starts_with("ModuleNotFoundError: ") || line.starts_with("ImportError: ");
       lacks_gpu_ = lacks_gpu_ || (has_own_gpus_ && line.find("invalid device ordinal") != std::string::npos);
     }
   }
@@ -211,6 +235,7 @@ class Shepherd {
   std::filesystem::path folder_;
   bool has_own_gpus_ = false;
   bool lacks_gpu_ = false;
+  bool lacks_module_ = false;
   pid_t rank_ = 0;
   std::optional<int> rank_status_;
   std::optional<int> status_;

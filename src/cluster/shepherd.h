@@ -30,13 +30,16 @@ enum class News : char {
   port = 'p',
   output = 'o',
   errors = 'e',
-  wrote = 'w',   ///< Names a folder that the rank wrote. The path is relative if it lies in the rank's own folder.
-  exited = 'x',  ///< With the status.
-  victim = 'v'   ///< The same, when the rank failed through another rank's fault.
+  wrote = 'w',    ///< Names a folder that the rank wrote. The path is relative if it lies in the rank's own folder.
+  exited = 'x',   ///< With the status.
+  victim = 'v',   ///< The same, when the rank failed through another rank's fault.
+  hopeless = 'h'  ///< The same, when it could not install or import a package, and so would fail again.
 };
 
 struct Assignment {
   std::vector<std::string> command;  ///< Empty for a server, which is the shepherd's own program.
+  bool is_own_verb = false;          ///< The command lacks its first word, which is the shepherd's own program.
+  std::string python;                ///< If given, the command runs in this interpreter's environment.
   std::string folder;
   std::map<std::string, std::string> variables;
   std::map<std::string, std::string> defaults;  ///< Variables that give way to the host's own.
@@ -46,7 +49,8 @@ struct Assignment {
   bool choose_port = false;  ///< Find a free port for the rendezvous, hold it and report it.
   bool remote = false;
   double timeout = 30;
-  int store_port = 0;  ///< The port of the launcher's store, on the host from which the shepherd was started.
+  int store_port = 0;         ///< The port of the launcher's store, on the host from which the shepherd was started.
+  std::string store_gateway;  ///< That host's gateway address, if the job has gateways.
 
   [[nodiscard]] std::string to_line() const;
   static Assignment from_line(const std::string& line);

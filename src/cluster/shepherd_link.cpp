@@ -47,8 +47,8 @@ std::optional<ShepherdLink::End> ShepherdLink::listen(const Listener& listener) 
     heard_ = Clock::now();
     has_answered_ = has_answered_ || marked.find(kMark) != std::string::npos;
     const auto [news, line] = read_news(marked);
-    if (news == News::exited || news == News::victim) {
-      end_ = End{parse_number<int>(line).value_or(kLostStatus), news == News::victim};
+    if (news == News::exited || news == News::victim || news == News::hopeless) {
+      end_ = End{parse_number<int>(line).value_or(kLostStatus), news == News::victim, news == News::hopeless};
     } else {
       listener(news, line);
     }

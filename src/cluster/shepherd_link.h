@@ -14,6 +14,7 @@ class ShepherdLink {
   struct End {
     int status = 0;
     bool victim = false;
+    bool hopeless = false;
     bool lost = false;         ///< The connection failed, so the status is not the worker's.
     bool turned_away = false;  ///< A busy sshd dropped the connection before the login.
   };

@@ -30,7 +30,9 @@ bool has_worker(const Situation& job, State state) {
 // Returns the task to blame, or a negative number. A task's own failure explains more than a lost host, and either
 // explains more than a victim's failure.
 int most_to_blame(const Situation& job, const Test& is_suspect) {
-  const auto excuse = [](const Supervised& task) { return std::tuple(task.victim, task.lost, task.order); };
+  const auto excuse = [](const Supervised& task) {
+    return std::tuple(task.victim, task.lost, !task.hopeless, task.order);
+  };
   int blamed = -1;
   for (int index = 0; index < std::ssize(job.tasks); ++index) {
     if (is_suspect(job.tasks[index]) && (blamed < 0 || excuse(job.tasks[index]) < excuse(job.tasks[blamed])))
@@ -62,7 +64,7 @@ Verdict give_up(const Situation& job, std::string reason) {
 Verdict replace(const Situation& job, int index) {
   const Supervised& task = job.tasks[index];
   const int failures = (task.seconds > kSteadySeconds ? 0 : task.failures) + (task.lost ? 0 : 1);
-  if (task.lost || failures <= job.max_restarts) {
+  if (task.lost || (failures <= job.max_restarts && !task.hopeless)) {
     return {.action = Action::replace,
             .task = index,
             .failures = failures,
@@ -73,7 +75,9 @@ Verdict replace(const Situation& job, int index) {
     return &other != &task && (other.state != State::failed || !other.settled);
   });
   if (task.role == Role::worker && others < (job.others_may_join ? 1 : job.min_workers)) return fail_for(job, index);
-  return {.action = Action::carry_on, .task = index, .reason = fate_of(task) + "; it has no restarts left"};
+  return {.action = Action::carry_on,
+          .task = index,
+          .reason = fate_of(task) + (task.hopeless ? "; it would only fail again" : "; it has no restarts left")};
 }
 
 Verdict after_failure(const Situation& job, int index) {
@@ -109,7 +113,7 @@ Verdict after_all_have_stopped(const Situation& job) {
   const int blamed =
       most_to_blame(job, [](const Supervised& task) { return is_unsettled(task) && (task.lost || !task.halted); });
   if (blamed < 0) return restart(-1, job.restarts, "");
-  if (lost >= 0 || job.restarts >= job.max_restarts) return fail_for(job, blamed);
+  if (lost >= 0 || job.tasks[blamed].hopeless || job.restarts >= job.max_restarts) return fail_for(job, blamed);
   return restart(blamed, job.restarts + 1, fate_of(job.tasks[blamed]) + "; all tasks start again");
 }
 

@@ -23,15 +23,16 @@ struct Supervised {
   int index = 0;
   State state = State::active;
   int status = 0;
-  bool victim = false;   ///< It failed through another's fault.
-  bool lost = false;     ///< Its host went away, which is not the job's fault.
-  bool halted = false;   ///< It was told to end.
-  bool settled = false;  ///< A verdict has dealt with its failure.
-  bool member = false;   ///< It is in the roster.
-  int failures = 0;      ///< Before this start.
-  int losses = 0;        ///< Starts in a row, before this one, that did not reach its host.
-  double seconds = 0;    ///< For which this start ran.
-  int order = 0;         ///< Failures with lower numbers came earlier.
+  bool victim = false;    ///< It failed through another's fault.
+  bool hopeless = false;  ///< It would only fail again, as for lack of a package.
+  bool lost = false;      ///< Its host went away, which is not the job's fault.
+  bool halted = false;    ///< It was told to end.
+  bool settled = false;   ///< A verdict has dealt with its failure.
+  bool member = false;    ///< It is in the roster.
+  int failures = 0;       ///< Before this start.
+  int losses = 0;         ///< Starts in a row, before this one, that did not reach its host.
+  double seconds = 0;     ///< For which this start ran.
+  int order = 0;          ///< Failures with lower numbers came earlier.
 };
 
 struct Situation {

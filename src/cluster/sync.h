@@ -25,6 +25,9 @@ class Sync {
   /// Sends the folder, for --sync. It first fetches what an earlier launcher could not, and throws if that fails.
   void send();
 
+  /// Throws SyncInterrupted if a signal has come.
+  void check_signals() const;
+
   /// An empty `host` is this one.
   void note_chief(const std::string& host) { chiefs_.insert(last_chief_ = host); }
   /// Notes that the chief ran on `host` as a worker that the launcher did not start.
@@ -47,7 +50,6 @@ class Sync {
   [[nodiscard]] bool was_outdone(const std::string& host) const;
   bool fetch_from(const std::string& host);
   [[nodiscard]] net::Fd lock_home() const;
-  void check_signals() const;
 
   const Launch& job_;
   std::vector<std::string> hosts_;

@@ -6,7 +6,9 @@
 #include "base/environment.h"
 #include "base/text.h"
 #include "cluster/agent_folder.h"
+#include "cluster/agent_gateway.h"
 #include "cluster/shared_settings.h"
+#include "net/doors.h"
 #include "store/cache.h"
 
 namespace covey::cluster {
@@ -15,6 +17,9 @@ namespace {
 using Variables = std::map<std::string, std::string>;
 
 std::string endpoint_of(const Task& task) { return net::Endpoint{task.address, task.port}.text(); }
+std::string gateway_endpoint_of(const Task& task) {
+  return net::Endpoint{gateway_of_node(task.node), task.port}.text();
+}
 
 void describe_cluster(const std::vector<Task>& company, const Task& task, Variables& variables) {
   nlohmann::json config = {{"cluster", nlohmann::json::object()}};
@@ -25,7 +30,7 @@ void describe_cluster(const std::vector<Task>& company, const Task& task, Variab
     nlohmann::json& listed = config["cluster"][type];
     if (other.number == task.number) config["task"] = {{"type", type}, {"index", listed.size()}};
     listed.push_back(endpoint_of(other));
-    if (other.role == Task::Role::server) servers.push_back(endpoint_of(other));
+    if (other.role == Task::Role::server) servers.push_back(gateway_endpoint_of(other));
   }
   variables["TF_CONFIG"] = config.dump();
   variables["COVEY_SERVERS"] = join(servers, ",");
@@ -52,6 +57,7 @@ void describe_ranks(std::vector<Task> company, const Task& task, Variables& vari
   variables["GROUP_RANK"] = cat(std::ranges::find(nodes, task.node) - nodes.begin());
   variables["MASTER_ADDR"] = company.front().address;
   variables["MASTER_PORT"] = cat(company.front().port);
+  variables[net::kMasterGatewayVariable] = cat(company.front().address, "=", gateway_of_node(company.front().node));
 }
 
 }  // namespace
@@ -89,6 +95,8 @@ Variables variables_of(const Job& job, const Task& task, const ClusterClient& cl
     variables.emplace("GLOO_SOCKET_IFNAME", name);
 
   variables["COVEY_RANK"] = variables["COVEY_SIZE"] = variables["COVEY_ADDRESS"] = "";
+  variables[net::kGatewayVariable] = gateway_of_node(node.id);
+  variables.emplace("COVEY_PORTS", "");  // Only the gateway needs an open port.
   variables["COVEY_ROLE"] = std::array{"worker", "server", "evaluator"}.at(static_cast<int>(task.role));
   variables["COVEY_KEY"] = to_hex(hmac_sha256(client.secret().key, "job " + job.id));
   variables["COVEY_STORE_KEY"] = client.secret().key;

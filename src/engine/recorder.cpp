@@ -1,11 +1,10 @@
 #include "engine/recorder.h"
 
-#include <cmath>
-
 #include "base/bytes.h"
 #include "base/log.h"
 #include "group/discovery.h"
-#include "record/journal.h"
+#include "net/memory_pools.h"
+#include "record/curves.h"
 #include "strategy/wrapper.h"
 
 namespace covey {
@@ -35,7 +34,8 @@ class Recorder final : public Wrapper, private RunRecord {
     }
     if (engine_) engine_->meter.take_reading();
     if (engine_) engine_->take_traffic();
-    began_ = curve_began_ = Clock::now();
+    began_ = Clock::now();
+    curves_.restart_clock();
   }
   ~Recorder() override { detach(); }
 
@@ -43,6 +43,21 @@ class Recorder final : public Wrapper, private RunRecord {
     Parts own = inner_->parts();
     own.record = this;
     return own;
+  }
+
+  void set_samples(double samples) override {
+    curves_.count_samples();
+    inner_->set_samples(samples);
+  }
+
+  std::vector<PassReport> weigh_pass(const PassReport& own) override {
+    curves_.count_samples();
+    return inner_->weigh_pass(own);
+  }
+
+  void set_batch(double rows, double total, Sampler* sampler) override {
+    if (total > 0) curves_.count_samples();
+    inner_->set_batch(rows, total, sampler);
   }
 
   StepResult step() override {
@@ -59,7 +74,7 @@ class Recorder final : public Wrapper, private RunRecord {
   }
 
   void add_value(std::string_view name, double value) override {
-    if (start()) journal_->add_scalar(step_number(), name, value);
+    if (!curves_.hold(name, value) && start()) journal_->add_scalar(step_number(), name, value);
   }
 
   [[nodiscard]] Pace pace() const override { return journal_ ? journal_->pace() : Pace{}; }
@@ -129,7 +144,7 @@ class Recorder final : public Wrapper, private RunRecord {
     if (result) start(1);
     measure(called, result.has_value());
     if (result && result->planned) add_plan();
-    if (journal_) extend_curves(result);
+    if (journal_) curves_.extend(*journal_, step_number(), result);
     if (!result || next_note_.passed() || note_.spans.size() > kSpansInANote) send_note();
     return result;
   }
@@ -141,6 +156,7 @@ class Recorder final : public Wrapper, private RunRecord {
     if (engine_) engine_->meter.set_mode(Meter::Mode::off);
     attach();
     note_.effort.add({.steps = 1, .waiting = lost});
+    curves_.restart_clock();
     if (start(1) && !reason.empty()) journal_->add_change(step_number(), workers(), reason, lost);
     began_ = Clock::now();
   }
@@ -172,31 +188,13 @@ class Recorder final : public Wrapper, private RunRecord {
         {std::move(name), record::seconds_on_clock(began), record::seconds_on_clock(ended), step_number(), is_wait});
   }
 
-  // A point is a mean over the last hundredth of the run so far, or over ten seconds.
-  void extend_curves(const std::optional<StepResult>& result) {
-    constexpr std::int64_t kPointsInARun = 100;
-    constexpr double kLongestSeconds = 10;
-    if (result) ++curve_steps_;
-    if (result && std::isfinite(result->loss)) {
-      losses_ += result->loss * result->samples;
-      samples_ += result->samples;
-    }
-    const double seconds = seconds_since(curve_began_);
-    if (curve_steps_ == 0 || (result && curve_steps_ < step_number() / kPointsInARun && seconds < kLongestSeconds))
-      return;
-    if (samples_ > 0) journal_->add_scalar(step_number(), "loss", losses_ / samples_);
-    journal_->add_scalar(step_number(), record::kSecondsPerStep, seconds / static_cast<double>(curve_steps_));
-    losses_ = samples_ = 0;
-    curve_steps_ = 0;
-    curve_began_ = Clock::now();
-  }
-
   void send_note() {
     constexpr double kLongestPause = 0.5;
     if (!engine_ || note_.effort.seconds() == 0) return;
     record::Note note = std::exchange(note_, {});
     note.worker = engine_->name(engine_->rank());
     note.host = net::host_name();
+    note.peak_memory = net::Residence::now().peak;
     note.traffic = engine_->take_traffic();
     note.sent_at = record::seconds_on_clock(Clock::now());
     engine_->send_note(note.encode());
@@ -215,10 +213,7 @@ class Recorder final : public Wrapper, private RunRecord {
   Deadline next_note_{0};
   std::size_t spans_ = 0;
   Clock::time_point began_;  // When this step began.
-  Clock::time_point curve_began_;
-  std::int64_t curve_steps_ = 0;
-  double losses_ = 0;
-  double samples_ = 0;
+  record::Curves curves_;
 };
 
 }  // namespace
@@ -229,6 +224,7 @@ std::unique_ptr<Strategy> recorded(const Group& group, const ModelDescription& m
   TrainingOptions own = options;
   own.trace = own.trace || is_on(get_variable, "COVEY_TRACE");
   if (own.out.empty()) own.out = get_variable("COVEY_OUT").value_or("");
+  if (own.out.empty() && !own.trace) own.out = get_variable("COVEY_RECORD").value_or("");  // An agent sets it.
   const bool is_taken = communicator.engine().meter.mode() != Meter::Mode::off;
   if ((own.out.empty() && !own.trace) || is_taken || communicator.job_rank(0) != 0) return make();
   if (own.out.empty()) {

@@ -4,6 +4,7 @@
 
 #include "base/files.h"
 #include "base/text.h"
+#include "net/doors.h"
 #include "net/mpi.h"
 
 namespace covey {
@@ -98,6 +99,10 @@ bool read_launcher(const Environment& environment, const Launcher& launcher, Gro
       options.meeting = Meeting::torchrun;
     options.address = without_brackets(trim(required(environment, "MASTER_ADDR", launcher.size)));
     options.port = in_range("MASTER_PORT", required(environment, "MASTER_PORT", launcher.size), 1, kMaxPort);
+    // A script that starts processes of its own may have changed MASTER_ADDR.
+    const auto alias = split(environment(net::kMasterGatewayVariable).value_or(""), '=');
+    if (alias.size() == 2 && alias[0] == options.address && options.meeting != Meeting::torchrun)
+      options.address = alias[1];
   }
   return true;
 }
@@ -143,10 +148,10 @@ std::string key_from(const Environment& environment) {
 }
 
 net::PortRange ports_from(const Environment& environment) {
-  const auto text = environment("COVEY_PORTS");
-  if (!text) return {};
-  const auto ends = split(*text, '-');
-  if (ends.size() != 2) fail("COVEY_PORTS is '", *text, "'; it must be FIRST-LAST, such as 29500-29520");
+  const std::string text = environment("COVEY_PORTS").value_or("");
+  if (text.empty()) return {};
+  const auto ends = text.find('-') == std::string::npos ? std::vector{text, text} : split(text, '-');
+  if (ends.size() != 2) fail("COVEY_PORTS is '", text, "'; it must be one port, or FIRST-LAST, such as 29500-29520");
   const int first = in_range("the first port of COVEY_PORTS", ends[0], 1, kMaxPort);
   return {first, in_range("the last port of COVEY_PORTS", ends[1], first, kMaxPort)};
 }

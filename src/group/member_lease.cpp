@@ -5,6 +5,7 @@
 #include "base/parallel.h"
 #include "group/probe.h"
 #include "net/control.h"
+#include "net/doors.h"
 
 namespace covey {
 
@@ -15,13 +16,13 @@ MemberLease::MemberLease(const GroupOptions& options)
       secret_{options.key, options.tls},
       keys_(options.job),
       store_(connect_to_store(options)),
-      listener_(net::Socket::listen(net::Address::any(), {options.first_port, options.last_port})) {
-  if (!listener_) fail("every port of COVEY_PORTS=", options.first_port, "-", options.last_port, " is taken");
+      listeners_(net::listen_for_peers(false, {options.first_port, options.last_port})) {
+  if (listeners_.empty()) fail("every port of COVEY_PORTS=", options.first_port, "-", options.last_port, " is taken");
   own_.member = {.id = to_hex(random_bytes(8)),
                  .host = options.host,
                  .task = options.task,
-                 .addresses = net::interface_addresses(),
-                 .port = listener_.local_address().port()};
+                 .addresses = net::announced_addresses(),
+                 .port = listeners_[0].local_address().port()};
   renew();
   // The address that leads to the store is the likeliest to lead to other workers too.
   std::ranges::stable_partition(own_.member.addresses,
@@ -64,7 +65,7 @@ void MemberLease::withdraw() {
   }
   withdrawn_.notify_all();
   thread_.join();
-  listener_ = {};  // Those who wait for this process find that out by a probe.
+  listeners_.clear();  // Those who wait for this process find that out by a probe.
 }
 
 MemberLease::View MemberLease::look() {
@@ -90,7 +91,9 @@ void MemberLease::run() {
     }
     try {
       probes.clear();
-      while (net::Socket probe = listener_.accept()) probes.push_back(std::move(probe));
+      for (const net::Socket& listener : listeners_) {
+        while (net::Socket probe = listener.accept()) probes.push_back(std::move(probe));
+      }
       if (next_renewal.passed()) {
         next_renewal = Deadline(interval);
         renew();

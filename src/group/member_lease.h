@@ -47,7 +47,7 @@ class MemberLease {
   net::Secret secret_;
   JobKeys keys_;
   std::shared_ptr<store::Store> store_;
-  net::Socket listener_;
+  std::vector<net::Socket> listeners_;
   std::mutex writing_;  // Keeps an older record from overtaking a newer one.
   std::mutex mutex_;
   std::condition_variable withdrawn_;

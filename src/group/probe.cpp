@@ -7,6 +7,7 @@
 
 #include "base/elements.h"
 #include "base/text.h"
+#include "net/doors.h"
 
 namespace covey {
 namespace {
@@ -66,7 +67,7 @@ bool server_answers(const std::string& endpoint, const net::Secret& secret) {
 }
 
 Reach probe(const Member& member, const std::string& own_host) {
-  std::vector<std::string> hosts = member.addresses;
+  std::vector<std::string> hosts = net::addresses_to_try(member.addresses);
   if (member.host == own_host || hosts.empty()) hosts.insert(hosts.begin(), net::kLoopback);
   Reach result = Reach::refuses;
   for (const std::string& host : hosts) {

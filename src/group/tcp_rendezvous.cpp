@@ -8,6 +8,7 @@
 #include "base/elements.h"
 #include "base/log.h"
 #include "group/discovery.h"
+#include "net/doors.h"
 #include "net/handshake.h"
 
 namespace covey {
@@ -20,6 +21,7 @@ using net::Socket;
 constexpr std::size_t kMaxCardBytes = 16 * kKiB;
 constexpr double kMessageSeconds = 5;
 constexpr double kFirstLogSeconds = 10;
+constexpr double kFirstLogSecondsIfSilent = 3;
 
 struct Arrival {
   Socket socket;
@@ -43,7 +45,7 @@ class TcpRendezvous final : public Rendezvous {
     if (options_.address.empty() || options_.port == 0)
       fail("a group of ", options_.size, " needs an address and a port");
     if (options_.rank != 0) return report_to(call_rank_zero(), card);
-    if (Socket listener = listen()) return collect(std::move(listener), card);
+    if (auto listeners = listen(); !listeners.empty()) return collect(std::move(listeners), card);
     // If the port's holder is this job's other rank 0, its answer names the doubled rank to everyone.
     Socket holder;
     try {
@@ -69,17 +71,19 @@ class TcpRendezvous final : public Rendezvous {
     return net::resolve(net::kLoopback, options_.port);
   }
 
-  [[nodiscard]] Socket listen() const {
-    const Address address = options_.key.empty() ? addresses_of_rank_zero().front() : Address::any();
-    return Socket::listen(address, {options_.port, options_.port});
+  [[nodiscard]] std::vector<Socket> listen() const {
+    const bool on_loopback = options_.key.empty() && addresses_of_rank_zero().front().is_loopback();
+    return net::listen_for_peers(on_loopback, {options_.port, options_.port});
   }
 
   [[nodiscard]] Socket call_rank_zero() const {
     const Deadline deadline(options_.start_timeout);
     Deadline next_log(kFirstLogSeconds);
+    bool has_told_of_silence = false;
     for (double pause = 1e-3;; pause = std::min(2 * pause, 0.1)) {
       std::vector<std::string> tried;
       bool refused = false;
+      const auto began = Clock::now();
       for (const Address& address : try_resolving(tried)) {
         try {
           return net::dial(address, secret(), {}, Deadline(std::min(kMessageSeconds, options_.timeout)));
@@ -88,9 +92,13 @@ class TcpRendezvous final : public Rendezvous {
           tried.push_back(cat(address.text(), " (", error.what(), ")"));
         }
       }
-      const std::string problem = cat(own_name(), " cannot reach rank 0; tried ", join(tried));
+      // A host on which rank 0 is still starting refuses at once, while a firewall usually stays silent.
+      const bool is_silent = seconds_since(began) > kFirstLogSecondsIfSilent;
+      const std::string problem =
+          cat(own_name(), " cannot reach rank 0; tried ", join(tried),
+              is_silent ? cat("; let TCP port ", options_.port, " in at ", options_.address) : "");
       if (refused || deadline.passed()) throw PeerError(problem);
-      if (next_log.passed()) {
+      if (next_log.passed() || (is_silent && !std::exchange(has_told_of_silence, true))) {
         log(problem, "; trying on");
         next_log = Deadline(6 * kFirstLogSeconds);
       }
@@ -132,10 +140,10 @@ class TcpRendezvous final : public Rendezvous {
     }
   }
 
-  std::vector<Card> collect(Socket listener, const std::string& card) {
+  std::vector<Card> collect(std::vector<Socket> listeners, const std::string& card) {
     arrivals_.clear();
     arrivals_.push_back({.size = options_.size, .host = options_.host, .card = {card}});
-    const int refused = wait_for_all(std::move(listener));
+    const int refused = wait_for_all(std::move(listeners));
     std::string problem = find_problem();
     if (!problem.empty() && refused > 0) problem += cat("; ", refused, " callers were refused for a wrong COVEY_KEY");
     if (!missing().empty() && options_.key.empty()) problem += cat("; if ranks are on other hosts, ", kKeyAdvice);
@@ -160,9 +168,7 @@ class TcpRendezvous final : public Rendezvous {
   }
 
   // The listener is closed on return, before any rank is answered, so that the port can serve the next group.
-  int wait_for_all(Socket listener) {
-    std::vector<Socket> listeners;
-    listeners.push_back(std::move(listener));
+  int wait_for_all(std::vector<Socket> listeners) {
     net::Acceptor acceptor(std::move(listeners), secret(), {});
     Deadline deadline(options_.start_timeout);
     for (double log_after = kFirstLogSeconds; std::ssize(arrivals_) < options_.size && !deadline.passed();) {

@@ -20,8 +20,9 @@ std::string proof(const Secret& secret, std::string_view role, std::string_view 
   return hmac_sha256(secret.key, cat(secret.tls ? "tls " : "", role, challenge, claim));
 }
 
-bool needs_tls(const Secret& secret, const Socket& socket) {
-  return secret.tls && socket.local_address().family() != AF_UNIX;
+// Gateways hand their connections over to processes, which then encrypt from end to end.
+bool needs_tls(const Secret& secret, const Hello& hello, const Socket& socket) {
+  return secret.tls && hello.purpose != Purpose::gateway && socket.local_address().family() != AF_UNIX;
 }
 
 }  // namespace
@@ -40,7 +41,7 @@ Socket dial(const Address& address, const Secret& secret, const Hello& hello, De
   if (!equal_secrets(socket.receive_all(kProofBytes, deadline), proof(secret, "listener", challenge, claim))) {
     throw RefusedError("it belongs to another job, or has another COVEY_KEY or COVEY_TLS");
   }
-  if (needs_tls(secret, socket))
+  if (needs_tls(secret, hello, socket))
     socket.secure(Tls::with_secret(socket.fd(), proof(secret, "traffic", challenge, claim), false), deadline);
   return socket;
 }
@@ -94,7 +95,7 @@ bool Acceptor::hear_claim(Pending& pending) {
   const std::string reply = admitted ? prove("listener") : std::string(kProofBytes, '\0');
   if (!admitted) ++refused_;
   if (pending.socket.send_some(reply) != reply.size() || !admitted) return false;
-  if (needs_tls(secret_, pending.socket))
+  if (needs_tls(secret_, hello, pending.socket))
     pending.socket.begin_tls(Tls::with_secret(pending.socket.fd(), prove("traffic"), true));
   return true;
 }

@@ -10,12 +10,16 @@
 /// Both ends of every connection prove that they hold the job's key, without sending it.
 namespace covey::net {
 
-constexpr std::uint32_t kWireVersion = 2;
+constexpr std::uint32_t kWireVersion = 3;
 
-enum class Purpose : std::uint32_t { rendezvous, control, data, server, store };
+enum class Purpose : std::uint32_t { rendezvous, control, data, server, store, gateway };
 
 constexpr std::string_view kKeyAdvice =
     "set COVEY_KEY to the same secret on every host (make one: openssl rand -hex 16)";
+
+constexpr std::string_view kFirewallAdvice =
+    "If a firewall is in the way, open a range of ports and set COVEY_PORTS=FIRST-LAST, or start the job with "
+    "`covey run`, which needs one open port on one host";
 
 /// The settings that both ends of a connection must share.
 struct Secret {

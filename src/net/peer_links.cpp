@@ -5,6 +5,7 @@
 
 #include "base/bytes.h"
 #include "base/digest.h"
+#include "net/doors.h"
 #include "net/handshake.h"
 
 namespace covey::net {
@@ -34,9 +35,11 @@ Contact decode(const Card& card) {
                   .shared_memory = reader.get<std::uint8_t>() != 0,
                   .port = reader.get<std::uint16_t>()};
   if (!card.seen_at.empty()) contact.addresses.push_back(card.seen_at);
-  while (!reader.rest().empty() && contact.addresses.size() < kMaxAddresses) {
+  while (!reader.rest().empty()) {
     if (std::string address = reader.get_text(); address != card.seen_at) contact.addresses.push_back(address);
   }
+  contact.addresses = addresses_to_try(std::move(contact.addresses));
+  contact.addresses.resize(std::min(contact.addresses.size(), kMaxAddresses));
   return contact;
 }
 
@@ -69,14 +72,15 @@ class Builder {
  private:
   Contact listen(std::vector<Socket>& listeners) const {
     const bool open = !secret_.key.empty();
-    Socket tcp = Socket::listen(open ? Address::any() : resolve(kLoopback, 0).front(), settings_.ports);
-    if (!tcp) fail("every port of COVEY_PORTS=", settings_.ports.first, "-", settings_.ports.last, " is taken");
+    listeners = listen_for_peers(!open, settings_.ports);
+    if (listeners.empty())
+      fail("every port of COVEY_PORTS=", settings_.ports.first, "-", settings_.ports.last, " is taken");
+    const Address tcp = listeners[0].local_address();
     Contact own{.host = settings_.host,
                 .local_name = "covey-" + to_hex(random_bytes(16)),
                 .shared_memory = settings_.shared_memory,
-                .port = static_cast<std::uint16_t>(tcp.local_address().port()),
-                .addresses = open ? interface_addresses() : std::vector{tcp.local_address().host()}};
-    listeners.push_back(std::move(tcp));
+                .port = static_cast<std::uint16_t>(tcp.port()),
+                .addresses = open ? announced_addresses() : std::vector{tcp.host()}};
     if (own.shared_memory) listeners.push_back(Socket::listen(Address::abstract(own.local_name)));
     return own;
   }
@@ -119,7 +123,7 @@ class Builder {
       }
     }
     throw PeerError(cat(name(settings_.rank), " cannot reach ", name(peer), "; tried ", join(tried),
-                        ". If a firewall is in the way, open a range of ports and set COVEY_PORTS=FIRST-LAST"));
+                        own_gateway().empty() ? cat(". ", kFirewallAdvice) : ""));
   }
 
   void answer_all(Acceptor& acceptor) {

@@ -14,6 +14,7 @@
 
 #include "base/bytes.h"
 #include "base/text.h"
+#include "net/doors.h"
 
 namespace covey::net {
 namespace {
@@ -76,6 +77,7 @@ Socket Socket::reserve(const Address& address, PortRange ports) {
 Socket Socket::listen(const Address& address, PortRange ports) { return bind_in_range(address, ports, true, true); }
 
 Socket Socket::connect(const Address& address, Deadline deadline) {
+  if (is_gateway_address(address.host())) return connect_through_gateway(address, deadline);
   Fd fd = open_socket(address.family());
   if (!fd) fail_connection(errno);
   // Our outgoing port must not keep a rank of this host from listening there.
@@ -94,6 +96,7 @@ Socket Socket::connect(const Address& address, Deadline deadline) {
 
 Socket Socket::accept() const {
   Fd accepted(accept4(fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  if (!accepted && errno == EOPNOTSUPP) return receive_connection(*this);  // This listener is a door.
   if (!accepted && (errno == EMFILE || errno == ENFILE)) fail_errno("cannot accept a connection (raise ulimit -n)");
   if (accepted) set_option(accepted.get(), IPPROTO_TCP, TCP_NODELAY, 1);
   return Socket(std::move(accepted));

@@ -41,6 +41,7 @@ class Replay {
     if (kind == "lost") happened("Interrupted: " + line.at("reason").get<std::string>());
     if (kind == "lost" || kind == "change" || kind == "start")
       lost_at_ = kind == "lost" ? std::optional(run_.happenings.size()) : std::nullopt;
+    if (kind == "change" || kind == "start") run_.latest_efforts.clear();
     if (kind != "change") return;
     run_.workers = line.at("workers");
     run_.seconds_lost += line.at("lost").get<double>();
@@ -64,8 +65,11 @@ class Replay {
   }
 
   void add_effort(const Json& line) {
-    run_.efforts[line.at("worker")].add(
-        {line.at("steps"), line.at("compute"), line.at("transfer"), line.at("waiting")});
+    const std::string worker = line.at("worker");
+    run_.latest_efforts[worker] = {line.at("steps"), line.at("compute"), line.at("transfer"), line.at("waiting")};
+    run_.efforts[worker].add(run_.latest_efforts[worker]);
+    if (line.contains("peak_memory"))
+      run_.peak_memory[worker] = std::max(run_.peak_memory[worker], line["peak_memory"].get<double>());
     for (const Json& link : line.at("traffic"))
       run_.traffic[{link.at("from"), link.at("to")}] += link.at("bytes").get<double>();
   }
@@ -100,9 +104,10 @@ void add_metrics(const Json& line, History& run) {
   }
 }
 
-void read_lines(const fs::path& path, History& run, const std::function<void(const Json&)>& take) {
+void read_lines(const std::string& text, const std::string& origin, History& run,
+                const std::function<void(const Json&)>& take) {
   const auto is_shallow = [](int depth, Json::parse_event_t, Json&) { return depth <= kMaxDepth; };
-  std::istringstream file(read_file(path, kMaxFileBytes));
+  std::istringstream file(text);
   bool any = false;
   for (std::string line; std::getline(file, line);) try {
       if (trim(line).empty()) continue;
@@ -111,9 +116,10 @@ void read_lines(const fs::path& path, History& run, const std::function<void(con
     } catch (const Json::exception&) {
       ++run.damaged_lines;
     } catch (const Error& error) {
-      fail(path.string(), ": ", error.what());
+      fail(origin, ": ", error.what());
     }
-  if (!any) fail(path.string(), " holds no line of a run", run.damaged_lines > 0 ? "" : " yet");
+  if (!any) fail(origin, " holds no line of a run", run.damaged_lines > 0 ? "" : " yet");
+  std::erase_if(run.curves, [](const auto& curve) { return curve.second.empty(); });
 }
 
 }  // namespace
@@ -125,20 +131,25 @@ void refuse_folder_of_runs(const fs::path& folder, std::string_view mark) {
   }
 }
 
-History History::read(const fs::path& folder) {
+History History::parse(const std::string& journal, const std::string& origin) {
   History run;
-  if (fs::exists(folder / Journal::kFile)) {
-    Replay replay(run);
-    read_lines(folder / Journal::kFile, run, [&](const Json& line) { replay.take(line); });
-  } else if (fs::exists(folder / "metrics.jsonl")) {
-    read_lines(folder / "metrics.jsonl", run, [&](const Json& line) { add_metrics(line, run); });
-  } else {
+  Replay replay(run);
+  read_lines(journal, origin, run, [&](const Json& line) { replay.take(line); });
+  return run;
+}
+
+History History::read(const fs::path& folder) {
+  if (const fs::path journal = folder / Journal::kFile; fs::exists(journal))
+    return parse(read_file(journal, kMaxFileBytes), journal);
+  const fs::path metrics = folder / "metrics.jsonl";
+  if (!fs::exists(metrics)) {
     refuse_folder_of_runs(folder, Journal::kFile);
     fail(folder.string(),
          " holds no record of a run; `covey train` keeps one in its --out, and so does `covey run "
          "--out DIR`, on the host of rank 0");
   }
-  std::erase_if(run.curves, [](const auto& curve) { return curve.second.empty(); });
+  History run;
+  read_lines(read_file(metrics, kMaxFileBytes), metrics, run, [&](const Json& line) { add_metrics(line, run); });
   return run;
 }
 

@@ -22,6 +22,9 @@ struct History {
   /// A folder with no journal may still have a job file's metrics.
   static History read(const std::filesystem::path& folder);
 
+  /// `origin` names the journal in errors.
+  static History parse(const std::string& journal, const std::string& origin);
+
   std::string strategy;
   std::vector<std::string> workers;  ///< The workers of the latest generation.
   std::int64_t steps = 0;
@@ -29,6 +32,8 @@ struct History {
   double seconds_lost = 0;
   std::map<std::string, std::vector<Point>> curves;
   Efforts efforts;
+  Efforts latest_efforts;                     ///< Each present worker's last line alone.
+  std::map<std::string, double> peak_memory;  ///< By worker, in bytes.
   net::Traffic traffic;
   std::string plan;
   std::string plan_verdict;  ///< It is empty unless the latest plan rests on measurements.

@@ -41,6 +41,7 @@ struct Journal::Files {
                            {"compute", note.effort.compute},
                            {"transfer", note.effort.transfer},
                            {"waiting", note.effort.waiting},
+                           {"peak_memory", note.peak_memory},
                            {"traffic", traffic}}));
   }
 
@@ -135,6 +136,7 @@ void Journal::take(Files& files, const Note& note, double heard_at) {
   if (files.trace) files.trace->add(note, heard_at);
   Note& gathered = files.gathered[note.worker];
   gathered.effort.add(note.effort);
+  gathered.peak_memory = note.peak_memory;
   for (const auto& [link, bytes] : note.traffic) gathered.traffic[link] += bytes;
   // Lines come more rarely as the run goes on, so the file grows with the logarithm of its length.
   if (gathered.effort.seconds() > std::max(1.0, seconds_since(files.began) / kLinesInARun))

@@ -48,7 +48,7 @@ Pace pace_of(const Efforts& efforts) {
 
 std::string Note::encode() const {
   Writer writer;
-  writer.put_text(worker).put_text(host).put(sent_at).put(effort).put<std::uint64_t>(traffic.size());
+  writer.put_text(worker).put_text(host).put(sent_at).put(effort).put(peak_memory).put<std::uint64_t>(traffic.size());
   for (const auto& [link, bytes] : traffic) writer.put_text(link.first).put_text(link.second).put(bytes);
   for (const Span& span : spans)
     writer.put_text(span.name).put(span.began).put(span.ended).put(span.step).put<std::uint8_t>(span.is_wait);
@@ -60,7 +60,8 @@ Note Note::decode(std::string_view bytes) {
   Note note{.worker = reader.get_text(),
             .host = reader.get_text(),
             .sent_at = get_amount(reader),
-            .effort = {get_amount(reader), get_amount(reader), get_amount(reader), get_amount(reader)}};
+            .effort = {get_amount(reader), get_amount(reader), get_amount(reader), get_amount(reader)},
+            .peak_memory = get_amount(reader)};
   for (auto links = reader.get<std::uint64_t>(); links > 0; --links) {
     const std::pair link{reader.get_text(), reader.get_text()};
     note.traffic[link] = get_amount(reader);

@@ -10,6 +10,10 @@
 namespace covey::record {
 
 constexpr std::string_view kSecondsPerStep = "seconds_per_step";
+constexpr std::string_view kSamplesPerSecond = "samples_per_second";
+/// A loop may log these two at every step. The record keeps only as many points as their curves need.
+constexpr std::string_view kFractionDone = "fraction_done";
+constexpr std::string_view kLearningRate = "lr";
 
 /// Where a worker's seconds went. `transfer` is the part of its waits that would remain if all computed equally fast.
 struct Effort {
@@ -47,6 +51,7 @@ struct Note {
   std::string host;
   double sent_at = 0;
   Effort effort;
+  double peak_memory = 0;  ///< In bytes, since the worker started.
   net::Traffic traffic;
   std::vector<Span> spans;
 

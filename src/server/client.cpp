@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "base/parallel.h"
+#include "net/doors.h"
 #include "net/handshake.h"
 #include "server/server.h"
 
@@ -12,7 +13,7 @@ constexpr double kTickSeconds = 0.1;
 
 std::vector<net::Address> addresses_of(const Endpoint& server, const std::string& key) {
   std::vector<net::Address> addresses = net::resolve(server.host, server.port);
-  const bool is_here = std::ranges::any_of(addresses, [own = net::interface_addresses()](const net::Address& address) {
+  const bool is_here = std::ranges::any_of(addresses, [own = net::announced_addresses()](const net::Address& address) {
     return address.is_loopback() || std::ranges::count(own, address.host()) > 0;
   });
   if (key.empty() && !is_here) throw net::RefusedError(cat("a job across hosts needs a key: ", net::kKeyAdvice));

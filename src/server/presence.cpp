@@ -3,6 +3,8 @@
 #include "base/bytes.h"
 #include "group/communicator.h"
 #include "group/discovery.h"
+#include "group/on_rank.h"
+#include "net/doors.h"
 
 namespace covey::server {
 
@@ -40,8 +42,9 @@ Server::Settings Presence::settings_for(int port) const {
 
 Endpoint Presence::endpoint_in(const Group& group, int rank, int port, const std::string& role) {
   const Communicator& communicator = *group.communicator();
-  return {communicator.engine().address_of(communicator.job_rank(rank)), port, communicator.shares_memory_with(rank),
-          cat(role, " in ", communicator.name(rank))};
+  const std::vector<std::string> hosts = net::addresses_to_try(
+      {communicator.engine().address_of(communicator.job_rank(rank)), on_rank(group, rank, net::own_gateway)});
+  return {hosts.front(), port, communicator.shares_memory_with(rank), cat(role, " in ", communicator.name(rank))};
 }
 
 std::vector<Endpoint> Presence::servers_beside(const Group& group, std::span<const int> ranks) {

@@ -21,7 +21,7 @@ class Presence final : public net::ProgressEngine::Extension {
   std::vector<Endpoint> servers_beside(const Group& group, std::span<const int> ranks);
   /// Starts a server for that table alone, on `port` or, if that is 0, on any. Returns its port.
   int host(std::shared_ptr<Table> table, int port);
-  /// Returns the endpoint of a server that runs within a rank of the group.
+  /// Collective. Returns the endpoint of a server that runs within a rank of the group.
   static Endpoint endpoint_in(const Group& group, int rank, int port, const std::string& role);
 
   std::shared_ptr<Client> connect(std::span<const Endpoint> servers, bool shares_fate);

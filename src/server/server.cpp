@@ -6,18 +6,17 @@
 #include "base/termination.h"
 #include "covey/serve.h"
 #include "net/control.h"
+#include "net/doors.h"
 #include "net/handshake.h"
 
 namespace covey::server {
 
 Server::Server(Settings settings) : settings_(std::move(settings)) {
   const net::PortRange ports = settings_.ports;
-  std::vector<net::Socket> listeners;
-  listeners.push_back(net::Socket::listen(
-      settings_.key.empty() ? net::resolve(net::kLoopback, 0).front() : net::Address::any(), ports));
-  if (!listeners[0] && ports.first == ports.last)
+  std::vector<net::Socket> listeners = net::listen_for_peers(settings_.key.empty(), ports);
+  if (listeners.empty() && ports.first == ports.last)
     fail("port ", ports.first, " on ", net::host_name(), " is taken by another program or job; choose another port");
-  if (!listeners[0]) fail("every port of COVEY_PORTS=", ports.first, "-", ports.last, " is taken");
+  if (listeners.empty()) fail("every port of COVEY_PORTS=", ports.first, "-", ports.last, " is taken");
   port_ = listeners[0].local_address().port();
   if (net::Socket local = net::Socket::listen(local_address(port_))) listeners.push_back(std::move(local));
   if (settings_.only_table) tables_[0] = settings_.only_table;

@@ -1,5 +1,7 @@
 #include "store/embedded.h"
 
+#include <system_error>
+
 #include "base/bytes.h"
 #include "base/log.h"
 #include "base/parallel.h"
@@ -84,7 +86,13 @@ class Remote final : public Store {
         throw net::RefusedError(cat(where, " cannot be used: ", error.what()));
       } catch (const Error& error) {
         socket_ = {};
-        if (!may_be_stale) throw Unavailable(cat("cannot reach ", where, ": ", error.what()));
+        const bool may_be_firewall = error.what() == std::generic_category().message(ETIMEDOUT) ||
+                                     error.what() == std::generic_category().message(EHOSTUNREACH);
+        if (!may_be_stale) {
+          throw Unavailable(
+              cat("cannot reach ", where, ": ", error.what(),
+                  may_be_firewall ? cat("; if that host is on, let TCP port ", server_.port, " in") : ""));
+        }
       }
     }
   }
@@ -134,10 +142,9 @@ std::string answer_request(Store& store, std::string_view request) {
   }
 }
 
-Server::Server(std::shared_ptr<Store> store, net::Socket listener, net::Secret secret)
-    : store_(std::move(store)), port_(listener.local_address().port()) {
-  std::vector<net::Socket> listeners;
-  listeners.push_back(std::move(listener));
+Server::Server(std::shared_ptr<Store> store, std::vector<net::Socket> listeners, net::Secret secret,
+               std::function<void(net::Socket)> to_gateway)
+    : store_(std::move(store)), port_(listeners.at(0).local_address().port()), to_gateway_(std::move(to_gateway)) {
   acceptor_ = std::make_unique<net::Acceptor>(std::move(listeners), std::move(secret), net::Hello{});
   thread_ = start_background_thread([this] { accept(); });
 }
@@ -161,6 +168,10 @@ void Server::accept() {
         if (guest.thread.joinable()) guest.thread.join();
         return true;
       });
+      if (caller && caller->hello.purpose == net::Purpose::gateway && to_gateway_) {
+        to_gateway_(std::move(caller->socket));
+        continue;
+      }
       if (!caller || caller->hello.purpose != net::Purpose::store || guests_.size() == kMaxGuests) continue;
       Guest& guest = guests_.emplace_back(std::move(caller->socket));
       guest.thread = std::thread([this, &guest] { attend(guest); });

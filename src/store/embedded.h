@@ -17,7 +17,9 @@ std::string answer_request(Store& store, std::string_view request);
 /// Serves a store to the holders of a key, on threads of its own.
 class Server {
  public:
-  Server(std::shared_ptr<Store> store, net::Socket listener, net::Secret secret);
+  /// A gateway that shares the port gets its callers through `to_gateway`.
+  Server(std::shared_ptr<Store> store, std::vector<net::Socket> listeners, net::Secret secret,
+         std::function<void(net::Socket)> to_gateway = {});
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server();
@@ -36,6 +38,7 @@ class Server {
 
   std::shared_ptr<Store> store_;
   int port_;
+  std::function<void(net::Socket)> to_gateway_;
   std::unique_ptr<net::Acceptor> acceptor_;
   std::list<Guest> guests_;
   std::atomic<bool> stopping_ = false;

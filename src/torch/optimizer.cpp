@@ -32,6 +32,7 @@ struct Optimizer::State {
       by_parameter[index].lr *= now;
     }
     strategy().set_rules(std::move(by_parameter));
+    if (!rules.empty()) strategy().add_value("lr", rules.front().lr * now);
   }
 
   void recover_if_due() {

@@ -205,6 +205,7 @@ class Run {
         rows += counted;
         taken += share.total;
       }
+      learner_.log("fraction_done", static_cast<double>(learner_.steps() + 1) / static_cast<double>(total_steps_));
       const StepResult result = learner_.step(rows > 0 ? loss / rows : 0);
       if (!result.committed) {
         catch_up();
@@ -264,7 +265,7 @@ class Run {
       words += cat("  epsilon ", fixed(epsilon, 3));
     }
     line.update({{"workers", group_.size()}, {"seconds", record_.seconds + seconds_since(saved_)}});
-    for (const char* name : {"train_loss", "test_loss", "test_accuracy", "test_rmse", "lr", "epsilon"}) {
+    for (const char* name : {"train_loss", "test_loss", "test_accuracy", "test_rmse", "epsilon"}) {
       if (line.contains(name)) learner_.log(name, line[name]);
     }
     metrics_[epoch()] = line.dump();

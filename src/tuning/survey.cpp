@@ -6,6 +6,7 @@
 #include "base/parallel.h"
 #include "group/communicator.h"
 #include "kernels/product.h"
+#include "net/doors.h"
 #include "net/memory_pools.h"
 #include "plan/plan.h"
 
@@ -23,34 +24,39 @@ double own_memory(const Group& group, double held = 0) {
   return net::share_of_memory(pools, all, held);
 }
 
-// The two ranks send to each other at once, as they do in a step. Returns the rate and the delay.
-std::pair<double, double> measure_link(const Group& pair) {
+// The ranks, usually two, all send to each other at once, as they do in a step. Returns the rate and the delay.
+std::pair<double, double> measure_link(const Group& ends) {
   const auto timed = [&](auto call) {
     const auto began = Clock::now();
     call();
     std::array seconds = {seconds_since(began)};
-    pair.all_reduce(seconds, Op::mean);
+    ends.all_reduce(seconds, Op::mean);
     return seconds[0];
   };
-  pair.barrier();
+  ends.barrier();
   std::array<double, 5> delays{};
   for (double& delay : delays) {
-    delay = timed([&] { pair.barrier(), pair.barrier(); }) / 2;
+    delay = timed([&] { ends.barrier(), ends.barrier(); }) / 2;
   }
   std::ranges::sort(delays);
   const double delay = delays[delays.size() / 2];
 
   // Doubling lets TCP open its window, and uses up whatever burst a shaper allows.
   constexpr std::size_t kMaxBytes = 8 * kMiB;
-  std::vector<std::byte> both(2 * kMaxBytes);
+  const auto others = static_cast<std::size_t>(ends.size() - 1);
+  const std::size_t most = kMaxBytes / others * ends.size();
+  std::vector<std::byte> both(others == 1 ? most : 2 * most);
   const auto swap = [&](std::size_t bytes) {
+    const auto all = std::span(both).first(bytes / others * ends.size());
     return timed([&] {
-      pair.all_gather(std::span(both).subspan(pair.rank() * bytes, bytes), std::span(both).first(2 * bytes));
+      others == 1 ? ends.all_gather(all.subspan(ends.rank() * bytes, bytes), all)
+                  : ends.all_to_all(std::span(both).last(all.size()), all);
     });
   };
   std::size_t bytes = 64 * kKiB;
   double seconds = swap(bytes);
-  while (bytes < kMaxBytes && seconds < std::max(0.03, 12 * delay)) seconds = swap(bytes *= 2);
+  const double long_enough = std::max(others == 1 ? 0.03 : 0.2, 12 * delay);  // Several flows take longer to settle.
+  while (bytes < kMaxBytes && seconds < long_enough) seconds = swap(bytes *= 2);
   // That last swap may still have had some of the burst, so two more are timed.
   seconds = swap(bytes);
   seconds = std::min(seconds, swap(bytes));
@@ -98,6 +104,13 @@ plan::Machine measure_machine(const Group& group, double held) {
       const auto [rate, delay] = measure_link(group.subgroup(ends));
       own = {std::max(own[0], rate), std::min(own[1], delay)};
     }
+  }
+  // A relay's own link also carries what it passes on, which shows only when all hosts send at once.
+  std::array<std::uint8_t, 1> any_relay = {net::uses_relay()};
+  if (hosts > 2) group.all_reduce(any_relay, Op::max);
+  if (hosts > 2 && any_relay[0] != 0 && std::ranges::count(leaders, group.rank()) > 0) {
+    const auto [rate, delay] = measure_link(group.subgroup(leaders));
+    if (net::uses_relay()) own = {std::min(own[0], rate), std::max(own[1], delay)};
   }
   std::vector<double> all(2 * group.size());
   group.all_gather(own, all);

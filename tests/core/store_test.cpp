@@ -4,6 +4,7 @@
 #include "base/digest.h"
 #include "base/environment.h"
 #include "base/files.h"
+#include "net/doors.h"
 #include "ranks.h"
 #include "store/bundle.h"
 #include "store/connect.h"
@@ -29,8 +30,7 @@ class Stores : public testing::TestWithParam<std::string> {
  protected:
   Stores() {
     if (!url_.empty()) return;
-    server_ = std::make_unique<Server>(open_sqlite(":memory:"),
-                                       net::Socket::listen(net::resolve(net::kLoopback, 0).front()), secret_);
+    server_ = std::make_unique<Server>(open_sqlite(":memory:"), net::listen_for_peers(true, {}), secret_);
     url_ = cat(net::kLoopback, ":", server_->port());
   }
 

@@ -18,9 +18,11 @@ STEPS_PER_EPOCH = 9
 
 
 class Chaos:
-    def __init__(self, start, make_hosts, folder, seed):
+    def __init__(self, start, make_hosts, folder, seed, closed=()):
         self.random, self.folder, self.seen = random.Random(seed), folder, set()
         self.hosts = make_hosts(AGENTS + NODES)
+        for index in closed:
+            self.hosts.close(index)
         self.ignite = Ignite(start, folder, range(AGENTS, AGENTS + NODES), self.hosts).start_nodes()
         self.cluster = Cluster(start, folder, self.ignite.url, self.hosts, COVEY_TIMEOUT=2, COVEY_START_TIMEOUT=60)
         self.cluster.add_agents(*range(AGENTS)).desk = AGENTS

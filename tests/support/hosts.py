@@ -66,7 +66,15 @@ class Hosts:
         run(*self.on(index, "nft", table))
 
     def heal(self, index):
-        run(*self.on(index, "nft", "flush ruleset"))
+        run(*self.on(index, "nft", "add table inet test; delete table inet test"))
+
+    def close(self, index, *, but=(), to=None):
+        """That host accepts only ssh and these ports. The first may lead `to` another port, as through a router."""
+        rule = f"tcp flags & (syn|ack) == syn tcp dport != {{ {', '.join(map(str, [22, *but]))} }} drop"
+        chains = f"chain early {{ type filter hook prerouting priority -300; iif lo accept; {rule}; }};"
+        if to:
+            chains += f"chain router {{ type nat hook prerouting priority 0; tcp dport {but[0]} redirect to {to}; }};"
+        run(*self.on(index, "nft", f"table inet firewall {{ {chains} }}"))
 
     def home(self, index):
         return self.folder / f"home{index}"

@@ -367,6 +367,7 @@ def test_a_short_chaos_run(start, make_hosts, tmp_path):
 def test_a_long_chaos_run(start, make_hosts, tmp_path):
     """CHAOS_FAULTS and CHAOS_SEED choose another."""
     faults = int(os.environ.get("CHAOS_FAULTS", 40))
-    output = Chaos(start, make_hosts, tmp_path, int(os.environ.get("CHAOS_SEED", 2))).run(faults, epochs=6 * faults)
+    chaos = Chaos(start, make_hosts, tmp_path, int(os.environ.get("CHAOS_SEED", 2)), closed=(0, 3))
+    output = chaos.run(faults, epochs=6 * faults)
     (tmp_path / "output").write_text(output)
     assert output.count("going on with") > faults / 4

@@ -1,7 +1,12 @@
 import json
+import os
+import re
 import shutil
+import sys
+from importlib.metadata import version
 
 import pytest
+from hosts import LoopbackHosts
 from jobs import free_port, run
 
 
@@ -36,15 +41,30 @@ def test_a_firewall_a_wrong_name_and_a_host_that_is_off(doctor):
     doctor.hosts.filter(1, "tcp dport 29500-29520 reject with tcp reset")
     names = doctor.hosts.folder / "hosts-2"
     names.write_text(names.read_text().replace("10.78.0.1 host0", "127.0.0.9 host0"))
-    found = faults(doctor("localhost,host1,host2,10.78.0.9", COVEY_PORTS="29500-29520"))
-    assert found.keys() == {
-        ("ssh", "10.78.0.9"),
-        ("connection", "localhost to host1"),
-        ("connection", "host2 to host1"),
-        ("name", "host2 to localhost"),
-    }
-    assert "29500 to 29520" in found["connection", "host2 to host1"]
-    assert "`10.78.0.1 host0`" in found["name", "host2 to localhost"]
+    found = doctor("localhost,host1,host2,10.78.0.9", COVEY_PORTS="29500-29520")
+    assert faults(found).keys() == {("ssh", "10.78.0.9")}
+    assert "host1 dials instead" in found["connection", "host2 to host1"]["detail"]
+    assert "`10.78.0.1 host0`" in found["name", "host2 to localhost"]["remedy"]
+
+
+def test_two_closed_hosts_need_a_third(doctor):
+    for index in (1, 2):
+        doctor.hosts.filter(index, "tcp dport 29500 reject with tcp reset")
+    assert "through localhost" in doctor(status=0, COVEY_PORTS=29500)["connection", "host1 to host2"]["detail"]
+    found = faults(doctor("host1,host2", COVEY_PORTS=29500))
+    assert found["connection", "host1 to host2"] == "let TCP port 29500 in at host2"
+
+
+def test_pythons_are_compared(tmp_path):
+    hosts = LoopbackHosts(tmp_path / "hosts")
+    hosts.set_own("desk", f"PYTHONPATH={os.environ['PYTHONPATH']}")
+    output = run("covey", "doctor", "--hosts", "desk", env=hosts.variables).stdout
+    assert (
+        f"ok       python      desk: Python 3.{sys.version_info[1]}, PyTorch {version('torch').split('+')[0]} and"
+        in output
+    )
+    output = run("covey", "doctor", "--hosts", "laptop", env=hosts.variables).stdout
+    assert re.search("warning +python +laptop: it has .* and no Covey, and this shell has .* and Covey", output)
 
 
 @pytest.mark.slow

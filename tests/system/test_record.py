@@ -5,6 +5,7 @@ import re
 import shutil
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
 from jobs import ROOT, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -92,10 +93,36 @@ def test_a_browser_draws_the_page(held_up, tmp_path):
         "--host-resolver-rules=MAP * ~NOTFOUND",
     ]
     drawn = run("chromium", "--headless", *quiet, f"--user-data-dir={tmp_path}", "--dump-dom", tmp_path / "page.html")
-    loss, _accuracy, _logged, *bars = json.loads(re.search("<title>(.*?)</title>", drawn.stdout)[1])
+    loss, _accuracy, _logged, _rate, *bars = json.loads(re.search("<title>(.*?)</title>", drawn.stdout)[1])
     assert loss > 200
     assert len(bars) == 4
     assert min(bars) > 100
+
+
+SCHEDULED = """
+import torch, covey.torch
+model = torch.nn.Linear(1, 1)
+_, optimizer = covey.torch.distribute(model, torch.optim.SGD(model.parameters(), lr=0.1))
+schedule = torch.optim.lr_scheduler.StepLR(optimizer, 333, 0.5)
+for x in covey.torch.Loader(torch.zeros(4000, 1), 4):
+    model(x).mean().backward()
+    optimizer.step()
+    schedule.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_the_report_has_the_rate_at_each_step_and_speed_and_memory(tmp_path):
+    run("covey", "run", "--out", tmp_path, "--", "python", "-c", SCHEDULED)
+    steps, rates = zip(*scalars(tmp_path, "lr"), strict=True)
+    assert len(steps) < 500
+    assert np.interp(range(1, 1001), steps, rates) == pytest.approx([0.1 / 2 ** (step // 333) for step in range(1000)])
+    found = report(tmp_path)
+    assert found["latest"]["samples_per_second"] * found["latest"]["seconds_per_step"] == pytest.approx(4)
+    assert 50e6 < found["workers"][0]["peak_memory"] < 5e9
+    assert all(
+        words in Tags(tmp_path / "report.html").text for words in ("Learning rate", "Samples a second", "Peak memory")
+    )
 
 
 def test_tensorboard_reads_the_events(held_up):

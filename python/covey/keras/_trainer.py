@@ -254,6 +254,8 @@ class _Events(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self.trainer.begin_pass(training=True)
+        self.trainer.engine().log("fraction_done", epoch / self.params["epochs"])
+        self.trainer.engine().log("lr", float(to_numpy(self.model.optimizer.learning_rate)))
 
     def on_test_begin(self, logs: Any = None) -> None:
         self.trainer.begin_pass(training=False)

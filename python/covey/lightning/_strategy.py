@@ -104,7 +104,13 @@ class CoveyStrategy(Workers):
         loaders = self._trainer.fit_loop._combined_loader.flattened
         if len(loaders) > 1:
             raise _core.Error("Covey trains from one DataLoader; join the data sets into one")
-        self._share = loaders[0].fetched.popleft()
+        self._share, trainer = loaders[0].fetched.popleft(), self._trainer
+        # A limit that is not set is -1.
+        by_epochs = (trainer.current_epoch + (batch_idx + 1) / trainer.num_training_batches) / (
+            trainer.max_epochs or -1
+        )
+        if self.optimizers and (done := max(by_epochs, (trainer.global_step + 1) / (trainer.max_steps or -1))) > 0:
+            self.optimizers[0].log(fraction_done=done)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         module, run = self.lightning_module, super().training_step

@@ -39,4 +39,6 @@ class BoundOptimizer(torch.optim.Optimizer):
                     else "the optimizer has a parameter that the model did not have at distribute()"
                 )
         binding.notice_changes()
+        if isinstance(rate := self.param_groups[0].get("lr"), float | int):  # Reading a tensor could wait for a GPU.
+            binding.engine.log("lr", rate)
         _job.stand_in_at_exit(binding.engine)

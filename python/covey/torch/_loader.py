@@ -79,6 +79,7 @@ class Loader:
         self._position = self._dealer(self._samples, seed)
         self._unfinished_from: int | None = None  # Where a loop began that has not reached its end.
         self._counted_epoch: int | None = None
+        self._epochs_in_all = 0  # It is known only within epochs().
         self._after_batch: Callable[[], None] = lambda: None
         self._joins_each_epoch = False
         self._gives_spare_rows = False  # With this, one row stands in for an empty share, and must not count.
@@ -103,7 +104,7 @@ class Loader:
         Under an asynchronous strategy the workers join at the end, so that all have the same weights.
         """
         try:
-            epoch = self.epoch
+            epoch, self._epochs_in_all = self.epoch, count
             while (epoch := self._epoch_of_job(epoch)) < count:
                 self.set_epoch(epoch)
                 self._counted_epoch = epoch
@@ -114,7 +115,7 @@ class Loader:
                 self.set_epoch(max(self.epoch, epoch))
             self._join()
         finally:
-            self._counted_epoch = None
+            self._counted_epoch, self._epochs_in_all = None, 0
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next loop that epoch. A resumed loader keeps its place in it."""
@@ -169,6 +170,7 @@ class Loader:
                         dealer.seek(epoch, offset)  # Each step compares it among the workers.
                         self._share.note(rows, total)
                     hand_out(rows, total)
+                    self._log_progress(epoch + offset / self._samples)
                     yield batch
                     self._after_batch()
                     if self._is_exhausted() and not was_exhausted:
@@ -184,6 +186,12 @@ class Loader:
         self.set_epoch(asked_for + 1)
         if self._joins_each_epoch:
             self._join()
+
+    def _log_progress(self, epochs: float) -> None:
+        """From this, `covey ps` tells the time left."""
+        for reference in self._group._bindings if self._epochs_in_all and _is_main_thread() else ():
+            if binding := reference():
+                binding.engine.log("fraction_done", epochs / self._epochs_in_all)
 
     def _join(self) -> None:
         if optimizer := self._asynchronous():

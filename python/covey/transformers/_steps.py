@@ -97,6 +97,7 @@ class Batches(Base):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self.accelerator.share, self._covey_items = self._covey_fetched.popleft()
+        self._covey_optimizer.log(fraction_done=(self.state.global_step + 1) / max(self.state.max_steps, 1))
         return super().training_step(*args, **kwargs)
 
     def _without_spare_row(self, inputs: Any) -> Any:
