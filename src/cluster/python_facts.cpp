@@ -38,7 +38,7 @@ std::optional<PythonFacts> PythonFacts::of(const std::string& program) {
 std::string PythonFacts::summary() const {
   if (version.empty()) return "no Python";
   return cat("Python ", version, ", ", packages.contains("torch") ? "PyTorch " + packages.at("torch") : "no PyTorch",
-             covey_folder.empty() ? " and no Covey" : " and Covey");
+             covey_folder.empty() ? ", no Covey" : ", Covey");
 }
 
 bool PythonFacts::has_all_of(const PythonFacts& other) const {

@@ -60,11 +60,11 @@ def test_pythons_are_compared(tmp_path):
     hosts.set_own("desk", f"PYTHONPATH={os.environ['PYTHONPATH']}")
     output = run("covey", "doctor", "--hosts", "desk", env=hosts.variables).stdout
     assert (
-        f"ok       python      desk: Python 3.{sys.version_info[1]}, PyTorch {version('torch').split('+')[0]} and"
+        f"ok       python      desk: Python 3.{sys.version_info[1]}, PyTorch {version('torch').split('+')[0]}, Covey"
         in output
     )
     output = run("covey", "doctor", "--hosts", "laptop", env=hosts.variables).stdout
-    assert re.search("warning +python +laptop: it has .* and no Covey, and this shell has .* and Covey", output)
+    assert re.search("warning +python +laptop: it has .*, no Covey, and this shell has .*, Covey", output)
 
 
 @pytest.mark.slow
