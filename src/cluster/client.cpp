@@ -25,6 +25,11 @@ constexpr double kBellSeconds = 3600;  // A write with a lease need not wait for
 constexpr const char* kFoundingMark = "cluster";
 constexpr std::size_t kMaxLiveJobs = 1000;
 
+std::string url_or_default(const std::string& url) {
+  const std::string chosen = url.empty() ? default_cluster() : url;
+  return chosen.empty() ? net::kLoopback : chosen;
+}
+
 }  // namespace
 
 fs::path home() {
@@ -70,11 +75,7 @@ net::Secret cluster_secret(bool create) {
 }
 
 ClusterClient::ClusterClient(const std::string& url, net::Secret secret)
-    : url_(!url.empty()                ? url
-           : default_cluster().empty() ? net::kLoopback
-                                       : default_cluster()),
-      secret_(std::move(secret)),
-      store_(store::connect(url_, secret_)) {}
+    : url_(url_or_default(url)), secret_(std::move(secret)), store_(store::connect(url_, secret_)) {}
 
 // Ignite accepts any client, so without this check a wrong key would only make the cluster look empty.
 void ClusterClient::check_key(bool found) const {

@@ -96,7 +96,8 @@ class Builder {
     replace_file(needs, join(needs_, "\n"));
     // Covey is the launcher's own, and never whatever an index has under that name.
     replace_file(overrides, "covey; sys_platform == 'never'\n");
-    if (std::ranges::count(recipe_.files, "uv.lock") > 0) {
+    const bool is_locked = std::ranges::count(recipe_.files, "uv.lock") > 0;
+    if (is_locked) {
       run_uv({"sync", "--frozen", "--no-install-project", "--no-install-package", "covey", "--python", python()});
     } else if (!recipe_.files.empty()) {
       // uv keeps the versions that its output file has already, wherever the requirements allow them.
@@ -104,7 +105,6 @@ class Builder {
       compile.insert(compile.end(), recipe_.files.begin(), recipe_.files.end());
       run_uv(compile);
     }
-    const bool is_locked = std::ranges::count(recipe_.files, "uv.lock") > 0;
     run_uv({"pip", "install", "--overrides", overrides, "-r", needs, "-r", is_locked ? needs : pinned});
   }
 
