@@ -1,5 +1,7 @@
 #include "cluster/agent_gateway.h"
 
+#include <set>
+
 #include "net/doors.h"
 
 namespace covey::cluster {

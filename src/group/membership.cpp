@@ -201,7 +201,8 @@ void Membership::drop_the_dead(MemberLease::View& view, const std::function<bool
     Deadline& next = next_probes_.try_emplace(id, 0).first->second;
     if (!next.passed()) continue;
     const Reach reach = probe(candidate.member, options_.host);
-    next = Deadline(reach == Reach::silent ? options_.timeout : 0.2);
+    // A silent host makes each probe slow, but it may yet come back from a restart and refuse.
+    next = Deadline(reach == Reach::silent ? std::min(options_.timeout, 10.0) : 0.2);
     if (reach != Reach::refuses) continue;
     // If the worker is only behind a firewall, its next renewal brings the record back.
     lease_.store().put(Table::live, lease_.keys().candidates + id, {});

@@ -11,6 +11,7 @@
 
 // A connection between gateways begins with a Request. `line` and `connect` are answered with a problem or none.
 // On a line, the dialled end then sends tickets to call back with, or empty heartbeats, and the other echoes them.
+// That one says farewell if it only needs the line no more, so a line that just closes means that its gateway has gone.
 namespace covey::net {
 namespace {
 
@@ -22,6 +23,8 @@ constexpr double kSilenceSeconds = 5;
 constexpr double kLongestWait = 30;
 constexpr std::size_t kMaxEndpoints = 8;
 constexpr std::size_t kMaxThreads = 8192;
+constexpr std::size_t kMaxHungUp = 1024;
+constexpr std::string_view kFarewell = "farewell";
 constexpr Hello kHello{.purpose = Purpose::gateway};
 
 std::string words_for(int error) { return std::generic_category().message(error); }
@@ -174,10 +177,7 @@ void Gateway::set_peers(const std::vector<Peer>& peers) {
     for (std::size_t index = 0; index < peer.endpoints.size(); ++index)
       in_background([this, contact, index] { keep_line(*contact, index); });
   }
-  for (const auto& [address, contact] : earlier) {
-    contact->is_dropped = true;
-    hung_up_.erase(address);
-  }
+  for (const auto& [address, contact] : earlier) contact->is_dropped = true;
   changed_.notify_all();
 }
 
@@ -245,6 +245,7 @@ void Gateway::hold_line(Contact& contact, const Socket& line, const Address& add
       serve_peer(std::move(socket));
     });
   }
+  if (!stopping_) answer(line, kFarewell);
 }
 
 void Gateway::serve_line(Socket socket, const std::string& caller) {
@@ -254,25 +255,29 @@ void Gateway::serve_line(Socket socket, const std::string& caller) {
   {
     const std::scoped_lock lock(mutex_);
     lines_in_[caller] = line;
-    hung_up_.erase(caller);
+    std::erase(hung_up_, caller);
   }
   changed_.notify_all();
-  bool has_hung_up = false;
+  bool is_hung_up = false;
   try {
     while (!stopping_) {
       if (!line->socket.wait_readable(Deadline(kBeatSeconds))) {
         const std::scoped_lock lock(line->writing);
         answer(line->socket, "");
       }
-      next_message(line->socket, kSilenceSeconds);
+      if (next_message(line->socket, kSilenceSeconds) == kFarewell) break;
     }
   } catch (const Error& error) {
-    has_hung_up = error.what() == words_for(ECONNRESET);
+    is_hung_up = error.what() == words_for(ECONNRESET);
   }
   const std::scoped_lock lock(mutex_);
   if (const auto own = lines_in_.find(caller); own != lines_in_.end() && own->second == line) {
     lines_in_.erase(own);
-    if (has_hung_up && contacts_.contains(caller)) hung_up_.insert(caller);
+    // A relay may have no part in the job, and so need not know the caller as a peer.
+    if (is_hung_up) hung_up_.push_back(caller);
+    if (hung_up_.size() > kMaxHungUp) hung_up_.pop_front();
+    line->is_hung_up = is_hung_up;
+    changed_.notify_all();
   }
 }
 
@@ -341,12 +346,12 @@ Socket Gateway::call(const std::string& peer, Deadline deadline) {
   std::unique_lock lock(mutex_);
   const Contact contact = contacts_.contains(peer) ? *contacts_.at(peer) : Contact();
   const std::shared_ptr<Line> line = lines_in_.contains(peer) ? lines_in_.at(peer) : nullptr;
-  const bool has_hung_up = hung_up_.contains(peer);
+  const bool has_gone = has_hung_up(peer);
   lock.unlock();
   if (line && contact.endpoint_of_line.empty()) return have_call_back(*line, deadline);
   if (contact.last_answered) return dial(*contact.last_answered, secret_, kHello, deadline);
   // A host's workers end with its gateway, and an elastic job knows the dead by this error.
-  if (has_hung_up) throw ConnectionError(words_for(ECONNREFUSED));
+  if (has_gone) throw ConnectionError(words_for(ECONNREFUSED));
   if (contact.peer.address.empty()) throw ConnectionError("that host is not among the job's");
   const std::string problem = contact.dialling().problem;
   throw ConnectionError(problem.empty() ? words_for(ETIMEDOUT)
@@ -362,18 +367,20 @@ Socket Gateway::have_call_back(Line& line, Deadline deadline) {
     const std::scoped_lock writing(line.writing);
     line.socket.send_message(ticket, deadline);
   } catch (const ConnectionError&) {
-    deadline = Deadline(0);
+    deadline = Deadline(std::min(deadline.seconds_left(), 0.1));  // The line's own thread is about to say why.
   }
   lock.lock();
-  changed_.wait_for(lock, Seconds(deadline.seconds_left()), [&] { return awaited || stopping_; });
+  changed_.wait_for(lock, Seconds(deadline.seconds_left()), [&] { return awaited || line.is_hung_up || stopping_; });
   Socket socket = std::move(call_backs_.extract(ticket).mapped());
-  if (!socket) throw ConnectionError("that host does not call back");
+  if (!socket) throw ConnectionError(line.is_hung_up ? words_for(ECONNREFUSED) : "that host does not call back");
   return socket;
 }
 
 bool Gateway::has_line(const std::string& peer) const {
   return lines_in_.contains(peer) || (contacts_.contains(peer) && !contacts_.at(peer)->endpoint_of_line.empty());
 }
+
+bool Gateway::has_hung_up(const std::string& peer) const { return std::ranges::count(hung_up_, peer) > 0; }
 
 // Returns the gateways to ask in turn. A relay is slower, so a peer that is new first gets time to dial or be dialled.
 std::vector<std::string> Gateway::ways_to(const std::string& peer, Deadline deadline) {
@@ -388,7 +395,7 @@ std::vector<std::string> Gateway::ways_to(const std::string& peer, Deadline dead
   const auto refuses = [](const auto& problem) { return problem.second == words_for(ECONNREFUSED); };
   const Contact* const contact = contacts_.contains(peer) ? contacts_.at(peer).get() : nullptr;
   if (contact != nullptr && contact->last_answered ? std::ranges::any_of(contact->problems, refuses)
-                                                   : hung_up_.contains(peer))
+                                                   : has_hung_up(peer))
     return {peer};
   std::vector<std::string> ways;
   for (const auto& [address, other] : contacts_) {

@@ -2,9 +2,9 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <deque>
 #include <list>
 #include <map>
-#include <set>
 #include <thread>
 
 #include "net/handshake.h"
@@ -43,7 +43,6 @@ class Gateway {
   void share_port(int port) { port_ = port; }
   void admit(Socket caller);
 
-  [[nodiscard]] const std::string& address() const { return address_; }
   [[nodiscard]] int port() const { return port_; }
 
   /// It dials these from now on, and no others.
@@ -68,6 +67,7 @@ class Gateway {
   struct Line {
     Socket socket;
     std::mutex writing;
+    bool is_hung_up = false;
   };
 
   void in_background(std::function<void()> body);
@@ -88,6 +88,7 @@ class Gateway {
   Socket connect(const std::string& next, Request request, Deadline deadline);
   std::vector<std::string> ways_to(const std::string& peer, Deadline deadline);
   [[nodiscard]] bool has_line(const std::string& peer) const;
+  [[nodiscard]] bool has_hung_up(const std::string& peer) const;
 
   std::string address_;
   Secret secret_;
@@ -96,7 +97,7 @@ class Gateway {
   std::condition_variable changed_;
   std::map<std::string, std::shared_ptr<Contact>> contacts_;
   std::map<std::string, std::shared_ptr<Line>> lines_in_;
-  std::set<std::string> hung_up_;             // These peers have closed their lines.
+  std::deque<std::string> hung_up_;           // The last gateways whose lines closed with no farewell.
   std::map<std::string, Socket> call_backs_;  // By ticket. One that is awaited is empty.
   std::atomic<bool> stopping_ = false;
   struct Thread {

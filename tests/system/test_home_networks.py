@@ -110,7 +110,10 @@ def test_the_planner_sees_that_a_relay_halves_the_rate(network):
     assert 10 < float(rate) < 26
 
 
-def test_a_cluster_needs_one_open_port_and_notices_at_once_that_a_closed_node_has_gone(start, make_hosts, tmp_path):
+@pytest.mark.parametrize("end", ["kill", pytest.param("terminate", marks=pytest.mark.slow)])
+def test_a_cluster_needs_one_open_port_and_notices_at_once_that_a_closed_node_has_gone(
+    end, start, make_hosts, tmp_path
+):
     hosts = make_hosts(3)
     cluster = Cluster(start, tmp_path, hosts=hosts, COVEY_TIMEOUT=600)
     for index in range(3):
@@ -120,7 +123,7 @@ def test_a_cluster_needs_one_open_port_and_notices_at_once_that_a_closed_node_ha
     (slow := tmp_path / "slow").touch()
     attached = cluster.attach(job := cluster.submit(source, "--min", 1, "--", "elastic_loop", 20, "out", slow))
     attached.wait_for("step 12 of 2")
-    cluster.agents[2].terminate()
+    getattr(cluster.agents[2], end)()
     attached.wait_for("going on with 1 worker")
     cluster.add_agents(2)
     attached.wait_for("going on with 2 workers")
