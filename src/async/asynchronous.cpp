@@ -55,13 +55,15 @@ Asynchronous::Asynchronous(const Group& group, const ModelDescription& model, co
 
 void Asynchronous::connect(server::Spec spec, const ModelDescription& model) {
   spec.tensors = extents_of(arena_, model);
+  is_dormant_ = make_frozen_dormant(groups_.group, arena_, spec.tensors);
   use(groups_.open(std::move(spec), groups_.find_servers(options_)));
   Asynchronous::adopt_weights();
 }
 
 void Asynchronous::use(std::unique_ptr<server::Remote> remote) {
   remote_ = std::move(remote);
-  copy_ = traits_.mirrors_in_arena ? arena_.memory(Arena::weights) : net::Memory::make_private(chunks().bytes);
+  copy_ = traits_.mirrors_in_arena ? arena_.memory(Arena::weights)
+                                   : net::Memory::make_private(chunks().bytes, arena_.is_sparse());
   mirror_ = std::make_unique<server::Mirror>(copy_->data(), chunks());
   server_state_ = std::make_unique<ServerState>(arena_, *remote_);
   changed_.resize(chunks().size());
@@ -132,7 +134,11 @@ StepResult Asynchronous::step() {
   if (resting_) wake();
   inner_.set_rules(local_rules());
   if (traits_.pushes_gradients && team_.size() > 1) inner_.reduce_gradients();
-  if (groups_.leads()) before_step();
+  if (groups_.leads()) {
+    rouse_those_with_gradients();
+    if (!traits_.pushes_gradients) look_for_an_edit();
+    before_step();
+  }
   return finish_step(inner_.step());
 }
 
@@ -144,6 +150,7 @@ StepResult Asynchronous::finish_step(StepResult result) {
   if (groups_.leads()) {
     if (result.stop && !stopped_ && !options_.chief)
       remote_->ask_all_to_stop();  // A client that dialled in just leaves.
+    rouse_those_with_gradients();  // A leader that stood in has only now seen its group's.
     exchange(result);
     result.stop = result.stop || remote_->client().was_told_to_stop();
   }
@@ -184,6 +191,7 @@ std::optional<StepResult> Asynchronous::stand_in() {
 
 void Asynchronous::come_to_rest() {
   if (groups_.leads()) {
+    if (!resting_ && !traits_.pushes_gradients) rouse_all_edited();
     flush();
     remote_->tell(Signal::rest);
   }
@@ -202,12 +210,56 @@ void Asynchronous::come_to_rest() {
 }
 
 void Asynchronous::conclude() {
-  for (std::size_t chunk = 0; chunk < chunks().size(); ++chunk) {
-    if (!traits_.pushes_gradients || is_trained(chunks()[chunk].tensor)) remote_->fetch(chunk, *mirror_);
+  remote_->fetch_all(*mirror_, [&](std::size_t tensor) { return is_exchanged(tensor) || is_dormant(tensor); });
+  take_conclusion();
+}
+
+void Asynchronous::take_conclusion() {
+  const auto is_stored = [](std::int64_t version) { return version > server::kUnstored; };
+  for (std::size_t tensor = 0; tensor + 1 < chunks().first_of.size(); ++tensor) {
+    const std::size_t first = chunks().first_of[tensor];
+    const std::size_t end = chunks().first_of[tensor + 1];
+    const bool was_roused_elsewhere =
+        is_dormant(tensor) && std::ranges::all_of(std::span(mirror_->versions).subspan(first, end - first), is_stored);
+    if (was_roused_elsewhere) is_dormant_[tensor] = false;
+    if (!was_roused_elsewhere && !is_exchanged(tensor)) continue;
+    for (std::size_t chunk = first; chunk < end; ++chunk) take(chunk);
   }
-  remote_->wait_for_pulls();
-  for (std::size_t chunk = 0; chunk < chunks().size(); ++chunk) {
-    if (!traits_.pushes_gradients || is_trained(chunks()[chunk].tensor)) take(chunk);
+}
+
+void Asynchronous::rouse(std::size_t parameter) {
+  is_dormant_[parameter] = false;
+  if (preset_of(options_) != Preset::federated)  // There the chief has stored everything.
+    remote_->store_all(
+        arena_.data(Arena::weights), [&](std::size_t one) { return one == parameter; }, server::kIfUnstored);
+  for (std::size_t chunk = chunks().first_of[parameter]; chunk < chunks().first_of[parameter + 1]; ++chunk) {
+    if (!traits_.mirrors_in_arena)
+      std::copy_n(weights_of(chunk), chunks()[chunk].bytes, mirror_->data + chunks()[chunk].offset);
+    mirror_->versions[chunk] = server::kNoVersion;
+  }
+}
+
+void Asynchronous::push_nothing(std::size_t chunk, double weight, server::Remote::Then then) {
+  remote_->push(
+      chunk, weight, [] { return server::Message{}; }, [then = std::move(then)](const server::Message&) { then(); });
+}
+
+void Asynchronous::rouse_those_with_gradients() {
+  for (std::size_t parameter = 0; parameter < is_dormant_.size(); ++parameter) {
+    if (is_dormant_[parameter] && is_trained(parameter) && gradients_.exists(parameter)) rouse(parameter);
+  }
+}
+
+// Reading all dormant weights would slow each step, so they take turns.
+void Asynchronous::look_for_an_edit() {
+  if (is_dormant_.empty()) return;
+  const std::size_t parameter = last_looked_at_ = (last_looked_at_ + 1) % is_dormant_.size();
+  if (is_dormant_[parameter] && prints_.has_changed(parameter)) rouse_edited(parameter);
+}
+
+void Asynchronous::rouse_all_edited() {
+  for (std::size_t parameter = 0; parameter < is_dormant_.size(); ++parameter) {
+    if (is_dormant_[parameter] && prints_.has_changed(parameter)) rouse_edited(parameter);
   }
 }
 
@@ -248,10 +300,13 @@ void Asynchronous::wake() {
 }
 
 void Asynchronous::adopt_weights() {
-  const std::span weights(arena_.data(Arena::weights), arena_.bytes());
   take_weights_of_rank_zero(groups_.group, arena_);
-  if (!traits_.mirrors_in_arena) std::ranges::copy(weights, mirror_->data);
-  if (remote_->seat() == 0) remote_->store_all(weights.data());
+  for (std::size_t chunk = 0; chunk < chunks().size() && !traits_.mirrors_in_arena; ++chunk) {
+    if (!chunk_is_dormant(chunk))
+      std::copy_n(weights_of(chunk), chunks()[chunk].bytes, mirror_->data + chunks()[chunk].offset);
+  }
+  if (remote_->seat() == 0)
+    remote_->store_all(arena_.data(Arena::weights), [&](std::size_t tensor) { return !is_dormant(tensor); });
   prints_.take_all();
   groups_.group.barrier();
 }

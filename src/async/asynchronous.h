@@ -14,6 +14,9 @@ namespace covey {
 /// Within a group, often of one worker, a `SyncStep` takes each step. The group's leader then exchanges with the
 /// servers as its strategy says, and passes any changed weights on to its group. From the end of stand_in() until the
 /// next step, the workers are *at rest* and hold the servers' weights.
+///
+/// A frozen parameter is *dormant*: the arena has its only copy, and nothing is exchanged for it. A leader *rouses* it
+/// when it gets a gradient or changes.
 class Asynchronous : public Resumable {
  public:
   ~Asynchronous() override { disconnect(); }
@@ -83,6 +86,21 @@ class Asynchronous : public Resumable {
     return arena_.data(Arena::weights) + chunks()[chunk].offset;
   }
   [[nodiscard]] bool is_trained(std::size_t parameter) const { return rules_[parameter].kind != Rule::Kind::none; }
+  [[nodiscard]] bool is_dormant(std::size_t tensor) const { return tensor < is_dormant_.size() && is_dormant_[tensor]; }
+  [[nodiscard]] bool chunk_is_dormant(std::size_t chunk) const { return is_dormant(chunks()[chunk].tensor); }
+  /// Whether the servers' values replace this worker's.
+  [[nodiscard]] bool is_exchanged(std::size_t tensor) const {
+    return !is_dormant(tensor) && (!traits_.pushes_gradients || is_trained(tensor));
+  }
+  /// From now on the parameter is exchanged, and its changes count from its present values.
+  virtual void rouse(std::size_t parameter);
+  /// Does so for one that the loop has changed already.
+  virtual void rouse_edited(std::size_t parameter) { rouse(parameter); }
+  void rouse_all_edited();
+  /// Takes part in a round with a dormant chunk, which other members may have roused.
+  void push_nothing(std::size_t chunk, double weight, server::Remote::Then then = [] {});
+  /// Copies the mirror's chunks into the arena, once every dormant one has been fetched too.
+  void take_conclusion();
   /// Copies the mirror's chunk into the arena.
   void take(std::size_t chunk);
   /// Returns the factor that `clip_norm` asks for, for a gradient that the group does not apply itself.
@@ -102,6 +120,7 @@ class Asynchronous : public Resumable {
   const LocalGradients& gradients_;
   Fingerprints prints_;
   std::vector<Rule> rules_;
+  std::vector<bool> is_dormant_;  ///< It is by parameter, and only a leader's is kept up.
   std::shared_ptr<net::Memory> copy_;
   std::unique_ptr<server::Mirror> mirror_;
   std::unique_ptr<server::Remote> remote_;
@@ -122,11 +141,14 @@ class Asynchronous : public Resumable {
   class Busy;
 
   StepResult finish_step(StepResult result);
+  void rouse_those_with_gradients();
+  void look_for_an_edit();
   void pass_on(StepResult& result);
   Meeting meet(Purpose purpose);
   void merge_buffers();
 
   int number_;
+  std::size_t last_looked_at_ = 0;
   double samples_ = 0;  // The samples since the last rest.
   bool busy_ = false;   // The client's lock guards these two.
   bool away_ = false;

@@ -13,7 +13,8 @@ class OuterState {
       if (names[0].empty()) continue;  // Adagrad and momentum both keep one slot.
       Tensor tensor = state.describe(parameter);
       tensor.name = cat("/servers/", tensor.name, "/", names[0]);
-      tensor.data = slots_.emplace_back(parameter, tensor.bytes()).second.data();
+      // Memory that a load leaves untouched costs nothing.
+      tensor.data = slots_.emplace_back(parameter, net::Memory::make_private(tensor.bytes())).second->data();
       tensors.push_back(std::move(tensor));
     }
     if (tensors.empty()) return;
@@ -22,24 +23,30 @@ class OuterState {
   }
 
   void fetch() {
-    for (auto& [parameter, bytes] : slots_) {
-      state_.read(parameter, 0, bytes);
+    for (const auto& [parameter, memory] : slots_) {
+      state_.read(parameter, 0, bytes_of(parameter, *memory));
       updates_[parameter] = state_.updates(parameter);
     }
   }
 
   void store() {
-    for (const auto& [parameter, bytes] : slots_) {
-      state_.write(parameter, 0, bytes);
-      state_.set_updates(parameter, updates_[parameter]);
+    for (const auto& [parameter, memory] : slots_) {
+      const std::span<const std::byte> bytes = bytes_of(parameter, *memory);
+      const bool is_blank = all_zero(bytes);
+      state_.write(parameter, 0, is_blank ? bytes.first(0) : bytes);
+      state_.set_updates(parameter, is_blank ? 0 : updates_[parameter]);
     }
   }
 
   std::vector<Tensor> tensors;
 
  private:
+  [[nodiscard]] std::span<std::byte> bytes_of(std::size_t parameter, const net::Memory& memory) const {
+    return {memory.data(), state_.describe(parameter).bytes()};
+  }
+
   ServerState& state_;
-  std::deque<std::pair<std::size_t, std::vector<std::byte>>> slots_;
+  std::vector<std::pair<std::size_t, std::shared_ptr<net::Memory>>> slots_;
   std::vector<std::int64_t> updates_;
 };
 
@@ -54,18 +61,21 @@ void Asynchronous::write(const std::filesystem::path& folder, TrainingState stat
   inner_.prepare(state);
   state.optimizer = &optimizer_state();
   state.rules = rules_;
-  OuterState outer(*server_state_, has_outer_state() ? server_rules() : std::vector<Rule>());
+  std::vector<Rule> outer_rules = has_outer_state() ? server_rules() : std::vector<Rule>();
+  for (std::size_t tensor = 0; tensor < outer_rules.size(); ++tensor) {
+    if (is_dormant(tensor)) outer_rules[tensor] = {};
+  }
+  OuterState outer(*server_state_, outer_rules);
   outer.fetch();
   state.of_servers = outer.tensors;
   std::ranges::copy(outer_settings(), std::back_inserter(state.of_servers));
-  const auto fetched = net::Memory::make_private(chunks().bytes);
+  const auto fetched = net::Memory::make_private(chunks().bytes, arena_.is_sparse());
   if (!resting_ && !traits_.saves_own_weights) {
     server::Mirror mirror(fetched->data(), chunks());
-    remote_->fetch_all(mirror);
+    remote_->fetch_all(mirror, [&](std::size_t tensor) { return is_exchanged(tensor); });
     std::map<std::byte*, std::byte*> places;
     for (std::size_t index = 0; index < arena_.size(); ++index) {
-      if (!traits_.pushes_gradients || is_trained(index))
-        places[arena_.parameter(index).data] = mirror.data + arena_.offsets()[index];
+      if (is_exchanged(index)) places[arena_.parameter(index).data] = mirror.data + arena_.offsets()[index];
     }
     for (Tensor& tensor : state.model) tensor.data = places.try_emplace(tensor.data, tensor.data).first->second;
   }
@@ -82,7 +92,7 @@ std::string Asynchronous::load(const std::filesystem::path& folder, TrainingStat
   state.of_servers = outer.tensors;
   std::ranges::copy(outer_settings(), std::back_inserter(state.of_servers));
   load_checkpoint(folder, groups_.group, state);
-  outer.store();  // It is all zeros if another strategy saved the checkpoint.
+  outer.store();  // It is zeros for what was frozen, and if another strategy saved the checkpoint.
   inner_.resume_from(state.step);
   buffers_.remember();
   finite_buffers_.remember();

@@ -10,12 +10,8 @@ namespace covey {
 /// become that plus whatever they have gained since the snapshot, so no step is lost or counted twice.
 class Deltas {
  public:
-  Deltas(std::byte* weights, const server::Mirror& mirror, const server::Chunks& chunks)
-      : weights_(weights),
-        mirror_(mirror),
-        chunks_(chunks),
-        snapshots_(net::Memory::make_private(chunks.bytes)),
-        residuals_(net::Memory::make_private(chunks.bytes)) {}
+  Deltas(std::byte* weights, const server::Mirror& mirror, const server::Chunks& chunks, bool is_sparse)
+      : weights_(weights), mirror_(mirror), chunks_(chunks), is_sparse_(is_sparse) {}
 
   void snapshot(std::size_t index);
   /// Returns the mirror minus the snapshot, which has the sign of a gradient.
@@ -23,7 +19,7 @@ class Deltas {
   /// Returns the change in fewer bits, where that is smaller. Error feedback adds the rounding error to the chunk's
   /// next change.
   [[nodiscard]] server::Message encoded_change(std::size_t index, Compression codec);
-  void forget_residuals() { residuals_ = net::Memory::make_private(chunks_.bytes); }
+  void forget_residuals() { residuals_ = make_room(); }
   void merge(std::size_t chunk);
   /// After a merge, lets a later answer be merged with no snapshot in between.
   void rebase(std::size_t index);
@@ -31,13 +27,17 @@ class Deltas {
   void scale_gains(std::size_t chunk, bool since_snapshot, double factor);
 
  private:
+  [[nodiscard]] std::shared_ptr<net::Memory> make_room() const {
+    return net::Memory::make_private(chunks_.bytes, is_sparse_);
+  }
   void set_weights(const server::Chunk& chunk, const std::byte* base, const std::byte* since, double factor);
 
   std::byte* weights_;
   const server::Mirror& mirror_;
   const server::Chunks& chunks_;
-  std::shared_ptr<net::Memory> snapshots_;
-  std::shared_ptr<net::Memory> residuals_;
+  bool is_sparse_;
+  std::shared_ptr<net::Memory> snapshots_ = make_room();
+  std::shared_ptr<net::Memory> residuals_ = make_room();
 };
 
 /// Packs `scale` * (`from` - `to`) as a gradient.

@@ -17,7 +17,7 @@ class DistributedHogwild final : public Asynchronous {
   DistributedHogwild(const Group& group, const ModelDescription& model, const Configuration& options)
       : Asynchronous(group, model, options, {.saves_own_weights = true}), every_(options.exchange_every.value_or(0)) {
     connect({}, model);
-    deltas_ = std::make_unique<Deltas>(arena_.data(Arena::weights), *mirror_, chunks());
+    deltas_ = std::make_unique<Deltas>(arena_.data(Arena::weights), *mirror_, chunks(), arena_.is_sparse());
     trips_.resize(chunks().size());
     if (groups_.leads()) remote_->set_rules(outer_rules(arena_.size()));
   }
@@ -45,6 +45,7 @@ class DistributedHogwild final : public Asynchronous {
     choose_gain();
     remote_->client().hold_pushes(false);
     for (std::size_t chunk = 0; chunk < trips_.size(); ++chunk) {
+      if (chunk_is_dormant(chunk)) continue;
       const auto lock = remote_->client().lock();
       merge_if_landed(chunk);
       // Each chunk has its own turn, so that the traffic is even.
@@ -74,8 +75,16 @@ class DistributedHogwild final : public Asynchronous {
   void choose_gain() {
     const auto lock = remote_->client().lock();
     double age = 0;
-    for (const Trip& trip : trips_)
-      age += static_cast<double>(taken_ - trip.merged_at) / static_cast<double>(trips_.size());
+    double awake = 0;
+    for (std::size_t chunk = 0; chunk < trips_.size(); ++chunk) {
+      if (chunk_is_dormant(chunk)) {
+        trips_[chunk].merged_at = taken_;
+        continue;
+      }
+      age += static_cast<double>(taken_ - trips_[chunk].merged_at);
+      ++awake;
+    }
+    age /= std::max(awake, 1.0);
     const double lag = std::max(2 * age, static_cast<double>(every_));
     const double most = std::bit_floor(static_cast<unsigned>(groups_.groups()));
     constexpr double kStepsPerGain = 0.4;  // Measured: four groups learn best at full gain even two steps apart.
@@ -83,6 +92,7 @@ class DistributedHogwild final : public Asynchronous {
     while (gain < most && lag > gain * kStepsPerGain) gain *= 2;
     while (gain > 1 && 4 * lag < gain * kStepsPerGain) gain /= 2;
     for (std::size_t chunk = 0; gain != gain_ && chunk < trips_.size(); ++chunk) {
+      if (chunk_is_dormant(chunk)) continue;
       deltas_->scale_gains(chunk, trips_[chunk].stage >= Stage::sent, gain / gain_);
       changed_[chunk] = 1;
     }
@@ -94,6 +104,7 @@ class DistributedHogwild final : public Asynchronous {
     if (resting_) return;
     remote_->wait_for_pushes();
     for (std::size_t chunk = 0; chunk < trips_.size(); ++chunk) {
+      if (chunk_is_dormant(chunk)) continue;
       const auto lock = remote_->client().lock();
       merge_if_landed(chunk);
       send(chunk);

@@ -22,11 +22,12 @@ class Downpour final : public Asynchronous {
         warm_start_(options.warm_start.value_or(0)),
         peak_rates_(arena_.size()) {
     connect({.waiting = {.warm_start = warm_start_}}, model);
-    for (Sums& sums : sums_) sums = {net::Memory::make_private(arena_.bytes()), std::vector<bool>(arena_.size())};
+    for (Sums& sums : sums_)
+      sums = {net::Memory::make_private(arena_.bytes(), arena_.is_sparse()), std::vector<bool>(arena_.size())};
     landed_.resize(chunks().size());
-    deltas_ = std::make_unique<Deltas>(arena_.data(Arena::weights), *mirror_, chunks());
+    deltas_ = std::make_unique<Deltas>(arena_.data(Arena::weights), *mirror_, chunks(), arena_.is_sparse());
     if (std::ranges::any_of(chunks().all, is_half, &server::Chunk::dtype)) spread_ = 2;
-    squares_ = net::Memory::make_private(spread_ * arena_.bytes());
+    squares_ = net::Memory::make_private(spread_ * arena_.bytes(), arena_.is_sparse());
   }
   ~Downpour() override { disconnect(); }
 
@@ -77,7 +78,9 @@ class Downpour final : public Asynchronous {
       result.late = std::exchange(result.applied, false);
       return conclude();
     }
-    for (std::size_t chunk = 0; taken_ == 0 && chunk < chunks().size(); ++chunk) deltas_->snapshot(chunk);
+    for (std::size_t chunk = 0; taken_ == 0 && chunk < chunks().size(); ++chunk) {
+      if (!chunk_is_dormant(chunk)) deltas_->snapshot(chunk);
+    }
     ++taken_;
     if (result.applied) {
       const double scale = clip(result);
@@ -118,6 +121,12 @@ class Downpour final : public Asynchronous {
     });
   }
 
+  void rouse(std::size_t parameter) override {
+    Asynchronous::rouse(parameter);
+    for (std::size_t chunk = chunks().first_of[parameter]; chunk < chunks().first_of[parameter + 1]; ++chunk)
+      deltas_->snapshot(chunk);
+  }
+
   void flush() override {
     if (std::ranges::count(sums_[0].exists, true) > 0) push(false);
     remote_->wait_for_pushes();
@@ -129,7 +138,7 @@ class Downpour final : public Asynchronous {
   template <class Body>
   void for_trained_chunks(Body body) const {
     for (std::size_t chunk = 0; chunk < chunks().size(); ++chunk) {
-      if (is_trained(chunks()[chunk].tensor)) body(chunk);
+      if (is_exchanged(chunks()[chunk].tensor)) body(chunk);
     }
   }
 

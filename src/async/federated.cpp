@@ -1,8 +1,10 @@
 #include <cmath>
 #include <cstring>
+#include <set>
 
 #include "async/asynchronous.h"
 #include "async/deltas.h"
+#include "base/bytes.h"
 #include "base/log.h"
 #include "group/discovery.h"
 #include "state/checkpoint_mirror.h"
@@ -17,7 +19,7 @@ using server::Verdict;
 
 // Federated averaging. The chief hosts the only server and is a client too. A client that is sampled takes
 // `local_steps` from the chief's weights, hands in its change, and waits to be sampled again. After the start it talks
-// to the chief alone, so any other may go.
+// to the chief alone, so any other may go. That server has the dormant parameters too, for clients that lack them.
 class Federated final : public Asynchronous {
  public:
   Federated(const Group& group, const ModelDescription& model, const Configuration& options)
@@ -33,6 +35,8 @@ class Federated final : public Asynchronous {
     const server::Spec spec = make_spec(model);
     use(std::make_unique<server::Remote>(group, spec, std::array{find_chief(spec)},
                                          options.chief ? server::kAnySeat : group.rank()));
+    for (std::size_t index = 0; index < arena_.size(); ++index) is_dormant_.push_back(arena_.is_frozen(index));
+    dormant_mirror_.emplace(arena_.data(Arena::weights), chunks());
     staged_ = net::Memory::make_private(chunks().bytes - arena_.bytes());
     take_weights_of_rank_zero(group, arena_);
     if (is_chief_) remote_->set_rules(Federated::server_rules());
@@ -139,8 +143,14 @@ class Federated final : public Asynchronous {
     for_shared_buffers([](std::span<std::byte> buffer, std::byte* staged) { std::ranges::copy(buffer, staged); });
   }
 
+  [[nodiscard]] std::vector<server::Chunk> awake_chunks() const {
+    std::vector<server::Chunk> awake = chunks().all;
+    std::erase_if(awake, [&](const server::Chunk& chunk) { return is_dormant(chunk.tensor); });
+    return awake;
+  }
+
   void take_all() {
-    for (const server::Chunk& chunk : chunks().all)
+    for (const server::Chunk& chunk : awake_chunks())
       std::copy_n(mirror_->data + chunk.offset, chunk.bytes, own_values(chunk));
     for_shared_buffers([](std::span<std::byte> buffer, const std::byte* staged) {
       std::copy_n(staged, buffer.size(), buffer.data());
@@ -149,18 +159,50 @@ class Federated final : public Asynchronous {
 
   // Returns true if the chief's weights have changed since this client last fetched them.
   bool fetch() {
-    const std::span values(mirror_->data, chunks().bytes);
-    const std::uint64_t before = Fingerprints::of(values);
-    remote_->fetch_all(*mirror_);
-    return Fingerprints::of(values) != before;
+    const auto fingerprint = [&] {
+      std::uint64_t print = 0;
+      for (const server::Chunk& chunk : awake_chunks())
+        print = mix(print, Fingerprints::of({mirror_->data + chunk.offset, chunk.bytes}));
+      return print;
+    };
+    const std::uint64_t before = fingerprint();
+    remote_->fetch_all(*mirror_, [&](std::size_t tensor) { return !is_dormant(tensor); });
+    return fetch_dormant() || fingerprint() != before;
+  }
+
+  // These land in the arena itself.
+  bool fetch_dormant() {
+    const std::vector<std::int64_t> before = dormant_mirror_->versions;
+    for (std::size_t chunk = 0; chunk < chunks().size(); ++chunk) {
+      if (!chunk_is_dormant(chunk)) continue;
+      before[chunk] == server::kNoVersion ? remote_->fetch_unless_same(chunk, *dormant_mirror_)
+                                          : remote_->fetch(chunk, *dormant_mirror_);
+    }
+    remote_->wait_for_pulls();
+    std::set<std::size_t> renewed;
+    for (std::size_t chunk = 0; chunk < chunks().size(); ++chunk) {
+      if (dormant_mirror_->versions[chunk] != before[chunk]) renewed.insert(chunks()[chunk].tensor);
+    }
+    std::erase_if(renewed, [&](std::size_t parameter) { return !prints_.has_changed(parameter); });
+    for (const std::size_t parameter : renewed) prints_.take(parameter);
+    return !renewed.empty();
+  }
+
+  void rouse_edited(std::size_t parameter) override {
+    rouse(parameter);
+    remote_->fetch_all(*mirror_, [&](std::size_t tensor) { return tensor == parameter; });
   }
 
   void adopt_weights() override {
     stage_buffers();
-    for (const server::Chunk& chunk : chunks().all)
+    for (const server::Chunk& chunk : awake_chunks())
       std::copy_n(own_values(chunk), chunk.bytes, mirror_->data + chunk.offset);
     std::ranges::fill(mirror_->versions, server::kNoVersion);
-    if (is_chief_) remote_->store_all(mirror_->data);
+    std::ranges::fill(dormant_mirror_->versions, server::kNoVersion);
+    if (is_chief_) {
+      remote_->store_all(mirror_->data, [&](std::size_t tensor) { return !is_dormant(tensor); });
+      remote_->store_all(dormant_mirror_->data, [&](std::size_t tensor) { return is_dormant(tensor); });
+    }
     prints_.take_all();
   }
 
@@ -197,7 +239,7 @@ class Federated final : public Asynchronous {
 
   [[nodiscard]] double clipping_scale() const {
     double sum = 0;
-    for (const server::Chunk& chunk : chunks().all) {
+    for (const server::Chunk& chunk : awake_chunks()) {
       if (std::memcmp(own_values(chunk), mirror_->data + chunk.offset, chunk.bytes) == 0) continue;
       const std::array terms = {kernels::Term{mirror_->data + chunk.offset, 1}, kernels::Term{own_values(chunk), -1}};
       sum += kernels::squared_norm({chunk.dtype, chunk.count(), Op::sum, terms});
@@ -210,13 +252,15 @@ class Federated final : public Asynchronous {
     sampled_ = false;
     if (std::exchange(taken_, 0) == 0) return;
     stage_buffers();
+    rouse_all_edited();
     const double scale = is_private() ? clipping_scale() : 1;
     const Verdict verdict = remote_->ask(Signal::arrive, round_);
     if (verdict.members.empty())
       return log("round ", round_ + 1, " ended without this client, which was too slow or in a collective call");
     for (std::size_t index = 0; index < chunks().size(); ++index) {
-      const auto fill = [this, scale, &chunk = chunks()[index]] {
-        return pack_difference(chunk, mirror_->data + chunk.offset, own_values(chunk), scale);
+      const auto fill = [this, scale, &chunk = chunks()[index], has_change = !chunk_is_dormant(index)] {
+        return has_change ? pack_difference(chunk, mirror_->data + chunk.offset, own_values(chunk), scale)
+                          : server::Message{};
       };
       // With privacy, not even its number of samples leaves a client.
       remote_->push(index, is_private() ? 1 : weight, fill, [](const server::Message&) {});
@@ -250,6 +294,7 @@ class Federated final : public Asynchronous {
   std::shared_ptr<server::Accountant> accountant_;
   std::vector<std::size_t> shared_buffers_;
   std::shared_ptr<net::Memory> staged_;
+  std::optional<server::Mirror> dormant_mirror_;
   std::int64_t taken_ = 0;
   double samples_ = 0;
   double epsilon_ = 0;

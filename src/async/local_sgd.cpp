@@ -23,7 +23,7 @@ class LocalSgd final : public Asynchronous {
            local_steps_ / fragments_);
     }
     connect({.waiting = {.kind = server::Waiting::Kind::rounds}, .codec = options.compression}, model);
-    deltas_ = std::make_unique<Deltas>(arena_.data(Arena::weights), *mirror_, chunks());
+    deltas_ = std::make_unique<Deltas>(arena_.data(Arena::weights), *mirror_, chunks(), arena_.is_sparse());
   }
   ~LocalSgd() override { disconnect(); }
 
@@ -34,7 +34,8 @@ class LocalSgd final : public Asynchronous {
     std::int64_t fragment = 0;
     std::int64_t due = 0;
     double samples = 0;
-    bool late = false;  // The client's lock guards these two.
+    std::vector<bool> is_dormant;  // By parameter, as it was at the launch.
+    bool late = false;             // The client's lock guards these two.
     std::optional<std::size_t> unanswered;
   };
 
@@ -64,8 +65,11 @@ class LocalSgd final : public Asynchronous {
 
   void launch() {
     const std::int64_t fragment = round_ % fragments_;
-    flight_ = std::make_unique<Flight>(fragment, taken_ + overlap_steps_, std::exchange(samples_[fragment], 0));
-    for (const std::size_t chunk : chunks_of(fragment)) deltas_->snapshot(chunk);
+    flight_ =
+        std::make_unique<Flight>(fragment, taken_ + overlap_steps_, std::exchange(samples_[fragment], 0), is_dormant_);
+    for (const std::size_t chunk : chunks_of(fragment)) {
+      if (!chunk_is_dormant(chunk)) deltas_->snapshot(chunk);
+    }
     remote_->set_rules(server_rules());
     remote_->ask(Signal::arrive, round_, [this](const server::Verdict& verdict) { push(verdict); });
   }
@@ -82,10 +86,11 @@ class LocalSgd final : public Asynchronous {
       if (flight.unanswered == 0U && !flight.late) remote_->tell(Signal::done, round);
     };
     remote_->set_members(verdict.members);
-    for (const std::size_t chunk : own)
-      remote_->push(
-          chunk, flight.samples, [this, chunk] { return deltas_->encoded_change(chunk, options_.compression); },
-          *mirror_, count_answer);
+    for (const std::size_t chunk : own) {
+      const auto fill = [this, chunk] { return deltas_->encoded_change(chunk, options_.compression); };
+      flight.is_dormant[chunks()[chunk].tensor] ? push_nothing(chunk, flight.samples, count_answer)
+                                                : remote_->push(chunk, flight.samples, fill, *mirror_, count_answer);
+    }
     count_answer();
   }
 
@@ -100,6 +105,7 @@ class LocalSgd final : public Asynchronous {
       return;
     }
     for (const std::size_t chunk : chunks_of(flight->fragment)) {
+      if (flight->is_dormant[chunks()[chunk].tensor]) continue;
       deltas_->merge(chunk);
       changed_[chunk] = 1;
     }
@@ -117,11 +123,13 @@ class LocalSgd final : public Asynchronous {
     remote_->set_rules(outer_rules(arena_.size()));
     remote_->set_members(groups_.all_seats());
     for (std::size_t chunk = 0; chunk < chunks().size(); ++chunk) {
-      deltas_->snapshot(chunk);
-      remote_->push(chunk, samples_[fragment_of(chunk)], [this, chunk] { return deltas_->change(chunk); }, *mirror_);
+      const bool has_change = !chunk_is_dormant(chunk);
+      if (has_change) deltas_->snapshot(chunk);
+      const auto fill = [this, chunk, has_change] { return has_change ? deltas_->change(chunk) : server::Message{}; };
+      remote_->push(chunk, samples_[fragment_of(chunk)], fill, *mirror_);
     }
     remote_->wait_for_pushes();
-    for (std::size_t chunk = 0; chunk < chunks().size(); ++chunk) take(chunk);
+    take_conclusion();
     std::ranges::fill(samples_, 0);
     taken_ = 0;
   }

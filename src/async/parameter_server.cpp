@@ -28,7 +28,8 @@ class ParameterServer final : public Asynchronous {
     remote_->set_rules(rules_);
     const double scale = result.applied ? clip(result) : 0;
     waiting_.kind == Waiting::Kind::rounds ? take_part_in_round(result, scale) : push_alone(result, scale);
-    for (std::size_t chunk = 0; chunk < chunks().size(); ++chunk) changed_[chunk] = is_trained(chunks()[chunk].tensor);
+    for (std::size_t chunk = 0; chunk < chunks().size(); ++chunk)
+      changed_[chunk] = is_exchanged(chunks()[chunk].tensor);
   }
 
   void push_alone(const StepResult& result, double scale) {
@@ -53,6 +54,10 @@ class ParameterServer final : public Asynchronous {
     for (std::size_t index = 0; index < chunks().size(); ++index) {
       const server::Chunk& chunk = chunks()[index];
       if (!is_trained(chunk.tensor)) continue;
+      if (is_dormant(chunk.tensor)) {
+        if (waiting_.kind == Waiting::Kind::rounds) push_nothing(index, weight);
+        continue;
+      }
       const bool exists = counts && gradients_.exists(chunk.tensor);
       const auto fill = [&chunk, exists, scale, gradient = arena_.data(Arena::gradients) + chunk.offset] {
         if (!exists) return server::Message{};

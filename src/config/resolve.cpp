@@ -45,9 +45,8 @@ class Resolver {
     if (facts_.is_elastic) fit_to_elastic_job();
     if (facts_.gpu_workers > 0) fit_to_gpus();
     fit_compression();
-    if (facts_.is_mostly_frozen && !has_plan(config_) && !is(Preset::reduction_server) && !is(Preset::hogwild))
-      give_up("frozen weights are copied and sent too",
-              cat("under ", config_.strategy, " servers hold the whole model"));
+    if (facts_.is_mostly_frozen && is(Preset::federated))
+      give_up("the chief holds frozen weights twice", "its server keeps them for clients that have other ones");
     if (facts_.overlap_forward) fit_overlap();
     note_limits_of_planner();
     fit_pipeline();

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "base/log.h"
+
 namespace covey {
 namespace {
 
@@ -81,6 +83,9 @@ void RestorePoint::promote() {
 
 void RestorePoint::around_update(Worker& worker, std::span<const Rule> rules, std::int64_t steps,
                                  const std::function<void()>& update) {
+  // A loop may edit frozen weights unseen, and going back must undo that too.
+  if (point_.steps < 0 && arena_.is_sparse() && worker.group.rank() == 0)
+    log("to survive a loss, a pipeline keeps two more copies of the weights, frozen ones too");
   if (is_whole_) {
     take_weights(point_, steps);
     replace_state(state_, worker.now().state, rules);

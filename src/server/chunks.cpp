@@ -114,7 +114,8 @@ Chunks::Chunks(std::span<const Extent> tensors, int servers) : shares(servers) {
                      .offset = bytes,
                      .bytes = round_up(filled, kCacheLine),
                      .filled = filled,
-                     .row_bytes = has_rows ? tensor.row_bytes : 0});
+                     .row_bytes = has_rows ? tensor.row_bytes : 0,
+                     .is_dormant = tensor.is_dormant});
       *emptiest += all.back().bytes;
       bytes += all.back().bytes;
     }

@@ -13,6 +13,7 @@ struct Extent {
   DType dtype = DType::float32;
   std::size_t bytes = 0;
   std::size_t row_bytes = 0;  ///< It is set for an embedding, whose rows can travel one by one.
+  bool is_dormant = false;    ///< The workers have its values, and the servers none until one of them stores some.
 };
 
 /// Chunks are small, so that the first sums are on their way back while most of a gradient has yet to leave.
@@ -27,6 +28,7 @@ struct Chunk {
   std::size_t bytes = 0;
   std::size_t filled = 0;  ///< Its bytes without the padding after the tensor's end.
   std::size_t row_bytes = 0;
+  bool is_dormant = false;  ///< At the start.
 
   [[nodiscard]] std::size_t count() const { return bytes / size_of(dtype); }
   [[nodiscard]] std::size_t rows() const { return row_bytes == 0 ? 0 : filled / row_bytes; }

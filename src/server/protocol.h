@@ -16,6 +16,7 @@ enum class Kind : std::uint8_t {
   push,     ///< A gradient with a weight. The number is as for `pull`.
   apply,    ///< Applies a held sum times the weight, unless another worker has asked first. It then acts as `pull`.
   pull,     ///< The number is the version that the worker has, and the answer's is the version that it gets.
+            ///< A body is the checksum of the worker's values, and the answer leaves them out if it is right.
   store,    ///< Overwrites a slot.
   gate,     ///< A `Signal` as the form. The answer is a `Verdict`.
   stop,     ///< The server passes it on to all the table's workers.
@@ -39,6 +40,9 @@ enum Slot : std::uint16_t { kValues = 16, kSum, kUpdates };
 /// These special versions say that the worker has no values yet, or wants none.
 constexpr std::int64_t kNoVersion = -1;
 constexpr std::int64_t kWantsNothing = -2;
+/// This is the version of values that nobody has stored. A store with `kIfUnstored` as its number replaces only those.
+constexpr std::int64_t kUnstored = 0;
+constexpr std::int64_t kIfUnstored = 1;
 
 /// These special seats say that the worker only reads, or takes the next free seat.
 constexpr int kNoSeat = -1;

@@ -1,6 +1,7 @@
 #include "server/remote.h"
 
 #include "base/bytes.h"
+#include "base/digest.h"
 #include "group/communicator.h"
 #include "kernels/rule_codec.h"
 
@@ -89,6 +90,14 @@ void Remote::fetch(std::size_t chunk, Mirror& mirror, Then then) {
       into(mirror, chunk, std::move(then)));
 }
 
+void Remote::fetch_unless_same(std::size_t chunk, Mirror& mirror) {
+  const std::uint32_t sum = checksum(as_text(std::span(mirror.data + chunks_[chunk].offset, chunks_[chunk].bytes)));
+  request(
+      Client::pulls, chunk,
+      [sum] { return about(Kind::pull, Message().with_text(Writer().put(sum).bytes()), kNoVersion, 0); },
+      into(mirror, chunk));
+}
+
 void Remote::pull(std::size_t chunk, std::uint16_t slot, Client::OnAnswer on_answer) {
   request(Client::pulls, chunk, [slot] { return make_message(Kind::pull, {.slot = slot}); }, std::move(on_answer));
 }
@@ -100,14 +109,18 @@ void Remote::store(std::size_t chunk, std::uint16_t slot, std::span<const std::b
       [](const Message&) {});
 }
 
-void Remote::fetch_all(Mirror& mirror) {
-  for (std::size_t chunk = 0; chunk < chunks_.size(); ++chunk) fetch(chunk, mirror);
+void Remote::fetch_all(Mirror& mirror, const Choice& tensors) {
+  for (std::size_t chunk = 0; chunk < chunks_.size(); ++chunk) {
+    if (tensors(chunks_[chunk].tensor)) fetch(chunk, mirror);
+  }
   wait_for_pulls();
 }
 
-void Remote::store_all(const std::byte* values) {
-  for (std::size_t chunk = 0; chunk < chunks_.size(); ++chunk)
-    store(chunk, kValues, {values + chunks_[chunk].offset, chunks_[chunk].bytes});
+void Remote::store_all(const std::byte* values, const Choice& tensors, std::int64_t number) {
+  for (std::size_t index = 0; const Chunk& chunk : chunks_.all) {
+    if (tensors(chunk.tensor)) store(index, kValues, {values + chunk.offset, chunk.bytes}, number);
+    ++index;
+  }
   wait_for_pulls();
 }
 

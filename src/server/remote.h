@@ -17,6 +17,7 @@ struct Mirror {
 class Remote {
  public:
   using Then = std::function<void()>;
+  using Choice = std::function<bool(std::size_t tensor)>;
 
   /// Waits until every server has taken the table.
   Remote(const Group& group, const Spec& spec, std::span<const Endpoint> servers, int seat);
@@ -38,6 +39,8 @@ class Remote {
   void push(std::size_t chunk, double weight, Client::Fill gradient, Mirror& mirror, Then then = {});
   void apply(std::size_t chunk, double scale, Mirror& mirror);
   void fetch(std::size_t chunk, Mirror& mirror, Then then = {});
+  /// Fetches nothing if the mirror, whatever its version, has the right values already.
+  void fetch_unless_same(std::size_t chunk, Mirror& mirror);
   void pull(std::size_t chunk, std::uint16_t slot, Client::OnAnswer on_answer);
   /// `bytes` must stay as they are until wait_for_pulls().
   void store(std::size_t chunk, std::uint16_t slot, std::span<const std::byte> bytes, std::int64_t number = 0);
@@ -45,8 +48,8 @@ class Remote {
   /// These methods block until the servers have answered.
   void wait_for_pushes() { client_->drain(Client::pushes, "a push to the servers"); }
   void wait_for_pulls() { client_->drain(Client::pulls, "a pull from the servers"); }
-  void fetch_all(Mirror& mirror);
-  void store_all(const std::byte* values);
+  void fetch_all(Mirror& mirror, const Choice& tensors);
+  void store_all(const std::byte* values, const Choice& tensors, std::int64_t number = 0);
   Verdict ask(Signal signal, std::int64_t number = 0);
 
   void ask(Signal signal, std::int64_t number, std::function<void(const Verdict&)> on_verdict);

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/bytes.h"
 #include "base/text.h"
 #include "kernels/reduce.h"
 #include "server/noise.h"
@@ -122,8 +123,11 @@ Message Rounds::serve(int seat, const Message& request) {
       return mean.keeper ? chunk.pack_gradient(mean.data) : Message{};
     }
   }
-  return request.head.slot == kValues ? shard().changes(index, request.head.number)
-                                      : shard().read(index, request.head.slot);
+  if (request.head.slot != kValues) return shard().read(index, request.head.slot);
+  std::int64_t version = request.head.number;
+  if (!request.text().empty())
+    version = shard().version_with(index, Reader(request.text()).get<std::uint32_t>(), version);
+  return shard().changes(index, version);
 }
 
 void Rounds::lose(int seat) {

@@ -1,6 +1,7 @@
 #include "server/shard.h"
 
 #include "base/bytes.h"
+#include "base/digest.h"
 
 namespace covey::server {
 namespace {
@@ -23,17 +24,19 @@ Shard::Shard(const Chunks& chunks, int server, Compression codec)
   std::ranges::fill(zeros_.span(), std::byte{});
   std::size_t bytes = 0;
   std::size_t of_state = 0;
+  std::size_t used = 0;
   for (std::size_t index = 0; index < chunks.size(); ++index) {
     if (chunks[index].server != server) continue;
     kept_[index] = {
         .offset = bytes, .state_offset = of_state, .row_versions = std::vector<std::int64_t>(chunks[index].rows())};
     bytes += chunks[index].bytes;
+    used += chunks[index].is_dormant ? 0 : chunks[index].bytes;
     of_state += state_bytes(chunks[index]);
   }
-  if (const double room = net::available_memory(1); static_cast<double>(bytes) > room)
-    fail("a model whose share of ", bytes / kMiB, " MiB is more than this server's memory; add servers");
-  values_ = net::Memory::make_private(bytes);
-  for (auto& slot : state_) slot = net::Memory::make_private(of_state);
+  if (const double room = net::available_memory(1); static_cast<double>(used) > room)
+    fail("a model whose share of ", used / kMiB, " MiB is more than this server's memory; add servers");
+  values_ = net::Memory::make_private(bytes, used < bytes);
+  for (auto& slot : state_) slot = net::Memory::make_private(of_state, used < bytes);
 }
 
 std::span<std::byte> Shard::place(std::size_t chunk, std::uint16_t slot) const {
@@ -85,7 +88,8 @@ Message Shard::round_change(std::size_t index) {
 Message Shard::changes(std::size_t chunk, std::int64_t version) const {
   const Kept& kept = kept_[chunk];
   Message message;
-  if (version != kWantsNothing && version != kept.version) {
+  const bool is_dormant = chunks_[chunk].is_dormant && kept.version == kUnstored;
+  if (version != kWantsNothing && version != kept.version && !is_dormant) {
     message = chunks_[chunk].pack(place(chunk, kValues).data(),
                                   [&](std::size_t row) { return kept.row_versions[row] > version; });
     if (kept.change && version == kept.version - 1 && kept.change->text().size() < message.text().size())
@@ -93,6 +97,10 @@ Message Shard::changes(std::size_t chunk, std::int64_t version) const {
   }
   message.head.number = kept.version;
   return message;
+}
+
+std::int64_t Shard::version_with(std::size_t chunk, std::uint32_t sum, std::int64_t version) const {
+  return checksum(as_text(place(chunk, kValues))) == sum ? kept_[chunk].version : version;
 }
 
 Message Shard::read(std::size_t chunk, std::uint16_t slot) const {
@@ -106,6 +114,8 @@ std::int64_t Shard::store(const Message& request) {
     kept.updates = std::clamp<std::int64_t>(request.head.number, 0, std::numeric_limits<std::int64_t>::max() / 2);
     return kept.version;
   }
+  if (request.head.slot == kValues && request.head.number == kIfUnstored && kept.version != kUnstored)
+    return kept.version;
   const std::span<std::byte> to = place(request.head.chunk, request.head.slot);
   const std::span<const std::byte> from = request.body.span();
   if (from.size() > to.size()) fail(from.size(), " bytes to store where ", to.size(), " fit");

@@ -17,6 +17,8 @@ class Shard {
   void update(std::size_t index, const Rule& rule, kernels::Gradient gradient);
   /// Returns what has changed since that version.
   [[nodiscard]] Message changes(std::size_t chunk, std::int64_t version) const;
+  /// Returns the version of values that have that checksum, or else `version`.
+  [[nodiscard]] std::int64_t version_with(std::size_t chunk, std::uint32_t sum, std::int64_t version) const;
   [[nodiscard]] Message read(std::size_t chunk, std::uint16_t slot) const;
   /// An empty body stands for zeros. Returns the chunk's version.
   std::int64_t store(const Message& request);

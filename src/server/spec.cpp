@@ -9,7 +9,8 @@ std::string Spec::encode() const {
   writer.put(id).put(servers).put(seats).put(duty).put(op).put(privacy).put_text(terms);
   writer.put(waiting.kind).put(waiting.staleness).put(waiting.warm_start).put(waiting.backups);
   writer.put(waiting.fraction).put(waiting.round_seconds).put(codec);
-  for (const Extent& tensor : tensors) writer.put(tensor.dtype).put(tensor.bytes).put(tensor.row_bytes);
+  for (const Extent& tensor : tensors)
+    writer.put(tensor.dtype).put(tensor.bytes).put(tensor.row_bytes).put<std::uint8_t>(tensor.is_dormant);
   return writer.bytes();
 }
 
@@ -33,7 +34,8 @@ Spec Spec::decode(std::string_view bytes) {
     fail("invalid settings");
   }
   for (std::size_t total = 0; !reader.rest().empty(); total += spec.tensors.back().bytes) {
-    const Extent tensor{reader.get<DType>(), reader.get<std::size_t>(), reader.get<std::size_t>()};
+    const Extent tensor{reader.get<DType>(), reader.get<std::size_t>(), reader.get<std::size_t>(),
+                        reader.get<std::uint8_t>() != 0};
     if (!is_float(tensor.dtype) || tensor.row_bytes > tensor.bytes) fail("an invalid tensor");
     if (tensor.bytes > kMaxBytes - total || spec.tensors.size() == kMaxTensors)
       fail("a model past the limits of ", kMaxTensors, " tensors and ", kMaxBytes, " bytes");

@@ -196,9 +196,9 @@ void load_checkpoint(const std::filesystem::path& named, const Group& group, Tra
     for (const Slot& slot : slots) file.check_fits(slot.tensor, "it was saved with another optimizer");
     for (const Tensor& tensor : state.others) file.check_fits(tensor, "its manifest lists one");
     for (const Tensor& tensor : state.others) file.read(tensor);
-    if (!std::ranges::all_of(state.of_servers, [&](const Tensor& tensor) { return file.has(tensor); }))
-      state.of_servers.clear();
-    for (const Tensor& tensor : state.of_servers) file.read(tensor);
+    for (const Tensor& tensor : state.of_servers) {
+      if (file.has(tensor)) file.read(tensor);
+    }
     load_optimizer(file, std::move(slots), *state.optimizer);
     for (std::size_t parameter = 0; parameter < updates.size(); ++parameter)
       state.optimizer->set_updates(parameter, updates[parameter]);

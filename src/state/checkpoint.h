@@ -25,7 +25,7 @@ struct TrainingState {
   Sampler* sampler = nullptr;
   std::int64_t step = 0;
   std::string extra = "{}";  ///< JSON of the caller's own.
-  /// The state of the servers' update rule. A load empties this unless the checkpoint has all of it.
+  /// The state of the servers' update rule. A load leaves as they are those that the checkpoint lacks.
   std::vector<Tensor> of_servers;
   StagedWeights* staged = nullptr;  ///< Knows where the values of a pipeline's tensors are.
   FrozenBase base;                  ///< A save leaves out those of them that have not changed.

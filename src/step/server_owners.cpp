@@ -19,8 +19,9 @@ std::unique_ptr<server::Remote> open(const Worker& worker, const ModelDescriptio
                                      const TrainingOptions& options, Duty duty) {
   const WorkerGroups groups(worker.group, 1);
   const Op op = options.combine == Combine::min ? Op::min : options.combine == Combine::max ? Op::max : Op::sum;
-  auto remote =
-      groups.open({.duty = duty, .op = op, .tensors = extents_of(worker.arena, model)}, groups.find_servers(options));
+  server::Spec spec{.duty = duty, .op = op, .tensors = extents_of(worker.arena, model)};
+  make_frozen_dormant(worker.group, worker.arena, spec.tensors);
+  auto remote = groups.open(std::move(spec), groups.find_servers(options));
   remote->set_members(groups.all_seats());
   return remote;
 }
@@ -148,8 +149,10 @@ class ParameterServers final : public Summers {
       : Summers(worker, gradients, model, options, Duty::hold),
         mirror_(arena_.data(Arena::weights), chunks_),
         prints_(arena_),
-        state_(arena_, *remote_) {
-    if (remote_->seat() == 0) remote_->store_all(mirror_.data);
+        state_(arena_, *remote_),
+        is_dormant_(arena_.size()) {
+    for (const server::Chunk& chunk : chunks_.all) is_dormant_[chunk.tensor] = chunk.is_dormant;
+    if (remote_->seat() == 0) remote_->store_all(mirror_.data, [&](std::size_t one) { return !is_dormant_[one]; });
     prints_.take_all();
     worker.group.barrier();
   }
@@ -168,6 +171,7 @@ class ParameterServers final : public Summers {
     state_.begin_use();
     scale *= complete(from);
     store_edits(reports_);
+    store_unfrozen(from, rules);
     remote_->set_rules(rules);
     for (std::size_t chunk = chunks_.size(); chunk-- > 0;) {
       stream_.wait_for(chunk);
@@ -198,6 +202,18 @@ class ParameterServers final : public Summers {
     worker_.fence();
   }
 
+  // The servers get a frozen parameter only before its first update.
+  void store_unfrozen(const Contributions& from, std::span<const Rule> rules) {
+    std::vector<bool> is_new(arena_.size());
+    for (std::size_t parameter = 0; parameter < arena_.size(); ++parameter) {
+      is_new[parameter] = is_dormant_[parameter] && is_updated(from, rules, parameter);
+      if (is_new[parameter]) is_dormant_[parameter] = false;
+    }
+    if (std::ranges::count(is_new, true) == 0) return;
+    if (remote_->seat() == 0) remote_->store_all(mirror_.data, [&](std::size_t one) { return is_new[one]; });
+    worker_.fence();
+  }
+
   void fetch_sums(const Contributions& from) override {
     for (std::size_t index = chunks_.size(); index-- > 0;) {
       stream_.wait_for(index);
@@ -213,6 +229,7 @@ class ParameterServers final : public Summers {
   server::Mirror mirror_;
   Fingerprints prints_;
   ServerState state_;
+  std::vector<bool> is_dormant_;
   std::vector<std::size_t> edited_;
 };
 

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/bytes.h"
 #include "base/text.h"
 
 namespace covey {
@@ -59,7 +60,9 @@ void SumStream::push_next(bool has_gradient, double weight, bool copies) {
     const auto lock = remote_.client().lock();
     answered_[index] = 0;
     remote_.push(index, weight, std::move(fill), [this, index, &chunk](const server::Message& answer) {
-      if (sums_ != nullptr && server::form_of(answer) != server::Form::dense)
+      // Zeros are written only if needed, so that a frozen parameter's pages take no memory.
+      if (sums_ != nullptr && server::form_of(answer) != server::Form::dense &&
+          !all_zero({sums_ + chunk.offset, chunk.bytes}))
         std::fill_n(sums_ + chunk.offset, chunk.bytes, std::byte{});
       if (sums_ != nullptr) chunk.unpack(answer, sums_ + chunk.offset);
       squares_[index] = answer.head.weight;

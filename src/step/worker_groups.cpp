@@ -59,4 +59,12 @@ std::vector<server::Extent> extents_of(const Arena& arena, const ModelDescriptio
   return extents;
 }
 
+std::vector<bool> make_frozen_dormant(const Group& group, const Arena& arena, std::span<server::Extent> extents) {
+  std::vector<std::uint8_t> is_frozen(arena.size());
+  for (std::size_t index = 0; index < arena.size(); ++index) is_frozen[index] = arena.is_frozen(index);
+  group.all_reduce(is_frozen, Op::min);
+  for (std::size_t index = 0; index < arena.size(); ++index) extents[index].is_dormant = is_frozen[index] != 0;
+  return {is_frozen.begin(), is_frozen.end()};
+}
+
 }  // namespace covey

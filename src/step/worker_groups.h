@@ -28,5 +28,7 @@ struct WorkerGroups {
 
 /// The arena's parameters, as servers see them.
 std::vector<server::Extent> extents_of(const Arena& arena, const ModelDescription& model);
+/// Collective. Marks as dormant the parameters that all workers have frozen, and returns which those are.
+std::vector<bool> make_frozen_dormant(const Group& group, const Arena& arena, std::span<server::Extent> extents);
 
 }  // namespace covey

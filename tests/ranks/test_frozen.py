@@ -9,7 +9,7 @@ from pathlib import Path
 import covey.torch
 import numpy as np
 import pytest
-from reference import RANK, Pair, assert_like, group, net
+from reference import RANK, SIZE, Pair, assert_like, batch, group, loss, net
 from safetensors.torch import load_file
 
 import torch
@@ -119,3 +119,63 @@ def test_with_servers(strategy, folder):
     resumed = Pair(adapted, adam, strategy=strategy)
     covey.torch.load(folder, resumed.model, resumed.optimizer)
     assert_like(resumed.model, pair.model)
+
+
+# With a rest after every second step, none of these depends on timing.
+SERVED = [
+    {"strategy": "parameter-server"},
+    {"strategy": "parameter-server", "staleness": 1, "group_size": SIZE},
+    {"strategy": "parameter-server", "backup_workers": 0, "staleness": None, "group_size": SIZE},
+    {"strategy": "downpour", "group_size": SIZE},
+    {"strategy": "distributed-hogwild", "group_size": SIZE},
+    {"strategy": "local-sgd", "local_steps": 2, "fragments": 2},
+    {"strategy": "federated", "local_steps": 1, "outer_momentum": 0.5},
+]
+served = pytest.mark.parametrize("options", SERVED, ids=str)
+
+
+def train_served(pair, between=lambda step: None):
+    for step in range(8):
+        between(step)
+        loss(pair.model, *batch(10 * step + RANK)).backward()
+        pair.step()
+        if step % 2:
+            pair.optimizer.join()
+    return pair.model
+
+
+@served
+def test_servers_take_up_a_layer_that_is_unfrozen_later(options):
+    """A layer that is frozen only after distribute() is on the servers from the start."""
+    late, early = Pair(net, adam, **options), Pair(adapted, adam, **options)
+    late.model[:3].requires_grad_(False)
+    for pair in (late, early):
+        train_served(pair, lambda step, pair=pair: pair.model[2].requires_grad_(step >= 3))
+    assert_like(early.model, late.model)
+    assert torch.equal(early.model[0].weight, early.expected[0].weight)
+    assert not torch.equal(early.model[2].weight, early.expected[2].weight)
+
+
+@pytest.mark.parametrize("strategy", ["distributed-hogwild", "local-sgd", "federated"])
+@pytest.mark.parametrize("change", ["unfreeze", "edit"])
+def test_a_frozen_layer_that_one_worker_changes_ends_alike_on_all(strategy, change):
+    pair = Pair(adapted, adam, strategy=strategy)
+
+    def change_it(step):
+        if RANK == SIZE - 1 and step == 3:
+            pair.model[2].requires_grad_() if change == "unfreeze" else pair.model[2].weight.data.mul_(0.5)
+
+    assert_like(train_served(pair, change_it), pair.model)
+    assert not torch.equal(pair.model[2].weight, pair.expected[2].weight)
+    assert (pair.model[2].weight - pair.expected[2].weight).norm() < pair.expected[2].weight.norm()
+
+
+@served
+def test_a_checkpoint_from_servers_leaves_the_base_out_and_resumes(options, folder):
+    first, second = (Pair(adapted, lambda weights: torch.optim.SGD(weights, 0.1), **options) for _ in "12")
+    train_served(first)
+    assert saved_names(folder, first) == {"4.weight", "4.bias"}
+    assert (folder / "optimizer.safetensors").stat().st_size < first.model[2].weight.nbytes / 10
+    covey.torch.load(folder, second.model, second.optimizer)
+    guesses_anew = options["strategy"] == "downpour"  # A worker's look ahead is no part of a checkpoint.
+    assert_like(train_served(second), train_served(first), 1e-3 if guesses_anew else 1e-9)

@@ -5,7 +5,8 @@ import re
 import textwrap
 
 import pytest
-from jobs import run
+from jobs import free_port, run
+from marks import slow_but
 
 MODEL = """
 import os, pathlib, torch, covey.torch
@@ -70,9 +71,68 @@ def test_a_newcomer_gets_only_what_trains(tmp_path):
     assert int(done.stdout.split("read")[1].split()[0]) < BASE_BYTES / 4
 
 
-def test_servers_say_that_they_hold_the_base():
-    script = "covey.torch.distribute(model, optimizer, 'local-sgd')"
-    assert "frozen weights are copied and sent too" in run("covey", "run", "-n", 2, "--", *python(MODEL, script)).stderr
+SERVED = """
+import json, sys
+def held():
+    status = dict(line.split(":") for line in open("/proc/self/status"))
+    return sum(int(status[kind].split()[0]) << 10 for kind in ("RssAnon", "RssShmem"))
+model(torch.randn(2, 2048)).sum().backward()
+optimizer.step()
+model.insert(0, nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(7))).requires_grad_(False))
+covey.init()
+before = held()
+covey.torch.distribute(model, optimizer, **json.loads(sys.argv[1]))
+for _ in range(3):
+    model(torch.randn(2, 2048)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+optimizer.join()
+[counter] = pathlib.Path("/sys/class/net").glob("[ew]*/statistics/tx_bytes")
+print("figures", held() - before, counter.read_text())
+"""
+
+
+@pytest.mark.parametrize(
+    "options",
+    slow_but(
+        {"strategy": "local-sgd"},
+        every=[
+            *({"strategy": name} for name in ("local-sgd", "federated", "downpour", "distributed-hogwild")),
+            *({"strategy": name} for name in ("parameter-server", "reduction-server")),
+            {"strategy": "parameter-server", "staleness": 1},
+        ],
+    ),
+    ids=str,
+)
+def test_servers_neither_copy_nor_send_the_base(options, make_hosts, start):
+    base_bytes = 8 * BASE_BYTES
+    for rank, process in enumerate(make_hosts(2).start_ranks(start, *python(MODEL, SERVED), json.dumps(options))):
+        output = process.finish()
+        held, sent = map(int, output.split("figures")[1].split()[:2])
+        is_federated_chief = options["strategy"] == "federated" and rank == 0
+        assert ("holds frozen weights twice" in output) == is_federated_chief
+        assert held < (1.5 if is_federated_chief else 0.5) * base_bytes
+        assert sent < base_bytes / 50
+
+
+def test_a_federated_client_that_dials_in_gets_the_chief_s_base(start):
+    script = """
+    import sys
+    port, seed = map(int, sys.argv[1:])
+    expected = model[0].weight.clone()
+    model[0].weight.data[-1] += seed
+    role = {"chief": f"127.0.0.1:{port}"} if seed else {"listen": port, "clients": 2}
+    covey.torch.distribute(model, optimizer, "federated", local_steps=1, **role)
+    for _ in range(3):
+        model(torch.randn(2, 2048)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    optimizer.join()
+    assert torch.equal(model[0].weight, expected)
+    """
+    port = free_port()
+    for process in [start(*python(MODEL, script), port, seed) for seed in (0, 1)]:
+        process.finish()
 
 
 @pytest.mark.slow
