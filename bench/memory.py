@@ -16,7 +16,7 @@ def run(hosts: int, workload: str, mode: str, *options: str) -> list[str]:
 
 
 def peaks(runs: int, workloads: Sequence[str]) -> Iterator[Row]:
-    for workload in workloads or WORKLOADS:
+    for workload in workloads or (*WORKLOADS, "smollm2"):
         lines = in_turn(runs, {"covey": run(2, workload, "auto"), "alone": run(1, workload, "alone")})
         ours, theirs = (column(own, "peak_mib") for own in lines.values())
         yield Row(f"{workload}, a worker's peak against one process's", "MiB", ours, theirs, decimals=0)

@@ -29,6 +29,15 @@ def llama() -> nn.Module:
     return hf.LlamaForCausalLM(config)
 
 
+def smollm2() -> nn.Module:
+    """SmolLM2-135M, of which only the memory is measured."""
+    config = hf.LlamaConfig(
+        vocab_size=49152, hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9,
+        num_key_value_heads=3, tie_word_embeddings=True, use_cache=False,
+    )  # fmt: skip
+    return hf.LlamaForCausalLM(config)
+
+
 def distilgpt2() -> nn.Module:
     """82 M parameters, nearly half in the tied embedding. Its layers are `Conv1D`, not `nn.Linear`."""
     return hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=6, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False))
@@ -79,6 +88,7 @@ class Workload:
 
 WORKLOADS = {
     "llama": Workload(llama, text(8192, 128), 8),
+    "smollm2": Workload(smollm2, text(49152, 32), 2),
     "distilgpt2": Workload(distilgpt2, text(50257, 64), 8),
     "distilbert": Workload(distilbert, sentences, 16),
     "vit": Workload(vit, images, 16),

@@ -120,6 +120,8 @@ void keep_freed_memory() {
   std::call_once(once, [] {
     mallopt(M_MMAP_THRESHOLD, 32 * kMiB);  // This is the largest value that glibc accepts.
     mallopt(M_TRIM_THRESHOLD, 1024 * kMiB);
+    // Aligning a tensor leaves scraps beside it. In fast bins they keep freed tensors from merging, and the heap grows.
+    mallopt(M_MXFAST, 0);
   });
 }
 
