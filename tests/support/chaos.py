@@ -67,11 +67,12 @@ class Chaos:
         self.ignite.nodes[index].wait()
         self.ignite.start_nodes(index)
 
-    def run(self, faults, epochs):
+    def run(self, faults, epochs, pipelined=False):
         slow, source = self.folder / "slow", self.folder / "source"
         slow.touch()
         source.mkdir()
-        job = self.cluster.submit(source, "--min", 2, "--restarts", 1000, "--", "elastic_loop", epochs, "out", slow)
+        loop = ["env", f"PIPELINED={int(pipelined)}", "elastic_loop", epochs]
+        job = self.cluster.submit(source, "--min", 2, "--restarts", 1000, "--", *loop, "out", slow)
         attached = self.cluster.attach(job)
 
         def reached():
@@ -94,7 +95,7 @@ class Chaos:
         output = attached.finish()
 
         self.cluster.covey("fetch", job, "fetched")
-        alone = run("elastic_loop", epochs, self.folder / "undisturbed").stdout
+        alone = run(*loop, self.folder / "undisturbed").stdout
         torch.testing.assert_close(
             *(load_file(self.folder / name / "model.safetensors") for name in ("fetched/out", "undisturbed")),
             atol=1e-9,

@@ -364,10 +364,12 @@ def test_a_short_chaos_run(start, make_hosts, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_long_chaos_run(start, make_hosts, tmp_path):
+@pytest.mark.parametrize("kind", ["data parallel", "pipeline"])
+def test_a_long_chaos_run(kind, start, make_hosts, tmp_path):
     """CHAOS_FAULTS and CHAOS_SEED choose another."""
     faults = int(os.environ.get("CHAOS_FAULTS", 40))
     chaos = Chaos(start, make_hosts, tmp_path, int(os.environ.get("CHAOS_SEED", 2)), closed=(0, 3))
-    output = chaos.run(faults, epochs=6 * faults)
+    output = chaos.run(faults, epochs=6 * faults, pipelined=kind == "pipeline")
     (tmp_path / "output").write_text(output)
     assert output.count("going on with") > faults / 4
+    assert ("has lost a stage" in output) == (kind == "pipeline")
