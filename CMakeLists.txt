@@ -27,6 +27,10 @@ if(COVEY_CUDA)
 endif()
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+if(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  # Workers that compute the same thing must get the bits that x86 gets, which has no FMA unless it is asked for.
+  add_compile_options(-ffp-contract=off -fsigned-char -Wno-psabi)
+endif()
 if(CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   add_compile_options(-Wno-restrict)  # GCC 12 finds faults in its own std::string that are not there.
 elseif(COVEY_DEVELOPER)

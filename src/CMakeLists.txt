@@ -18,6 +18,10 @@ covey_library(base PUBLIC Threads::Threads PRIVATE OpenSSL::Crypto ZLIB::ZLIB ${
 covey_library(kernels PUBLIC covey_base PRIVATE hwy::hwy)
 target_include_directories(covey_kernels PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})  # Highway includes each source again.
 target_compile_options(covey_kernels PRIVATE -ffp-contract=off)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
+  # The kernels keep vectors in arrays, which SVE's cannot be in. Every CPU that has SVE has NEON too.
+  target_compile_definitions(covey_kernels PRIVATE "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
+endif()
 covey_library(net PUBLIC covey_kernels PRIVATE OpenSSL::SSL ${CMAKE_DL_LIBS})
 # Where dlopen() finds libcovey_mpi.so and libcovey_cuda.so, if they are there.
 target_link_options(covey_net INTERFACE $<BUILD_INTERFACE:-Wl,-rpath,${PROJECT_BINARY_DIR}/lib>

@@ -5,6 +5,7 @@
 //   late SECONDS      rank 1 is busy for so long before a barrier
 //   save DIR STEPS N  trains and saves, and is killed before the save's Nth write, sync or rename
 //   load DIR          prints the steps of a checkpoint, once it is sure that all its parts are of that step
+//   bits              prints a hash of the weights after each of several ways of training, and of a product of factors
 #include <dlfcn.h>
 #include <unistd.h>
 
@@ -12,8 +13,11 @@
 #include <iostream>
 #include <thread>
 
+#include "base/bytes.h"
+#include "base/digest.h"
 #include "base/log.h"
 #include "base/time.h"
+#include "kernels/product.h"
 #include "toy.h"
 
 namespace {
@@ -58,9 +62,41 @@ void checkpoint(const covey::Group& group, const std::vector<std::string>& words
   std::cout << steps << "\n";
 }
 
+void print_hash(std::string_view what, std::span<const std::byte> bytes) {
+  std::cout << covey::cat(what, ": ", covey::Sha256().add(covey::as_text(bytes)).hex(), "\n") << std::flush;
+}
+
+void print_bits(const covey::Group& group) {
+  using covey::Compression;
+  const std::vector<covey::TrainingOptions> ways = {{.strategy = "allreduce", .clip_norm = 0.3},
+                                                    {.strategy = "allreduce", .compression = Compression::int8},
+                                                    {.strategy = "allreduce", .compression = Compression::powersgd},
+                                                    {.strategy = "reduction-server"},
+                                                    {.strategy = "local-sgd", .local_steps = 4}};
+  for (const covey::TrainingOptions& options : ways) {
+    covey::test::Toy toy(group, {7, {130, 301}}, covey::AdamW{.lr = 0.01}, options);
+    for (int step = 0; step < 12; ++step) {
+      toy.strategy->set_samples(3 + group.rank());
+      toy.backward(
+          [&](double weight, std::size_t i) { return weight - double((i * (step + group.rank() + 1)) % 13) / 7; });
+      toy.step();
+    }
+    while (toy.strategy->stand_in()) continue;
+    print_hash(options.strategy, std::as_bytes(toy.weights(1)));
+  }
+  for (const covey::DType dtype : {covey::DType::float32, covey::DType::float64}) {
+    const covey::kernels::Factors term = {covey::kernels::noise(37, 96, dtype, 1),
+                                          covey::kernels::noise(37, 211, dtype, 2), 0.3};
+    const covey::Matrix product = covey::Matrix::allocate(96, 211, dtype);
+    covey::kernels::Product({term}, 211, dtype, true).compute(0, product);
+    print_hash("product", product.span());
+  }
+}
+
 void run(const std::vector<std::string>& words) {
   const covey::Group group = covey::init();
   if (words.at(0) == "save" || words[0] == "load") return checkpoint(group, words);
+  if (words[0] == "bits") return print_bits(group);
   if (words[0] == "late") {
     if (group.rank() == 1) std::this_thread::sleep_for(covey::Seconds(std::stod(words.at(1))));
     return group.barrier();

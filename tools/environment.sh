@@ -38,11 +38,44 @@ make_conda_environment() {
   fi
 }
 
-# Makes the environment of tools/NAME-environment.yml, and prints its folder.
+# Makes the environment of tools/NAME-environment.yml, and prints its folder. Wheels carry parts of these.
 other_environment() {
   local tool file prefix=$cache/$1-env
   file=$(dirname "${BASH_SOURCE[0]}")/$1-environment.yml
-  tool=$(find_conda) && once_for "$file" make_conda_environment "$tool" "$file" && echo "$prefix"
+  tool=$(find_conda) && CONDA_OVERRIDE_GLIBC=2.28 once_for "$file" make_conda_environment "$tool" "$file" && echo "$prefix"
+}
+
+# Builds libcovey_cuda.so in the folder $1 and leaves it in $2. Any other arguments go to CMake.
+build_cuda_library() {
+  local toolkit
+  toolkit=$(other_environment cuda) || { echo "CUDA comes from conda-forge, with micromamba, mamba or conda" >&2 && return 1; }
+  local compiler=("$toolkit"/bin/*-conda-linux-gnu-c++)
+  [[ $1/build.ninja -nt $toolkit/.covey-cuda-environment.yml ]] ||
+    cmake --fresh -S "$(dirname "${BASH_SOURCE[0]}")/../src/cuda" -B "$1" -G Ninja --log-level=WARNING \
+      -DCMAKE_PREFIX_PATH="$toolkit" -DCMAKE_CUDA_COMPILER="$toolkit/bin/nvcc" -DCMAKE_CXX_COMPILER="${compiler[0]}" \
+      -DCMAKE_CUDA_HOST_COMPILER="${compiler[0]}" -DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$2" "${@:3}" || return
+  cmake --build "$1"
+}
+
+# Debian's libraries for Arm are unpacked into a folder, since installing them would tie this machine's to their versions.
+unpack_arm_libraries() {
+  local folder=$1 apt=$1/apt package
+  rm -rf "$folder" && mkdir -p "$apt/lists/partial"
+  local options=(-qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o APT::Sandbox::User="$(id -un)"
+    -o Dir::State="$apt" -o Dir::State::status=/dev/null -o Dir::Cache="$apt")
+  # shellcheck disable=SC2046
+  (cd "$apt" && apt-get "${options[@]}" update && apt-get "${options[@]}" download $(grep -v '^#' "$root/tools/arm-packages.txt")) || return
+  for package in "$apt"/*.deb; do dpkg-deb --extract "$package" "$folder"; done
+  rm -r "$apt"
+  # Some libraries lie in /lib, and the links to them are absolute.
+  cp -a "$folder"/lib/* "$folder/usr/lib/"
+  find "$folder/usr/lib" -lname '/*' -exec sh -c 'ln -sf "$(basename "$(readlink "$1")")" "$1"' sh {} \;
+}
+
+install_arm_tools() {
+  export ARM_LIBRARIES=$cache/arm
+  command -v aarch64-linux-gnu-g++ qemu-aarch64 | awk 'END { exit NR != 2 }' || apt_install g++-aarch64-linux-gnu qemu-user
+  once_for "$root/tools/arm-packages.txt" unpack_arm_libraries "$ARM_LIBRARIES"
 }
 
 install_debian_packages() {

@@ -1,9 +1,10 @@
-# What `pip install .` borrows on a machine that has conda and lacks the C++ libraries.
+# What `./dev wheel` builds with, and what `pip install .` borrows where the C++ libraries are missing or too old.
 channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - cxx-compiler
+  - gxx=14
+  - sysroot_linux-64=2.28
   - cli11
   - cpp-httplib
   - nlohmann_json

@@ -92,7 +92,7 @@ int launch_or_become(cluster::Launch job) {
   const bool needs_launcher = job.workers > 0 || !job.hosts.empty() || !job.sync.empty() || !job.variables.empty() ||
                               job.servers > 0 || !job.server_hosts.empty();
   if (!needs_launcher) cluster::become(job.command);
-  job.runs_covey = true;
+  job.uses_host_python = true;  // Covey's own programs need no Python environment.
   job.prefixed = false;  // Only rank 0 prints, and errors name their rank.
   return cluster::launch(job);
 }

@@ -21,7 +21,6 @@ struct Launch {
   std::map<std::string, std::string> variables;
   std::map<std::string, std::string> announced;  ///< By host, the HOST[:PORT] at which the others reach it.
   bool uses_host_python = false;
-  bool runs_covey = false;  ///< The command is one of Covey's own programs, which need no Python.
   int port = 0;             ///< Of the rendezvous; 0 for any free one.
   bool pin = true;
   bool prefixed = true;

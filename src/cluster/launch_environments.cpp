@@ -20,7 +20,7 @@ std::map<std::string, std::string> prepare_environments(const Launch& job, const
                                                         Console& console, const net::Interrupt& interrupt) {
   constexpr std::size_t kMaxErrors = 200;
   std::map<std::string, std::string> pythons;
-  if (job.uses_host_python || placement.remote_hosts().empty() || job.runs_covey) return pythons;
+  if (job.uses_host_python || placement.remote_hosts().empty()) return pythons;
   const auto launcher = job.sync.empty() ? Recipe::Launcher::run : Recipe::Launcher::run_with_sync;
   const std::string recipe = Recipe::write_for(job.command, working_folder(job, ""), launcher);
   std::map<std::string, Preparation> running;

@@ -1,6 +1,6 @@
 #include "gpu/driver.h"
 
-#include <nccl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "cuda/kernels.h"
+#include "cuda/nccl_library.h"
 
 namespace covey::gpu {
 namespace {
@@ -22,7 +23,7 @@ Fault fault_of(cudaError_t status) { return status == cudaSuccess ? nullptr : cu
 Fault fault_of(ncclResult_t status) {
   if (status == ncclSuccess || status == ncclInProgress) return nullptr;
   thread_local std::string text;
-  text = std::string(ncclGetErrorString(status)) + ": " + ncclGetLastError(nullptr);
+  text = std::string(Nccl::get().ncclGetErrorString(status)) + ": " + Nccl::get().ncclGetLastError(nullptr);
   return text.c_str();
 }
 
@@ -36,7 +37,7 @@ class OnDevice {
  public:
   explicit OnDevice(int index) : index_(index) {
     thread_local bool has_chosen = false;
-    const bool is_new = !std::exchange(has_chosen, true) && gettid() != getpid();
+    const bool is_new = !std::exchange(has_chosen, true) && syscall(SYS_gettid) != getpid();
     if (is_new || cudaGetDevice(&before_) != cudaSuccess) before_ = index;
     cudaSetDevice(index);
   }
@@ -147,7 +148,7 @@ class Cuda final : public Driver {
   }
 
   Fault make_address(FabricAddress* address) override {
-    return on_device([&] { return ncclGetUniqueId(reinterpret_cast<ncclUniqueId*>(address)); });
+    return on_device([&] { return Nccl::get().ncclGetUniqueId(reinterpret_cast<ncclUniqueId*>(address)); });
   }
 
   Fault connect(const FabricAddress& address, int rank, int size, void** fabric) override {
@@ -155,35 +156,40 @@ class Cuda final : public Driver {
     std::memcpy(&id, address.data(), sizeof id);
     ncclConfig_t settings = NCCL_CONFIG_INITIALIZER;
     settings.blocking = 0;
-    return on_device(
-        [&] { return ncclCommInitRankConfig(reinterpret_cast<ncclComm_t*>(fabric), size, id, rank, &settings); });
+    return on_device([&] {
+      return Nccl::get().ncclCommInitRankConfig(reinterpret_cast<ncclComm_t*>(fabric), size, id, rank, &settings);
+    });
   }
 
   Fault exchange(void* fabric, void* stream, const Transfer* transfers, std::size_t count) override {
     return on_device([&] {
-      ncclGroupStart();
+      Nccl::get().ncclGroupStart();
       for (const Transfer* next = transfers; next < transfers + count; ++next) {
         // ncclGroupEnd() returns the first error of these.
-        next->sends
-            ? ncclSend(next->data, next->bytes, ncclUint8, next->peer, as_communicator(fabric), as_stream(stream))
-            : ncclRecv(next->data, next->bytes, ncclUint8, next->peer, as_communicator(fabric), as_stream(stream));
+        next->sends ? Nccl::get().ncclSend(next->data, next->bytes, ncclUint8, next->peer, as_communicator(fabric),
+                                           as_stream(stream))
+                    : Nccl::get().ncclRecv(next->data, next->bytes, ncclUint8, next->peer, as_communicator(fabric),
+                                           as_stream(stream));
       }
-      return ncclGroupEnd();
+      return Nccl::get().ncclGroupEnd();
     });
   }
 
   Fault poll(void* fabric, bool* ready) override {
     ncclResult_t state = ncclSuccess;
-    const Fault fault = fault_of(ncclCommGetAsyncError(as_communicator(fabric), &state));
+    const Fault fault = fault_of(Nccl::get().ncclCommGetAsyncError(as_communicator(fabric), &state));
     *ready = state == ncclSuccess;
     return fault != nullptr ? fault : fault_of(state);
   }
 
   void abort(void* fabric) override {
-    on_device([&] { return ncclCommAbort(as_communicator(fabric)); });
+    on_device([&] { return Nccl::get().ncclCommAbort(as_communicator(fabric)); });
   }
 
-  Fault fabric_version(int* version) override { return fault_of(ncclGetVersion(version)); }
+  Fault fabric_version(int* version) override {
+    *version = 0;
+    return Nccl::get().is_loaded() ? fault_of(Nccl::get().ncclGetVersion(version)) : nullptr;
+  }
 
  private:
   template <class Call>

@@ -56,7 +56,7 @@ __global__ __launch_bounds__(kBlockThreads) void run_add_up(const Launch launch)
 
 cudaError_t start(void (*kernel)(Launch), cudaStream_t stream, Launch launch) {
   void* arguments[] = {&launch};
-  return cudaLaunchKernel(kernel, launch.blocks, kBlockThreads, arguments, 0, stream);
+  return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), launch.blocks, kBlockThreads, arguments, 0, stream);
 }
 
 }  // namespace

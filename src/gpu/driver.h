@@ -56,7 +56,7 @@ class Driver {
   virtual Fault poll(void* fabric, bool* ready) = 0;
   /// Ends the fabric's kernels, and frees it.
   virtual void abort(void* fabric) = 0;
-  /// Gives NCCL's version as one number, such as 22903 for 2.29.3.
+  /// Gives NCCL's version as one number, such as 22903 for 2.29.3, or 0 if there is no NCCL to load.
   virtual Fault fabric_version(int* version) = 0;
 
  protected:

@@ -32,8 +32,9 @@ DeviceReport own_device(const Communicator& communicator, const Gpu* gpu) {
   if (gpu == nullptr) return {};
   const bool may_use_nccl =
       !communicator.engine().settings().tls && (!get_variable("COVEY_NCCL") || is_on(get_variable, "COVEY_NCCL"));
-  return {true, may_use_nccl, communicator.size() > 1 && has_unsent_gradients(*gpu), gpu->nccl_version(),
-          gpu->identity()};
+  const bool has_peers = communicator.size() > 1;
+  return {true, may_use_nccl, has_peers && has_unsent_gradients(*gpu),
+          has_peers && may_use_nccl ? gpu->nccl_version() : 0, gpu->identity()};
 }
 
 // Both ends of a transfer must agree on where gradients lie, so a parameter that is frozen on any worker counts as
@@ -53,6 +54,10 @@ std::string find_nccl_obstacle(const Communicator& communicator, std::span<const
   if (gpus.size() < devices.size()) return "some workers share a GPU";
   if (std::ranges::count(devices, 0, &DeviceReport::may_use_nccl) > 0)
     return "COVEY_NCCL is 0, or TLS is on, which NCCL lacks";
+  if (const auto lacking = std::ranges::find(devices, 0, &DeviceReport::nccl_version);
+      lacking != devices.end() && devices.size() > 1)
+    return cat(communicator.name(static_cast<int>(lacking - devices.begin())),
+               " cannot load NCCL 2.14 or later as libnccl.so.2");
   const auto describe = [&](std::size_t rank) {
     const int version = devices[rank].nccl_version;
     return cat(communicator.name(static_cast<int>(rank)), " has NCCL ", version / 10000, ".", version / 100 % 100, ".",

@@ -21,6 +21,11 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 // Without F16C, Highway's float16 conversions lose infinities and NaNs; the compiler's do not.
 constexpr bool kNativeFloat16 = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2;
+#if HWY_ARCH_ARM
+using Float16 = __fp16;  // GCC 12 knows the other name only on x86.
+#else
+using Float16 = _Float16;
+#endif
 
 void copy_any(void* to, const void* from, std::size_t bytes) {
   constexpr std::size_t kAhead = kKiB;
@@ -148,13 +153,13 @@ void widen_as(const Half* from, float* to, std::size_t count) {
 void widen_half(DType dtype, const void* from, float* to, std::size_t count) {
   if (dtype == DType::bfloat16) return widen_as(static_cast<const hwy::bfloat16_t*>(from), to, count);
   if (kNativeFloat16) return widen_as(static_cast<const hwy::float16_t*>(from), to, count);
-  std::copy_n(static_cast<const _Float16*>(from), count, to);
+  std::copy_n(static_cast<const Float16*>(from), count, to);
 }
 
 void narrow_half(DType dtype, const float* from, void* to, std::size_t count) {
   if (dtype == DType::float16 && !kNativeFloat16) {
-    std::transform(from, from + count, static_cast<_Float16*>(to),
-                   [](float value) { return static_cast<_Float16>(value); });
+    std::transform(from, from + count, static_cast<Float16*>(to),
+                   [](float value) { return static_cast<Float16>(value); });
     return;
   }
   if (dtype == DType::float16) {

@@ -17,6 +17,7 @@ if(SKBUILD)
   set_target_properties(covey PROPERTIES INSTALL_RPATH $ORIGIN/..)
   install(TARGETS _core covey LIBRARY DESTINATION covey COMPONENT wheel RUNTIME DESTINATION covey/bin COMPONENT wheel)
   install(FILES ${package}/_core.pyi DESTINATION covey COMPONENT wheel)
+  install(PROGRAMS ${COVEY_BUILT_CUDA_LIBRARY} DESTINATION covey COMPONENT wheel)  # See tools/build_backend.py.
 else()
   # A checkout is used in place. This record lets PyTorch find the back end there, as it does in a wheel.
   set(package ${PROJECT_SOURCE_DIR}/python/covey)

@@ -1,5 +1,6 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -42,7 +43,7 @@ void leave(int status, void* argument) {
 
 // Python runs signal handlers only on its main thread, and only when asked.
 void check_signals() {
-  if (gettid() != getpid() || Py_IsInitialized() == 0) return;
+  if (syscall(SYS_gettid) != getpid() || Py_IsInitialized() == 0) return;
   const nb::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from jobs import ROOT, run
+from jobs import ROOT, find_conda, run
 from rank_tests import PytestFiles, per_test
 
 import torch
@@ -158,6 +158,7 @@ def test_an_exchange_that_stalls_ends_in_an_error():
         (1, "EMULATED_FAULT=exchange", r"NCCL cannot connect on rank 1 .*the peer was not reached"),
         pytest.param(1, "EMULATED_FAULT=silence", r"on rank 1 .*no answer came in 20 s", marks=pytest.mark.slow),
         (1, "EMULATED_NCCL=22705", r"rank 0 .* has NCCL 2\.29\.3 and rank 1 .* has NCCL 2\.27\.5"),
+        (1, "EMULATED_NCCL=0", r"rank 1 .* cannot load NCCL"),
     ],
 )
 def test_a_job_whose_nccl_cannot_connect_says_so_and_stages(rank, setting, reason, tmp_path):
@@ -176,9 +177,7 @@ def test_two_optimizers_on_one_backward_pass_launch_their_exchanges_in_one_order
     assert "hosts' memory, since another optimizer's gradients are on their way" in errors
 
 
-@pytest.mark.skipif(
-    GPUS > 0 or not any(map(shutil.which, ["micromamba", "mamba", "conda"])), reason="./dev builds it with conda"
-)
+@pytest.mark.skipif(GPUS > 0 or not find_conda(), reason="./dev builds it with conda")
 def test_the_cuda_library_loads_and_says_that_there_is_no_gpu():
     assert "the GPU failed: CUDA driver version is insufficient" in run("gpu_kernels", status=1).stderr
 

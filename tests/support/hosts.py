@@ -6,6 +6,7 @@ import shutil
 from jobs import rank_variables, run
 
 PORT = 29500
+DEVICES = ("eth0", "enp3s0", "wlan1")
 ENTER = (
     'hostname "$1" && mount --bind "$2" /etc/hosts && mount -t tmpfs -o size=1m shm /dev/shm && shift 2 && exec "$@"'
 )
@@ -25,7 +26,7 @@ class Hosts:
         run("ip", "netns", "add", switch)
         run("ip", "-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
         for index in range(self.count):
-            space, device = f"{self.prefix}-{index}", ("eth0", "enp3s0", "wlan1")[index % 3]
+            space, device = f"{self.prefix}-{index}", DEVICES[index % 3]
             run("ip", "netns", "add", space)
             run("ip", "-n", space, "link", "add", device, "type", "veth", "peer", f"p{index}", "netns", switch)
             run("ip", "-n", switch, "link", "set", f"p{index}", "master", "bridge0", "up")
@@ -42,7 +43,7 @@ class Hosts:
             (self.folder / f"hosts-{index}").write_text("\n".join(names) + "\n")
 
     def remove(self):
-        for name in ["switch", *range(self.count)]:
+        for name in ["switch", "router", *range(self.count)]:
             run("ip", "netns", "del", f"{self.prefix}-{name}", status=None)
 
     def on(self, index, *command):
@@ -75,6 +76,23 @@ class Hosts:
         if to:
             chains += f"chain router {{ type nat hook prerouting priority 0; tcp dport {but[0]} redirect to {to}; }};"
         run(*self.on(index, "nft", f"table inet firewall {{ {chains} }}"))
+
+    def put_behind_nat(self, index):
+        """A router takes that host's address, and forwards only ssh to it."""
+        router, space = f"{self.prefix}-router", f"{self.prefix}-{index}"
+        run("ip", "netns", "add", router)
+        run("ip", "-n", space, "link", "set", DEVICES[index % 3], "netns", router, "name", "wan")
+        run("ip", "-n", router, "link", "add", "lan", "type", "veth", "peer", "wlan0", "netns", space)
+        ends = [(router, "wan", self.address(index)), (router, "lan", "192.168.7.1"), (space, "wlan0", "192.168.7.2")]
+        for where, device, address in ends:
+            run("ip", "-n", where, "addr", "add", f"{address}/24", "dev", device)
+            run("ip", "-n", where, "link", "set", device, "up")
+        run("ip", "-n", space, "route", "add", "default", "via", "192.168.7.1")
+        chains = "chain out { type nat hook postrouting priority 100; oif wan masquerade; };"
+        chains += "chain in { type nat hook prerouting priority -100; iif wan tcp dport 22 dnat to 192.168.7.2; };"
+        chains += "chain guard { type filter hook input priority 0; iif wan meta l4proto tcp drop; };"
+        run("ip", "netns", "exec", router, "nft", f"table ip router {{ {chains} }}")
+        run("ip", "netns", "exec", router, "sh", "-c", "echo 1 > /proc/sys/net/ipv4/ip_forward")
 
     def home(self, index):
         return self.folder / f"home{index}"

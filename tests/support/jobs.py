@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import subprocess
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 600
+BUILD_SECONDS = 3600  # A build from nothing takes over ten minutes on two cores.
 PYTEST = ["-m", "pytest", "-x", "--tb=short", "-p", "no:cacheprovider"]  # Python's arguments on each rank.
 
 
@@ -30,6 +32,10 @@ def run(*command, env=None, cwd=None, status=0, timeout=PATIENCE):
     )
     assert status is None or done.returncode == status, f"status {done.returncode}\n{done.stdout}{done.stderr}"
     return done
+
+
+def find_conda():
+    return next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
 
 
 def wait_until(condition, describe=str):

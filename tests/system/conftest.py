@@ -3,7 +3,7 @@ import os
 import pytest
 from hosts import Hosts
 from ignite_nodes import Ignite
-from jobs import Processes
+from jobs import BUILD_SECONDS, ROOT, Processes, find_conda, run
 
 
 @pytest.fixture(autouse=True)
@@ -37,3 +37,11 @@ def make_hosts(tmp_path):
     yield make
     for hosts in made:
         hosts.remove()
+
+
+@pytest.fixture(scope="session")
+def portable_wheel():
+    if not find_conda():
+        pytest.skip("./dev wheel builds with conda")
+    run(ROOT / "dev", "wheel", timeout=BUILD_SECONDS)
+    return max((ROOT / "dist").glob("covey-*.whl"), key=os.path.getmtime)

@@ -8,9 +8,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from jobs import ROOT, run
+from jobs import BUILD_SECONDS, PYTEST, ROOT, run
 
-BUILD_SECONDS = 3600  # A build from nothing takes over ten minutes on two cores.
 # One write a rank, since mpirun interleaves the pieces of a print.
 JOB = """
 import sys, covey, numpy
@@ -50,6 +49,66 @@ def test_a_wheel_carries_what_it_needs(environment, tmp_path):
         for library in re.findall(r"=> (\S+)", run("ldd", binary).stdout):
             on_any_linux = re.fullmatch(r"(/usr)?/lib.*/lib(c|m|z|dl|rt|pthread|gcc_s|stdc\+\+)\.so.*", library)
             assert on_any_linux or library.startswith(str(environment.parent))
+
+
+@pytest.mark.slow
+def test_the_portable_wheel_asks_for_no_more_than_glibc_2_28(portable_wheel, tmp_path):
+    assert "manylinux_2_28" in portable_wheel.name
+    zipfile.ZipFile(portable_wheel).extractall(tmp_path)
+    assert "nccl" not in run("ldd", tmp_path / "covey" / "libcovey_cuda.so").stdout
+    find = ["bash", "-c", 'source "$0" && other_environment wheel', ROOT / "tools" / "environment.sh"]
+    [loader] = Path(run(*find).stdout.strip()).glob("*/sysroot/lib64/ld-2.28.so")
+    under_old_glibc = [loader, "--library-path", loader.parent]
+    for library in (tmp_path / "covey").glob("*.so"):
+        done = run(*under_old_glibc, "--list", library)
+        assert f"{loader.parent}/libc.so.6" in done.stdout
+        assert "not found" not in done.stdout + done.stderr
+    assert (
+        "4096"
+        in run(
+            *under_old_glibc, tmp_path / "covey" / "bin" / "covey", "bench", "allreduce", "-n", 1, "--sizes", "4KiB"
+        ).stdout
+    )
+
+
+HAS_NCCL = """
+import ctypes, os, sys, torch
+nccl = ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD)
+assert all(hasattr(nccl, name) for name in sys.argv[1:])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pytorch", ["torch==2.5.*", "torch"])
+def test_the_portable_wheel_with_the_oldest_and_the_newest_pytorch(portable_wheel, environment, pytorch, request):
+    request.addfinalizer(lambda: shutil.rmtree(environment.parent))  # With CUDA, PyTorch takes several gigabytes.
+    packages = [portable_wheel, pytorch, "pytest", "safetensors"]
+    run(environment / "pip", "install", "--no-compile", *packages, timeout=BUILD_SECONDS)
+    names = ("training", "data", "layouts", "frozen", "backend")
+    job = [environment / "covey", "run", "-n", 2, "--", "python", *PYTEST]
+    variables = {"PATH": f"{environment}:/usr/bin:/bin"}
+    for name in names:
+        done = run(*job, ROOT / "tests" / "ranks" / f"test_{name}.py", env=variables, timeout=BUILD_SECONDS)
+        assert done.stdout.count(" passed") == 2
+    functions = re.findall(r"FUNCTION\((nccl\w+)\)", (ROOT / "src" / "cuda" / "nccl_library.h").read_text())
+    assert functions
+    run(environment / "python", "-c", HAS_NCCL, *functions)
+
+
+@pytest.mark.parametrize(
+    ("header", "text"),
+    [
+        ("hwy/highway.h", "#define HWY_MAJOR 0\n#define HWY_MINOR 16\n"),
+        ("nlohmann/json.hpp", "#define NLOHMANN_JSON_VERSION_MAJOR 3\n#define NLOHMANN_JSON_VERSION_MINOR 10\n"),
+    ],
+)
+@pytest.mark.slow
+def test_ubuntu_22_04_s_libraries_count_as_missing(header, text, tmp_path):
+    check = [os.environ.get("CXX", "c++"), f"-I{tmp_path}", f"-I{sys.prefix}/include", "-std=c++20", "-fsyntax-only"]
+    run(*check, ROOT / "tools" / "least-versions.h")
+    (tmp_path / header).parent.mkdir()
+    (tmp_path / header).write_text(text)
+    assert "static assertion failed" in run(*check, ROOT / "tools" / "least-versions.h", status=1).stderr
 
 
 @pytest.fixture

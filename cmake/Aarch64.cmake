@@ -1,0 +1,10 @@
+# Debian's cross compiler, with the libraries that `./dev build arm` unpacks.
+set(CMAKE_SYSTEM_NAME Linux)
+set(CMAKE_SYSTEM_PROCESSOR aarch64)
+set(CMAKE_C_COMPILER aarch64-linux-gnu-gcc)
+set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
+set(CMAKE_FIND_ROOT_PATH $ENV{ARM_LIBRARIES})
+foreach(kind INCLUDE LIBRARY PACKAGE)
+  set(CMAKE_FIND_ROOT_PATH_MODE_${kind} ONLY)
+endforeach()
+set(CMAKE_CXX_FLAGS_INIT "-isystem $ENV{ARM_LIBRARIES}/usr/include -isystem $ENV{ARM_LIBRARIES}/usr/include/aarch64-linux-gnu")
