@@ -99,6 +99,7 @@ std::vector<PassReport> Asynchronous::weigh_pass(const PassReport& own) {
 void Asynchronous::reduce_gradients() {
   const Busy busy(*this);
   inner_.reduce_gradients();
+  if (groups_.leads() && !traits_.pushes_gradients) rouse_those_with_gradients();  // The caller's update comes next.
 }
 
 void Asynchronous::set_batch(double rows, double total, Sampler* sampler) {
@@ -214,16 +215,18 @@ void Asynchronous::conclude() {
   take_conclusion();
 }
 
+bool Asynchronous::has_stored_values(const server::Mirror& mirror, std::size_t tensor) const {
+  const std::size_t first = chunks().first_of[tensor];
+  return std::ranges::all_of(std::span(mirror.versions).subspan(first, chunks().first_of[tensor + 1] - first),
+                             [](std::int64_t version) { return version > server::kUnstored; });
+}
+
 void Asynchronous::take_conclusion() {
-  const auto is_stored = [](std::int64_t version) { return version > server::kUnstored; };
   for (std::size_t tensor = 0; tensor + 1 < chunks().first_of.size(); ++tensor) {
-    const std::size_t first = chunks().first_of[tensor];
-    const std::size_t end = chunks().first_of[tensor + 1];
-    const bool was_roused_elsewhere =
-        is_dormant(tensor) && std::ranges::all_of(std::span(mirror_->versions).subspan(first, end - first), is_stored);
+    const bool was_roused_elsewhere = is_dormant(tensor) && has_stored_values(*mirror_, tensor);
     if (was_roused_elsewhere) is_dormant_[tensor] = false;
     if (!was_roused_elsewhere && !is_exchanged(tensor)) continue;
-    for (std::size_t chunk = first; chunk < end; ++chunk) take(chunk);
+    for (std::size_t chunk = chunks().first_of[tensor]; chunk < chunks().first_of[tensor + 1]; ++chunk) take(chunk);
   }
 }
 
@@ -246,7 +249,10 @@ void Asynchronous::push_nothing(std::size_t chunk, double weight, server::Remote
 
 void Asynchronous::rouse_those_with_gradients() {
   for (std::size_t parameter = 0; parameter < is_dormant_.size(); ++parameter) {
-    if (is_dormant_[parameter] && is_trained(parameter) && gradients_.exists(parameter)) rouse(parameter);
+    // An optimizer of the caller's own gives no rules.
+    const bool may_train = is_trained(parameter) || !traits_.pushes_gradients;
+    if (!is_dormant_[parameter] || !may_train || !gradients_.exists(parameter)) continue;
+    prints_.has_changed(parameter) ? rouse_edited(parameter) : rouse(parameter);
   }
 }
 

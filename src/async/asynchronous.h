@@ -143,6 +143,7 @@ class Asynchronous : public Resumable {
   StepResult finish_step(StepResult result);
   void rouse_those_with_gradients();
   void look_for_an_edit();
+  [[nodiscard]] bool has_stored_values(const server::Mirror& mirror, std::size_t tensor) const;
   void pass_on(StepResult& result);
   Meeting meet(Purpose purpose);
   void merge_buffers();

@@ -63,7 +63,8 @@ void Asynchronous::write(const std::filesystem::path& folder, TrainingState stat
   state.rules = rules_;
   std::vector<Rule> outer_rules = has_outer_state() ? server_rules() : std::vector<Rule>();
   for (std::size_t tensor = 0; tensor < outer_rules.size(); ++tensor) {
-    if (is_dormant(tensor)) outer_rules[tensor] = {};
+    // After a load or a recovery, one that has trained before is dormant again.
+    if (is_dormant(tensor) && server_state_->updates(tensor) == 0) outer_rules[tensor] = {};
   }
   OuterState outer(*server_state_, outer_rules);
   outer.fetch();
@@ -72,10 +73,14 @@ void Asynchronous::write(const std::filesystem::path& folder, TrainingState stat
   const auto fetched = net::Memory::make_private(chunks().bytes, arena_.is_sparse());
   if (!resting_ && !traits_.saves_own_weights) {
     server::Mirror mirror(fetched->data(), chunks());
-    remote_->fetch_all(mirror, [&](std::size_t tensor) { return is_exchanged(tensor); });
+    remote_->fetch_all(mirror, [&](std::size_t tensor) {
+      // Another worker may have roused a dormant one. A federated chief's server has them all, and so does its arena.
+      return is_exchanged(tensor) || (is_dormant(tensor) && preset_of(options_) != Preset::federated);
+    });
     std::map<std::byte*, std::byte*> places;
     for (std::size_t index = 0; index < arena_.size(); ++index) {
-      if (is_exchanged(index)) places[arena_.parameter(index).data] = mirror.data + arena_.offsets()[index];
+      if (is_exchanged(index) || (is_dormant(index) && has_stored_values(mirror, index)))
+        places[arena_.parameter(index).data] = mirror.data + arena_.offsets()[index];
     }
     for (Tensor& tensor : state.model) tensor.data = places.try_emplace(tensor.data, tensor.data).first->second;
   }

@@ -269,7 +269,7 @@ class Federated final : public Asynchronous {
   }
 
   void come_to_rest() override {
-    if (resting_) wake();
+    resting_ ? wake() : rouse_all_edited();
     hand_in();
     if ((retired_ && !is_chief_) || (stopped_ && options_.chief)) {
       resting_ = true;

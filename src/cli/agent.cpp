@@ -19,8 +19,8 @@ Action define_agent(CLI::App& verb) {
   verb.add_option("--address", options->address,
                   "Address at which other hosts reach this one; by default the one from which it reaches the store");
   verb.add_option("--announce", options->announced,
-                  "Address and port at which other hosts reach this one's open port, as through a router")
-      ->type_name("HOST[:PORT]");
+                  "The HOST or HOST:PORT at which other hosts reach this one, as through a router")
+      ->type_name("ADDRESS");
   verb.add_option("--cores", offered->cores, "Cores to offer; by default all. With 0, the agent runs no tasks")
       ->check(CLI::NonNegativeNumber);
   verb.add_option("--memory", offered->memory_mib, "MiB to offer; by default all that is free")

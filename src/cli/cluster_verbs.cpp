@@ -9,7 +9,9 @@
 namespace covey::cli {
 
 void add_cluster_option(CLI::App& verb, std::string& url) {
-  verb.add_option("--cluster", url, "covey://HOST or ignite://A,B,C; by default COVEY_CLUSTER, or else this host's own")
+  verb.add_option(
+          "--cluster", url,
+          "covey://HOST or ignite://A,B,C; by default COVEY_CLUSTER, or else the one that this host joined or serves")
       ->type_name("URL");
   verb.add_flag_callback(
       "--tls", [] { setenv("COVEY_TLS", "1", 1); }, "Encrypt Covey's own connections; sets COVEY_TLS");

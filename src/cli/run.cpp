@@ -73,8 +73,8 @@ void add_launch_options(CLI::App& verb, cluster::Launch& job) {
                   setting.substr(equals + 1);
             }
           },
-          "Where the others reach the open port of one of --hosts, as through a router")
-      ->type_name("NAME=HOST[:PORT]")
+          "The HOST or HOST:PORT at which the others reach one of --hosts, as through a router")
+      ->type_name("NAME=ADDRESS")
       ->allow_extra_args(false);
   add_variables_option(verb, job.variables);
   verb.add_option_function<std::string>(
@@ -93,7 +93,7 @@ int launch_or_become(cluster::Launch job) {
                               job.servers > 0 || !job.server_hosts.empty();
   if (!needs_launcher) cluster::become(job.command);
   job.uses_host_python = true;  // Covey's own programs need no Python environment.
-  job.prefixed = false;  // Only rank 0 prints, and errors name their rank.
+  job.prefixed = false;         // Only rank 0 prints, and errors name their rank.
   return cluster::launch(job);
 }
 

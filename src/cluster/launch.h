@@ -21,7 +21,7 @@ struct Launch {
   std::map<std::string, std::string> variables;
   std::map<std::string, std::string> announced;  ///< By host, the HOST[:PORT] at which the others reach it.
   bool uses_host_python = false;
-  int port = 0;             ///< Of the rendezvous; 0 for any free one.
+  int port = 0;  ///< Of the rendezvous; 0 for any free one.
   bool pin = true;
   bool prefixed = true;
   double grace = 30;  ///< Seconds between SIGTERM and SIGKILL.

@@ -242,9 +242,15 @@ class Resolver {
       fail("a pipeline computes the mean over the global batch, so combine must be mean");
     if (is_asked_for && config_.compression != Compression::none)
       fail("compression cannot be used with a pipeline, whose stages send activations and no gradients");
-    const bool plans = (is(Preset::automatic) || is(Preset::hybrid)) && !has_mesh() && config_.layout.empty() &&
-                       config_.shares.empty() && config_.combine == Combine::mean;
-    if (!is_asked_for && !plans) return;
+    if (!is_asked_for && !is(Preset::automatic) && !is(Preset::hybrid)) return;
+    const std::string_view other_choice =
+        first_reason({{has_mesh() || !config_.layout.empty(), "a mesh or a layout is given"},
+                      {!config_.shares.empty(), "shares are given"},
+                      {config_.combine != Combine::mean, "combine is not mean"}});
+    if (!is_asked_for && !other_choice.empty()) {
+      if (facts_.calls_forward_backward) give_up("the job gets no pipeline", other_choice);
+      return;
+    }
     const std::string_view obstacle = first_reason(
         {{facts_.has_own_optimizer && !is_asked_for, kOwnOptimizer},
          {config_.is_resident, "steps run on the GPUs; strategy pipeline passes them through the hosts' memory"},

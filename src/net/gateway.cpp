@@ -21,9 +21,10 @@ constexpr double kSettleSeconds = 4;
 constexpr double kBeatSeconds = 1;
 constexpr double kSilenceSeconds = 5;
 constexpr double kLongestWait = 30;
+constexpr double kHangUpSeconds =
+    30;  // A host that is no peer may have come back by then, with no reason to dial here.
 constexpr std::size_t kMaxEndpoints = 8;
 constexpr std::size_t kMaxThreads = 8192;
-constexpr std::size_t kMaxHungUp = 1024;
 constexpr std::string_view kFarewell = "farewell";
 constexpr Hello kHello{.purpose = Purpose::gateway};
 
@@ -255,7 +256,7 @@ void Gateway::serve_line(Socket socket, const std::string& caller) {
   {
     const std::scoped_lock lock(mutex_);
     lines_in_[caller] = line;
-    std::erase(hung_up_, caller);
+    hung_up_.erase(caller);
   }
   changed_.notify_all();
   bool is_hung_up = false;
@@ -274,8 +275,8 @@ void Gateway::serve_line(Socket socket, const std::string& caller) {
   if (const auto own = lines_in_.find(caller); own != lines_in_.end() && own->second == line) {
     lines_in_.erase(own);
     // A relay may have no part in the job, and so need not know the caller as a peer.
-    if (is_hung_up) hung_up_.push_back(caller);
-    if (hung_up_.size() > kMaxHungUp) hung_up_.pop_front();
+    std::erase_if(hung_up_, [&](const auto& entry) { return !has_hung_up(entry.first); });
+    if (is_hung_up) hung_up_[caller] = Clock::now();
     line->is_hung_up = is_hung_up;
     changed_.notify_all();
   }
@@ -380,7 +381,9 @@ bool Gateway::has_line(const std::string& peer) const {
   return lines_in_.contains(peer) || (contacts_.contains(peer) && !contacts_.at(peer)->endpoint_of_line.empty());
 }
 
-bool Gateway::has_hung_up(const std::string& peer) const { return std::ranges::count(hung_up_, peer) > 0; }
+bool Gateway::has_hung_up(const std::string& peer) const {
+  return hung_up_.contains(peer) && (contacts_.contains(peer) || seconds_since(hung_up_.at(peer)) < kHangUpSeconds);
+}
 
 // Returns the gateways to ask in turn. A relay is slower, so a peer that is new first gets time to dial or be dialled.
 std::vector<std::string> Gateway::ways_to(const std::string& peer, Deadline deadline) {

@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <condition_variable>
-#include <deque>
 #include <list>
 #include <map>
 #include <thread>
@@ -97,8 +96,8 @@ class Gateway {
   std::condition_variable changed_;
   std::map<std::string, std::shared_ptr<Contact>> contacts_;
   std::map<std::string, std::shared_ptr<Line>> lines_in_;
-  std::deque<std::string> hung_up_;           // The last gateways whose lines closed with no farewell.
-  std::map<std::string, Socket> call_backs_;  // By ticket. One that is awaited is empty.
+  std::map<std::string, Clock::time_point> hung_up_;  // When these gateways' lines closed with no farewell.
+  std::map<std::string, Socket> call_backs_;          // By ticket. One that is awaited is empty.
   std::atomic<bool> stopping_ = false;
   struct Thread {
     std::thread thread;

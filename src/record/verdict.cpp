@@ -48,7 +48,8 @@ std::string verdict_on(const History& run) {
                " of the time: try more local_steps, or set round_seconds.");
   }
   if (run.efforts.size() == 1 && transfer + waiting < kMuch)
-    return "One worker's computing limits this run: try a second machine, and see `covey plan` for what it would gain.";
+    return "One worker's computing limits this run: try a second machine. `optimizer.plan(workers=2)` or `covey plan` "
+           "says what it would gain.";
   const std::string network = cat("The network limits this run, with ", percent(transfer), " of the time");
   const bool is_network = transfer >= kMuch && transfer >= waiting && !stays_on_one_host(run);
   if (!run.do_all_hosts_pay)

@@ -210,7 +210,8 @@ class ParameterServers final : public Summers {
       if (is_new[parameter]) is_dormant_[parameter] = false;
     }
     if (std::ranges::count(is_new, true) == 0) return;
-    if (remote_->seat() == 0) remote_->store_all(mirror_.data, [&](std::size_t one) { return is_new[one]; });
+    if (remote_->seat() == 0)
+      remote_->store_all(mirror_.data, [&](std::size_t one) { return is_new[one]; }, server::kIfUnstored);
     worker_.fence();
   }
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import covey.torch
@@ -131,7 +132,6 @@ SERVED = [
     {"strategy": "local-sgd", "local_steps": 2, "fragments": 2},
     {"strategy": "federated", "local_steps": 1, "outer_momentum": 0.5},
 ]
-served = pytest.mark.parametrize("options", SERVED, ids=str)
 
 
 def train_served(pair, between=lambda step: None):
@@ -144,16 +144,42 @@ def train_served(pair, between=lambda step: None):
     return pair.model
 
 
-@served
-def test_servers_take_up_a_layer_that_is_unfrozen_later(options):
+@pytest.mark.parametrize(
+    ("options", "make_optimizer"),
+    [*((one, adam) for one in SERVED), *((one, torch.optim.Adadelta) for one in SERVED[-2:])],
+)
+def test_servers_take_up_a_layer_that_is_unfrozen_later(options, make_optimizer):
     """A layer that is frozen only after distribute() is on the servers from the start."""
-    late, early = Pair(net, adam, **options), Pair(adapted, adam, **options)
+    late, early = Pair(net, make_optimizer, **options), Pair(adapted, make_optimizer, **options)
     late.model[:3].requires_grad_(False)
     for pair in (late, early):
         train_served(pair, lambda step, pair=pair: pair.model[2].requires_grad_(step >= 3))
     assert_like(early.model, late.model)
     assert torch.equal(early.model[0].weight, early.expected[0].weight)
     assert not torch.equal(early.model[2].weight, early.expected[2].weight)
+
+
+@pytest.mark.parametrize(("step", "trains"), [(3, True), (3, False), (4, True)])
+def test_federated_clients_hand_in_their_edits_of_a_frozen_layer(step, trains):
+    late, early = (Pair(model, adam, strategy="federated", local_steps=2) for model in (net, adapted))
+    late.model[:3].requires_grad_(False)
+
+    def edit(model, now):
+        if now == step:
+            model[2].requires_grad_(trains).weight.data.mul_(0.5 + RANK)
+
+    assert_like(*(train_served(pair, partial(edit, pair.model)) for pair in (early, late)))
+
+
+def test_a_save_keeps_the_servers_state_of_a_layer_that_has_not_trained_since_a_load(folder):
+    first, second = (Pair(model, adam, strategy="downpour", group_size=SIZE) for model in (net, adapted))
+    second.model.requires_grad_()
+    train_served(first)
+    covey.torch.save(folder / "first", first.model, first.optimizer)
+    covey.torch.load(folder / "first", second.model, second.optimizer)
+    covey.torch.save(folder / "second", second.model, second.optimizer)
+    group.barrier()
+    torch.testing.assert_close(*(load_file(folder / name / "optimizer.safetensors") for name in ("second", "first")))
 
 
 @pytest.mark.parametrize("strategy", ["distributed-hogwild", "local-sgd", "federated"])
@@ -170,7 +196,7 @@ def test_a_frozen_layer_that_one_worker_changes_ends_alike_on_all(strategy, chan
     assert (pair.model[2].weight - pair.expected[2].weight).norm() < pair.expected[2].weight.norm()
 
 
-@served
+@pytest.mark.parametrize("options", SERVED, ids=str)
 def test_a_checkpoint_from_servers_leaves_the_base_out_and_resumes(options, folder):
     first, second = (Pair(adapted, lambda weights: torch.optim.SGD(weights, 0.1), **options) for _ in "12")
     train_served(first)

@@ -288,6 +288,11 @@ def test_keys_in_another_order_and_strided_labels():
     twins.check()
 
 
+def test_a_setting_that_rules_a_pipeline_out_is_named(capfd):
+    assert not Twins(strategy="auto", shares=[1] * SIZE).train(1).stages()
+    assert "the job gets no pipeline, since shares are given" in logged(capfd)
+
+
 def test_one_workers_obstacle_holds_for_all(monkeypatch, capfd):
     monkeypatch.setattr("covey.torch._pipeline.thread_state.CAN_READ_HOOKS", RANK != 1)
     assert not Twins().train(2).check().stages()

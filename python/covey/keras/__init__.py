@@ -17,8 +17,9 @@ __all__ = ["distribute"]
 
 Model = TypeVar("Model")
 
-# These change the weights in the core's memory at any time, and Keras's variables cannot lie there.
-_UNSUPPORTED = ("downpour", "hogwild", "distributed-hogwild")
+# These change the weights in the core's memory at any time, and Keras's variables cannot lie there. A pipeline
+# needs forward_backward().
+_UNSUPPORTED = ("downpour", "hogwild", "distributed-hogwild", "pipeline")
 
 
 def distribute(
