@@ -73,8 +73,9 @@ def test_reducers_give_one_process_s_weights():
     for one in (expected, model):
         one.fit(X, Y, batch_size=8, epochs=2, shuffle=False, verbose=0)
     assert_like(model, expected)
-    with pytest.raises(covey.Error, match="downpour is for PyTorch"):
-        covey.keras.distribute(make(), "downpour")
+    for strategy in ("downpour", "pipeline"):
+        with pytest.raises(covey.Error, match=f"{strategy} is for PyTorch"):
+            covey.keras.distribute(make(), strategy)
 
 
 def test_a_model_that_is_built_by_its_first_batch_and_evaluated_in_mid_epoch():

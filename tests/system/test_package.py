@@ -113,6 +113,7 @@ def test_ubuntu_22_04_s_libraries_count_as_missing(header, text, tmp_path):
 
 @pytest.fixture
 def plain_path(monkeypatch):
+    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")  # Optimising takes most of a build's time.
     monkeypatch.delenv("CMAKE_PREFIX_PATH", raising=False)
     monkeypatch.setenv("PATH", os.environ["PATH"].replace(f"{sys.prefix}/bin:", ""))
 
