@@ -12,16 +12,16 @@ _handed_out: dict[object, Batch] = {}
 @contextmanager
 def iteration(sampler: _core.Sampler | None) -> Iterator[Callable[[int, int], None]]:
     """Gives the function that a loader calls with each batch's own and global number of rows."""
-    key = object()
+    key, handed_out = object(), _handed_out  # A loader may be closed at exit, when this module's names have gone.
 
     def hand_out(rows: int, total: int) -> None:
-        _handed_out.pop(key, None)
-        _handed_out[key] = (rows, total, sampler)
+        handed_out.pop(key, None)
+        handed_out[key] = (rows, total, sampler)
 
     try:
         yield hand_out
     finally:
-        _handed_out.pop(key, None)
+        handed_out.pop(key, None)
 
 
 def current() -> Batch:
