@@ -36,7 +36,7 @@ class Federated final : public Asynchronous {
     use(std::make_unique<server::Remote>(group, spec, std::array{find_chief(spec)},
                                          options.chief ? server::kAnySeat : group.rank()));
     for (std::size_t index = 0; index < arena_.size(); ++index) is_dormant_.push_back(arena_.is_frozen(index));
-    dormant_mirror_.emplace(arena_.data(Arena::weights), chunks());
+    dormant_mirror_ = std::make_unique<server::Mirror>(arena_.data(Arena::weights), chunks());
     staged_ = net::Memory::make_private(chunks().bytes - arena_.bytes());
     take_weights_of_rank_zero(group, arena_);
     if (is_chief_) remote_->set_rules(Federated::server_rules());
@@ -294,7 +294,7 @@ class Federated final : public Asynchronous {
   std::shared_ptr<server::Accountant> accountant_;
   std::vector<std::size_t> shared_buffers_;
   std::shared_ptr<net::Memory> staged_;
-  std::optional<server::Mirror> dormant_mirror_;
+  std::unique_ptr<server::Mirror> dormant_mirror_;
   std::int64_t taken_ = 0;
   double samples_ = 0;
   double epsilon_ = 0;
