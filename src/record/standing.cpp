@@ -1,6 +1,7 @@
 #include "record/standing.h"
 
 #include <iomanip>
+#include <span>
 
 #include "base/text.h"
 #include "plan/words.h"
