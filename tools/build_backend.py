@@ -1,10 +1,9 @@
 """scikit-build-core, with additions: it finds the C++ libraries and CUDA, and packs what the wheel needs into it.
 
-The setting `portable=true` takes all of them from conda-forge, for a wheel that runs with glibc 2.28.
+The setting `portable=true` takes all of them from conda-forge, for a wheel that does not depend on this machine.
 """
 
 import os
-import platform
 import shlex
 import shutil
 import subprocess
@@ -108,8 +107,7 @@ def build_wheel(
         if source_of_cuda(given) == "conda":
             settings["cmake.define.COVEY_BUILT_CUDA_LIBRARY"] = str(borrow_cuda(Path(scratch, "cuda")))
         wheel, packed = Path(scratch, build.build_wheel(scratch, settings)), Path(scratch, "packed")
-        tag = ["--plat", f"manylinux_2_28_{platform.machine()}"] if is_portable else []
-        repair = [sys.executable, "-m", "auditwheel", "repair", *REPAIR, *tag]
+        repair = [sys.executable, "-m", "auditwheel", "repair", *REPAIR]
         subprocess.run([*repair, "--wheel-dir", packed, wheel], check=True)
         [result] = packed.iterdir()
         shutil.move(result, Path(wheel_directory, result.name))

@@ -52,23 +52,13 @@ def test_a_wheel_carries_what_it_needs(environment, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_portable_wheel_asks_for_no_more_than_glibc_2_28(portable_wheel, tmp_path):
-    assert "manylinux_2_28" in portable_wheel.name
-    zipfile.ZipFile(portable_wheel).extractall(tmp_path)
-    assert "nccl" not in run("ldd", tmp_path / "covey" / "libcovey_cuda.so").stdout
-    find = ["bash", "-c", 'source "$0" && other_environment wheel', ROOT / "tools" / "environment.sh"]
-    [loader] = Path(run(*find).stdout.strip()).glob("*/sysroot/lib64/ld-2.28.so")
-    under_old_glibc = [loader, "--library-path", loader.parent]
-    for library in (tmp_path / "covey").glob("*.so"):
-        done = run(*under_old_glibc, "--list", library)
-        assert f"{loader.parent}/libc.so.6" in done.stdout
-        assert "not found" not in done.stdout + done.stderr
-    assert (
-        "4096"
-        in run(
-            *under_old_glibc, tmp_path / "covey" / "bin" / "covey", "bench", "allreduce", "-n", 1, "--sizes", "4KiB"
-        ).stdout
-    )
+def test_the_portable_wheel_has_cuda_and_suits_ubuntu_22_04(portable_wheel, environment):
+    assert int(re.search(r"manylinux_2_(\d+)", portable_wheel.name)[1]) <= 35
+    run(environment / "pip", "install", portable_wheel)
+    check_a_job(environment)
+    [library] = environment.parent.glob("lib/*/site-packages/covey/libcovey_cuda.so")
+    assert "nccl" not in run("ldd", library).stdout
+    assert "CUDA driver version" in run("gpu_kernels", env={"COVEY_GPU_LIBRARY": library}, status=1).stderr
 
 
 HAS_NCCL = """
