@@ -26,6 +26,7 @@ class Nccl {
   /// If this is false, nothing else may be called.
   [[nodiscard]] bool is_loaded() const { return is_complete_; }
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is the name that is declared.
 #define COVEY_NCCL_FUNCTION(name) decltype(&::name) name = find<decltype(::name)>(#name)
   COVEY_NCCL_FUNCTION(ncclGetVersion);
   COVEY_NCCL_FUNCTION(ncclGetErrorString);
