@@ -1,5 +1,6 @@
 #include "plan/planner.h"
 
+#include <cmath>
 #include <map>
 #include <numeric>
 #include <set>
@@ -214,20 +215,31 @@ void find_slowing_hosts(const Model& model, const Profile& profile, PlanSummary&
   }
   std::vector<Machine> order;
   for (const auto& [number, host] : hosts) order.insert(order.begin(), host);
+  const int first = profile.machines[0].host;
   std::set<std::set<int>> candidates;
+  const auto add_candidates = [&](const std::vector<Machine>& ranked) {
+    std::set<int> left_out;
+    for (std::size_t count = 1; count < ranked.size(); ++count) {
+      left_out.insert(ranked[count - 1].host);
+      if (count <= 3 || std::has_single_bit(ranked.size() - count)) candidates.insert(left_out);
+    }
+  };
   for (const auto field : {&Machine::speed, &Machine::link_rate}) {
     std::ranges::stable_sort(order, {}, field);
-    std::set<int> left_out;
-    for (std::size_t count = 1; count < order.size(); ++count) {
-      left_out.insert(order[count - 1].host);
-      if (count <= 3 || std::has_single_bit(order.size() - count)) candidates.insert(left_out);
-    }
+    add_candidates(order);
+    std::vector<Machine> first_last = order;
+    std::ranges::stable_partition(first_last, [&](const Machine& machine) { return machine.host != first; });
+    add_candidates(first_last);
   }
-  double best = summary.seconds / kLeastGainToLeave;
+  // A job cannot drop rank 0, which writes its results. So noise in the speeds must not make that the advice.
+  constexpr double kLeastGainToLeaveFirst = 2;
+  double best = HUGE_VAL;
   for (const std::set<int>& left_out : candidates) {
     const double seconds = predict_without(model, profile, left_out);
-    if (seconds >= best) continue;
-    summary.seconds_without = best = seconds;
+    const double rating = seconds * (left_out.contains(first) ? kLeastGainToLeaveFirst : 1);
+    if (seconds * kLeastGainToLeave >= summary.seconds || rating >= best) continue;
+    best = rating;
+    summary.seconds_without = seconds;
     summary.slowing.clear();
     for (int rank = 0; rank < summary.workers; ++rank) {
       if (left_out.contains(profile.machines[rank].host)) summary.slowing.push_back(rank);

@@ -26,17 +26,17 @@ double own_memory(const Group& group, double held = 0) {
 
 // The ranks, usually two, all send to each other at once, as they do in a step. Returns the rate and the delay.
 std::pair<double, double> measure_link(const Group& ends) {
-  const auto timed = [&](auto call) {
+  const auto timed = [&](Op over_ends, auto call) {
     const auto began = Clock::now();
     call();
     std::array seconds = {seconds_since(began)};
-    ends.all_reduce(seconds, Op::mean);
+    ends.all_reduce(seconds, over_ends);
     return seconds[0];
   };
   ends.barrier();
   std::array<double, 5> delays{};
   for (double& delay : delays) {
-    delay = timed([&] { ends.barrier(), ends.barrier(); }) / 2;
+    delay = timed(Op::mean, [&] { ends.barrier(), ends.barrier(); }) / 2;
   }
   std::ranges::sort(delays);
   const double delay = delays[delays.size() / 2];
@@ -48,19 +48,21 @@ std::pair<double, double> measure_link(const Group& ends) {
   std::vector<std::byte> both(others == 1 ? most : 2 * most);
   const auto swap = [&](std::size_t bytes) {
     const auto all = std::span(both).first(bytes / others * ends.size());
-    return timed([&] {
+    // A link may be slow in one direction only, and a step then waits for that one.
+    return timed(Op::max, [&] {
       others == 1 ? ends.all_gather(all.subspan(ends.rank() * bytes, bytes), all)
                   : ends.all_to_all(std::span(both).last(all.size()), all);
     });
   };
-  std::size_t bytes = 64 * kKiB;
-  double seconds = swap(bytes);
   const double long_enough = std::max(others == 1 ? 0.03 : 0.2, 12 * delay);  // Several flows take longer to settle.
-  while (bytes < kMaxBytes && seconds < long_enough) seconds = swap(bytes *= 2);
-  // That last swap may still have had some of the burst, so two more are timed.
-  seconds = swap(bytes);
-  seconds = std::min(seconds, swap(bytes));
-  return {static_cast<double>(bytes) / std::max(seconds - delay, seconds / 2), delay};
+  for (std::size_t bytes = 64 * kKiB;; bytes *= 2) {
+    if (swap(bytes) < long_enough && bytes < kMaxBytes) continue;
+    // That swap may still have had some of the burst, so two more are timed.
+    const double seconds = std::min({swap(bytes), swap(bytes)});
+    // If those were quick, it was a stall that made it long, and this size tells nothing.
+    if (seconds > long_enough / 2 || bytes == kMaxBytes)
+      return {static_cast<double>(bytes) / std::max(seconds - delay, seconds / 2), delay};
+  }
 }
 
 }  // namespace

@@ -213,6 +213,14 @@ TEST(Planner, NamesTheHostThatSlowsTheJobDown) {
   EXPECT_LT(summary.seconds_without, summary.seconds_alone);
 }
 
+TEST(Planner, NamesTheFirstHostOnlyIfItIsMuchSlower) {
+  Mlp job(2, 1e6, 1e-4);
+  job.profile.machines[0].speed = 0.7;
+  EXPECT_THAT(job.summary().slowing, ElementsAre(1));
+  job.profile.machines[0].speed = 0.2;
+  EXPECT_THAT(job.summary().slowing, ElementsAre(0));
+}
+
 TEST(Planner, SharesFollowSpeedAsFarAsMemoryAllows) {
   const std::array speeds = {1.0, 0.5, 0.5};
   const auto near = [](double share) { return DoubleNear(share, 1e-9); };

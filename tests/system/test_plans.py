@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import textwrap
 
 import covey.torch
@@ -126,7 +127,10 @@ def test_train_leaves_out_a_host_that_slows_it_down(has_batch_norm, job, make_ho
     hosts = make_hosts(2)
     hosts.cap(1, "20mbit")
     first, second = hosts.start_ranks(start, *train(job, "two"))
-    assert ("faster without rank 1 (host1): a step should take" if has_batch_norm else "sits idle") in first.finish()
+    output = first.finish()
+    assert ("faster without rank 1 (host1): a step should take" if has_batch_norm else "sits idle") in output
+    # Only what reaches host 1 is capped, and that direction is the one that counts.
+    assert 10 < float(re.search(r"workers at (\S+) Mbit/s", output)[1]) < 30
     second.finish()
     assert json.loads((job.parent / "two" / "metrics.jsonl").read_text())["workers"] == (1 if has_batch_norm else 2)
     torch.testing.assert_close(weights(job, "two"), weights(job, "alone"))
