@@ -103,11 +103,13 @@ def build_wheel(
     settings, is_portable = for_scikit_build(given), given.get("portable") == "true"
     if is_portable or not has_libraries():
         borrow_libraries()
+    settings["cmake.define.COVEY_PORTABLE"] = "ON" if is_portable else "OFF"
     with tempfile.TemporaryDirectory() as scratch:
         if source_of_cuda(given) == "conda":
             settings["cmake.define.COVEY_BUILT_CUDA_LIBRARY"] = str(borrow_cuda(Path(scratch, "cuda")))
         wheel, packed = Path(scratch, build.build_wheel(scratch, settings)), Path(scratch, "packed")
         repair = [sys.executable, "-m", "auditwheel", "repair", *REPAIR]
+        repair += ["--plat", "manylinux_2_28_x86_64", "--only-plat"] if is_portable else []
         subprocess.run([*repair, "--wheel-dir", packed, wheel], check=True)
         [result] = packed.iterdir()
         shutil.move(result, Path(wheel_directory, result.name))

@@ -52,8 +52,8 @@ def test_a_wheel_carries_what_it_needs(environment, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_portable_wheel_has_cuda_and_suits_ubuntu_22_04(portable_wheel, environment):
-    assert int(re.search(r"manylinux_2_(\d+)", portable_wheel.name)[1]) <= 35
+def test_the_portable_wheel_has_cuda_and_suits_glibc_2_28(portable_wheel, environment):
+    assert portable_wheel.name.endswith("-manylinux_2_28_x86_64.whl")
     run(environment / "pip", "install", portable_wheel)
     check_a_job(environment)
     [library] = environment.parent.glob("lib/*/site-packages/covey/libcovey_cuda.so")
