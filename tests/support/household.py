@@ -1,6 +1,7 @@
 """Test hosts with a user who is not root, has a home on each, and has nothing of the checkout."""
 
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -20,6 +21,7 @@ class Household:
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
         for index in range(hosts.count):
             self.furnish(self.home(index), key, wheels)
+        for index in range(hosts.count):
             entry = f"user:*:{USER}:{USER}::{self.home(index)}:/bin/bash\n"
             (folder / f"passwd-{index}").write_text(Path("/etc/passwd").read_text() + entry)
             settings = folder / f"sshd-{index}"
@@ -47,7 +49,10 @@ class Household:
         return self.folder / f"home{index}"
 
     def with_account(self, index, *command):
-        bind = 'mount --bind "$0" /etc/passwd && exec "$@"'
+        """The other hosts' homes are hidden, or a path from one host would work on another."""
+        others = [shlex.quote(str(self.home(other))) for other in range(self.hosts.count) if other != index]
+        bind = "".join(f"mount -t tmpfs -o ro hidden {home} && " for home in others)
+        bind += 'mount --bind "$0" /etc/passwd && exec "$@"'
         return self.hosts.on(index, "sh", "-c", bind, self.folder / f"passwd-{index}", *command)
 
     def shell(self, index, script):

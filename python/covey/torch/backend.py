@@ -294,7 +294,11 @@ class ProcessGroup(dist.ProcessGroup):
 
     # What PyTorch's C++ asks of a group written in Python, and the names that its earlier releases call.
     supports_coalescing = supports_splitting = supports_time_estimate = False
-    _device_types = (torch.device("cpu"),)  # type: ignore[assignment]
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """While it makes a group that has devices, PyTorch 2.16 attaches a recorder that needs a back end in C++."""
+        return [torch.device("cpu")] if self in dist.distributed_c10d._world.pg_map else []
 
     def _get_backend(self, device: torch.device) -> Any:
         return self
