@@ -50,6 +50,7 @@ class Asynchronous : public Resumable {
     bool pushes_gradients = false;  ///< If false, it pushes changes of weights, or nothing.
     bool mirrors_in_arena = false;  ///< The servers' values land in the arena itself.
     bool saves_own_weights = false;
+    bool stores_dormant = false;  ///< The servers have the dormant parameters too, from the start.
   };
 
   Asynchronous(const Group& group, const ModelDescription& model, const Configuration& options, Traits traits);

@@ -74,8 +74,8 @@ void Asynchronous::write(const std::filesystem::path& folder, TrainingState stat
   if (!resting_ && !traits_.saves_own_weights) {
     server::Mirror mirror(fetched->data(), chunks());
     remote_->fetch_all(mirror, [&](std::size_t tensor) {
-      // Another worker may have roused a dormant one. A federated chief's server has them all, and so does its arena.
-      return is_exchanged(tensor) || (is_dormant(tensor) && preset_of(options_) != Preset::federated);
+      // Another worker may have roused a dormant one. Where the servers have them all, so does the chief's arena.
+      return is_exchanged(tensor) || (is_dormant(tensor) && !traits_.stores_dormant);
     });
     std::map<std::byte*, std::byte*> places;
     for (std::size_t index = 0; index < arena_.size(); ++index) {

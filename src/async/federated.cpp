@@ -23,7 +23,7 @@ using server::Verdict;
 class Federated final : public Asynchronous {
  public:
   Federated(const Group& group, const ModelDescription& model, const Configuration& options)
-      : Asynchronous(group, model, options, {}),
+      : Asynchronous(group, model, options, {.stores_dormant = true}),
         local_steps_(options.local_steps.value_or(32)),
         privacy_{options.dp_clip.value_or(0), options.dp_noise.value_or(0), options.dp_delta.value_or(1e-5),
                  options.dp_epsilon.value_or(0)},

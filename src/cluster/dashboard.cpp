@@ -3,7 +3,6 @@
 #include "base/text.h"
 #include "cluster/journal_copy.h"
 #include "cluster/placement.h"
-#include "record/html.h"
 #include "record/standing.h"
 #include "store/url.h"
 
@@ -67,18 +66,30 @@ std::string list_machines(const Floor& floor) {
 
 }  // namespace
 
-std::string Dashboard::list_jobs(std::span<const Job> jobs) const {
+Row Dashboard::row_of(const Job& job) const {
+  const std::optional<record::History> run = history_of(client_.store(), job);
+  const auto standing = run ? record::Standing::of(*run) : record::Standing();
+  const bool runs = job.state == Job::State::running;
+  const std::string laggard = run && runs ? record::pace_of(run->latest_efforts).laggard : "";
+  return {cat("<a href=\"?token=", token_, "&amp;job=", escaped(job.id), "\">", escaped(job.id), "</a>"),
+          escaped(job.request.name),
+          job.condition(),
+          run ? cat(standing.step) : "-",
+          standing.loss_text(),
+          runs ? standing.speed_text() : "-",
+          runs ? standing.time_left_text() : "-",
+          escaped(laggard.empty() ? job.reason : "the others wait for " + laggard)};
+}
+
+std::string Dashboard::list_jobs(std::span<const Job> jobs) {
+  const std::scoped_lock lock(mutex_);
   std::vector<Row> rows;
+  std::map<std::string, Row> ended;
   for (const Job& job : jobs) {
-    const std::optional<record::History> run = history_of(client_.store(), job);
-    const auto standing = run ? record::Standing::of(*run) : record::Standing();
-    const bool runs = job.state == Job::State::running;
-    const std::string laggard = run && runs ? record::pace_of(run->latest_efforts).laggard : "";
-    rows.push_back({cat("<a href=\"?token=", token_, "&amp;job=", escaped(job.id), "\">", escaped(job.id), "</a>"),
-                    escaped(job.request.name), job.condition(), run ? cat(standing.step) : "-", standing.loss_text(),
-                    runs ? standing.speed_text() : "-", runs ? standing.time_left_text() : "-",
-                    escaped(laggard.empty() ? job.reason : "the others wait for " + laggard)});
+    rows.push_back(ended_rows_.contains(job.id) ? ended_rows_.at(job.id) : row_of(job));
+    if (job.state == Job::State::ended) ended[job.id] = rows.back();
   }
+  ended_rows_ = std::move(ended);
   if (rows.empty()) return remark("None has been submitted.");
   return table_of({"Id", "Name", "State", "Step", "Loss", "Speed", "Left", ""}, rows);
 }

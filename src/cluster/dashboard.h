@@ -2,6 +2,7 @@
 
 #include "cluster/client.h"
 #include "cluster/output.h"
+#include "record/html.h"
 
 namespace covey::cluster {
 
@@ -17,12 +18,14 @@ class Dashboard {
   std::string page(const std::string& job, const std::string& nonce);
 
  private:
-  [[nodiscard]] std::string list_jobs(std::span<const Job> jobs) const;
+  [[nodiscard]] record::Row row_of(const Job& job) const;
+  std::string list_jobs(std::span<const Job> jobs);
   std::string show_output(const Job& job);
 
   const ClusterClient& client_;
   std::string token_;
   std::mutex mutex_;
+  std::map<std::string, record::Row> ended_rows_;  // A journal is long to read, and an ended job's stays as it is.
   std::string followed_;
   OutputReader reader_;
   std::deque<Line> last_lines_;

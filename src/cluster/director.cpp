@@ -1,7 +1,7 @@
 #include "cluster/director.h"
 
 #include "base/log.h"
-#include "cluster/agent_gateway.h"
+#include "cluster/task_variables.h"
 #include "group/job_keys.h"
 #include "state/checkpoint_record.h"
 
@@ -94,7 +94,7 @@ void Director::tell_tasks(const Job& job, const store::Listing& live) const {
   std::vector<std::string> servers;
   for (const Task& task : job.tasks) {
     if (task.role == Task::Role::server && task.phase == Task::Phase::running)
-      servers.push_back(net::Endpoint{gateway_of_node(task.node), task.port}.text());
+      servers.push_back(gateway_endpoint_of(task));
   }
   if (!servers.empty()) set(keys.servers, join(servers, ","));
   if (job.outcome == Job::Outcome::finished) set(keys.ended, "");

@@ -17,9 +17,6 @@ namespace {
 using Variables = std::map<std::string, std::string>;
 
 std::string endpoint_of(const Task& task) { return net::Endpoint{task.address, task.port}.text(); }
-std::string gateway_endpoint_of(const Task& task) {
-  return net::Endpoint{gateway_of_node(task.node), task.port}.text();
-}
 
 void describe_cluster(const std::vector<Task>& company, const Task& task, Variables& variables) {
   nlohmann::json config = {{"cluster", nlohmann::json::object()}};
@@ -61,6 +58,10 @@ void describe_ranks(std::vector<Task> company, const Task& task, Variables& vari
 }
 
 }  // namespace
+
+std::string gateway_endpoint_of(const Task& task) {
+  return net::Endpoint{gateway_of_node(task.node), task.port}.text();
+}
 
 Variables variables_of(const Job& job, const Task& task, const ClusterClient& client, const Node& node) {
   const Request& request = job.request;

@@ -11,6 +11,8 @@
 #include "kernels/rule_codec.h"
 #include "net/channel.h"
 #include "net/control.h"
+#include "net/doors.h"
+#include "net/gateway.h"
 #include "net/router.h"
 #include "ranks.h"
 #include "server/server.h"
@@ -113,6 +115,25 @@ TEST(Fuzz, Handshakes) {
   }
   std::jthread honest([&] { net::dial(address, {"key"}, {}, Deadline(60)); });
   EXPECT_TRUE(acceptor.next(Deadline(60), {}));
+}
+
+TEST(Fuzz, RequestsToAGateway) {
+  const std::string address = net::gateway_address_of(cat("fuzz-", getpid()));
+  net::Gateway gateway(address, {"key"});
+  const auto ask = [&](const std::string& request) {
+    std::array<int, 2> ends{};
+    EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()), 0);
+    const net::Socket caller{net::Fd(ends[0])};
+    caller.send_message(request, Deadline(60));
+    gateway.admit(net::Socket(net::Fd(ends[1])));
+    // No process listens behind this gateway, so that is the one good answer.
+    if (const std::string answer = caller.receive_message(kMiB, Deadline(60)); answer != "Connection refused")
+      fail(answer);
+  };
+  Writer connect;
+  connect.put<std::uint8_t>(2).put_text("caller").put_text(address).put_text(address).put(7).put(1.0).put(false);
+  fuzz(connect.bytes(), ask, 10);
+  EXPECT_EQ(test::error_of([&] { ask(connect.bytes()); }), "");
 }
 
 TEST(Fuzz, RequestsToTheStore) {

@@ -4,10 +4,13 @@ import copy
 
 import covey.torch
 import transformers as hf
-from reference import RANK, SIZE, assert_like
+from reference import RANK, SIZE, assert_like, group
 
 import torch
 from torch import nn
+
+# Hugging Face's models compute some norms and rotary tables in float32, whatever their type.
+NEAR = 1e-6
 
 VOCABULARY = 61
 
@@ -151,3 +154,8 @@ class Twins:
     def stages(self):
         """The stages that hold parameters, which are none under data parallelism."""
         return {layer.choice for layer in self.optimizer.plan().layers if layer.choice.startswith("stage")}
+
+
+def logged(capfd):
+    group.barrier()
+    return group._core.text_of(0, capfd.readouterr().err)

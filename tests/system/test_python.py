@@ -19,7 +19,11 @@ import torch
         *per_test(PytestFiles("training", "habits", "data", "frozen"), fast=[(2, "auto")], slow=[(3, "tcp")]),
         *per_test(PytestFiles("layouts", "tuning", "powersgd"), fast=[(2, "auto")], slow=[(3, "tcp")]),
         *per_test(PytestFiles("layouts"), slow=[(4, "tcp"), (4, "auto")]),
-        *per_test(PytestFiles("pipelines"), fast=[(2, "auto")], slow=[(3, "auto"), (4, "auto")]),
+        *per_test(
+            PytestFiles("pipelines", "pipeline_loops", "weight_files"),
+            fast=[(2, "auto")],
+            slow=[(3, "auto"), (4, "auto")],
+        ),
         *per_test(PytestFiles("collectives"), fast=[(3, "auto")]),
         *per_test(PytestFiles("models"), slow=[(2, "tcp"), (3, "auto")]),
         *per_test(PytestFiles("data"), slow=[(8, "auto")]),
