@@ -116,6 +116,12 @@ bool LaunchGateways::has_few_ports() const {
   });
 }
 
+void LaunchGateways::begin() {
+  if (calls_needed().empty()) return end();
+  for (auto& [name, host] : hosts_) start(name, host);
+  for (auto& [name, host] : hosts_) host.network_name = name.empty() ? net::host_name() : network_name(name);
+}
+
 Routing LaunchGateways::survey(const net::Interrupt& interrupt) {
   const auto wait_until = [&](double seconds, const auto& is_over) {
     for (const Deadline deadline(seconds); !is_over() && !deadline.passed(); attend()) {
@@ -127,9 +133,7 @@ Routing LaunchGateways::survey(const net::Interrupt& interrupt) {
     return std::ranges::all_of(hosts_, [&](const auto& entry) { return test(entry.second); });
   };
   const std::vector<Pair> calls = calls_needed();
-  if (calls.empty()) return end(), Routing();
-  for (auto& [name, host] : hosts_) start(name, host);
-  for (auto& [name, host] : hosts_) host.network_name = name.empty() ? net::host_name() : network_name(name);
+  if (calls.empty()) return {};
   wait_until(kLoginSeconds, [&] {
     return all_hosts([](const Host& host) { return host.facts.is_object() || host.session->status(); });
   });

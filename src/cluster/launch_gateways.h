@@ -15,7 +15,9 @@ class LaunchGateways {
   /// `job` and `placement` must outlive it.
   LaunchGateways(const Launch& job, const LaunchPlacement& placement, GroupOptions settings);
 
-  /// Starts the gateways and finds out who can dial whom. It ends them again if the workers can do without.
+  /// Starts the gateways. A closed host shows only by a dial that times out, so other preparations go on meanwhile.
+  void begin();
+  /// Waits to learn who can dial whom. It ends the gateways again if the workers can do without.
   Routing survey(const net::Interrupt& interrupt);
   /// Keeps them alive, and restarts those whose hosts were lost. It never waits.
   void attend();

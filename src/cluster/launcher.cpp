@@ -123,7 +123,8 @@ class Launcher {
   void prepare_hosts() {
     const auto heed_signals = [&] { sync_.check_signals(); };
     sync_.send();
-    placement_.pythons = prepare_environments(job_, placement_, console_, heed_signals);
+    gateways_.begin();
+    placement_.pythons = prepare_environments(job_, placement_, console_, [&] { heed_signals(), gateways_.attend(); });
     placement_.routing = gateways_.survey(heed_signals);
     if (job_.min_workers == 0) return;
     // Only one who knows the key can add workers by hand.
