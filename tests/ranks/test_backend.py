@@ -16,9 +16,13 @@ from torch.nn.parallel import DistributedDataParallel
 import torch
 from torch import nn
 
+if torch.__version__ < "2.7":  # Those releases do not look for a back end among the installed packages.
+    import covey.torch  # noqa: F401
+
 dist.init_process_group("covey")
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
 RANKS = list(range(SIZE))
+needs_pytorch_2_6 = pytest.mark.skipif(torch.__version__ < "2.6", reason="PyTorch 2.5 has another API for it")
 
 
 @pytest.mark.parametrize("zero", [False, True])
@@ -122,6 +126,7 @@ def whole_loss(model, x):
     return model(x).square().mean()
 
 
+@needs_pytorch_2_6
 def test_fsdp2_matches_one_process_and_its_checkpoints_load_anywhere():
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
@@ -154,11 +159,16 @@ def test_dtensors_and_tensor_parallelism():
         assert distribute_tensor(whole, mesh, [source]).redistribute(mesh, [target]).full_tensor().equal(whole)
     assert DTensor.from_local(whole, mesh, [Partial()]).redistribute(mesh, [Shard(0)]).full_tensor().equal(SIZE * whole)
 
-    model = train(parallelize_module(mlp(), mesh, {"*.0": ColwiseParallel(), "*.2": RowwiseParallel()}), whole_loss)
+    styles = {"0": ColwiseParallel, "2": RowwiseParallel}
+    model = mlp()
+    for block in model:
+        parallelize_module(block, mesh, {name: style() for name, style in styles.items()})
+    train(model, whole_loss)
     weights = {name: value.full_tensor() for name, value in model.state_dict().items()}
     torch.testing.assert_close(weights, train(mlp(), whole_loss).state_dict())
 
 
+@needs_pytorch_2_6
 @pytest.mark.parametrize("schedule", ["ScheduleGPipe", "Schedule1F1B"])
 def test_pytorch_s_pipelines(schedule):
     from torch.distributed import pipelining

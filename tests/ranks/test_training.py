@@ -14,12 +14,13 @@ from torch import nn, optim
 OPTIMIZERS = {
     "sgd": partial(optim.SGD, lr=torch.tensor(0.02, dtype=torch.float64), momentum=0.9, nesterov=True),
     "adam": partial(optim.Adam, amsgrad=True, weight_decay=0.1),
-    "adam, decoupled": partial(optim.Adam, weight_decay=0.1, decoupled_weight_decay=True, maximize=True),
     "adamw": partial(optim.AdamW, betas=(0.8, 0.9), fused=True),
     "adagrad": partial(optim.Adagrad, lr_decay=0.1, initial_accumulator_value=0.3),
     "rmsprop": partial(optim.RMSprop, lr=1e-4, momentum=0.5, centered=True),
     "one that is not fused": optim.NAdam,
 }
+if torch.__version__ >= "2.6":
+    OPTIMIZERS["adam, decoupled"] = partial(optim.Adam, weight_decay=0.1, decoupled_weight_decay=True, maximize=True)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -321,7 +322,8 @@ def test_copies_pickles_and_scripts_of_the_model_are_plain():
         with other.no_sync():
             loss(other, x, y).backward()
         torch.testing.assert_close(other(x), copy.deepcopy(pair.expected)(x))
-    torch.testing.assert_close(torch.jit.script(pair.model.eval())(x), pair.expected.eval()(x))
+    if hasattr(torch.jit, "script"):  # PyTorch 2.16 has no TorchScript.
+        torch.testing.assert_close(torch.jit.script(pair.model.eval())(x), pair.expected.eval()(x))
     pair.model.train(), pair.expected.train()
     pair.train(1).check()
 

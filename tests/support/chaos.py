@@ -80,7 +80,9 @@ class Chaos:
 
         attached.wait_for("step 1 of")
         kinds = [self.kill, self.freeze, self.partition, self.leave_and_join, self.lose_ignite_node]
-        for fault in kinds + self.random.choices(kinds, [10, 8, 8, 5, 1], k=faults - len(kinds)):
+        chosen = kinds + self.random.choices(kinds, [10, 8, 8, 5, 1], k=faults - len(kinds))
+        for number, fault in enumerate(chosen, 1):
+            print(f"fault {number} of {faults}, at step {reached()}: {fault.__name__}", flush=True)
             for index in range(AGENTS):
                 self.seen.update(self.cluster.processes_of(index))
             fault(self.random.randrange(AGENTS))

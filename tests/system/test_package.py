@@ -69,15 +69,18 @@ assert all(hasattr(nccl, name) for name in sys.argv[1:])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pytorch", ["torch==2.5.*", "torch"])
-def test_the_portable_wheel_with_the_oldest_and_the_newest_pytorch(portable_wheel, environment, pytorch, request):
+@pytest.mark.parametrize("is_newest", [False, True])
+def test_the_portable_wheel_with_the_oldest_and_the_newest_pytorch(portable_wheel, environment, is_newest, request):
     request.addfinalizer(lambda: shutil.rmtree(environment.parent))  # With CUDA, PyTorch takes several gigabytes.
-    packages = [portable_wheel, pytorch, "pytest", "safetensors"]
+    packages = [portable_wheel, "pytest", "safetensors"]
+    packages += ["torch", "transformers<5.28", "peft"] if is_newest else ["torch==2.5.*"]
     run(environment / "pip", "install", "--no-compile", *packages, timeout=BUILD_SECONDS)
-    names = ("training", "data", "layouts", "frozen", "backend")
+    names = ["training", "data", "layouts", "frozen", "backend"]
+    names += ["habits", "pipelines", "pipeline_loops", "weight_files"] if is_newest else []
     job = [environment / "covey", "run", "-n", 2, "--", "python", *PYTEST]
-    variables = {"PATH": f"{environment}:/usr/bin:/bin"}
     for name in names:
+        (folder := environment.parent / name).mkdir()
+        variables = {"PATH": f"{environment}:/usr/bin:/bin", "TEST_FOLDER": folder}
         done = run(*job, ROOT / "tests" / "ranks" / f"test_{name}.py", env=variables, timeout=BUILD_SECONDS)
         assert done.stdout.count(" passed") == 2
     functions = re.findall(r"FUNCTION\((nccl\w+)\)", (ROOT / "src" / "cuda" / "nccl_library.h").read_text())

@@ -318,6 +318,8 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    _set_group_name = setGroupName  # type: ignore[assignment]
+    group_name = property(getGroupName)
     allreduce_coalesced = allreduce
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
