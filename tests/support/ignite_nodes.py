@@ -3,7 +3,7 @@
 import random
 import socket
 
-from jobs import ROOT
+from jobs import PATIENCE, ROOT
 
 STARTED = "Ignite node started OK"
 
@@ -38,5 +38,5 @@ class Ignite:
             command = [ROOT / "tools" / "ignite" / "node", *arguments, "-Ddetection=3000", *self.options]
             self.nodes[index] = self.start(*(self.hosts.on(self.places[index], *command) if self.hosts else command))
         for index in indices or self.nodes:
-            self.nodes[index].wait_for(STARTED)
+            self.nodes[index].wait_for(STARTED, seconds=PATIENCE)  # On a busy machine a JVM takes over a minute.
         return self

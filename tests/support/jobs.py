@@ -38,8 +38,8 @@ def find_conda():
     return next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
 
 
-def wait_until(condition, describe=str):
-    deadline = time.monotonic() + PATIENCE / 10
+def wait_until(condition, describe=str, seconds=PATIENCE / 10):
+    deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"it never happened\n{describe()}"
         time.sleep(0.02)
@@ -84,8 +84,8 @@ class Process(subprocess.Popen):
     def output(self):
         return os.pread(self.log.fileno(), 1 << 24, 0).decode(errors="replace")
 
-    def wait_for(self, text, times=1):
-        wait_until(lambda: self.output.count(text) >= times or self.poll() is not None, lambda: self.output)
+    def wait_for(self, text, times=1, seconds=PATIENCE / 10):
+        wait_until(lambda: self.output.count(text) >= times or self.poll() is not None, lambda: self.output, seconds)
         assert self.output.count(text) >= times, self.output
 
     def finish(self, status=0):
