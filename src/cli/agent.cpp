@@ -17,7 +17,8 @@ Action define_agent(CLI::App& verb) {
       ->capture_default_str();
   verb.add_option("--name", options->name, "Name of this node; by default the host name");
   verb.add_option("--address", options->address,
-                  "Address at which other hosts reach this one; by default the one from which it reaches the store");
+                  "Address at which other hosts reach this one; by default the one from which it reaches the store, "
+                  "or, beside the store, the one most like the other agents'");
   verb.add_option("--announce", options->announced,
                   "The HOST or HOST:PORT at which other hosts reach this one, as through a router")
       ->type_name("ADDRESS");

@@ -12,7 +12,8 @@ Action define_fetch(CLI::App& verb) {
   verb.footer("The results are the files that the job wrote in its folder. A running job gives only its checkpoints.");
   Action action = with_job(verb, [target](const cluster::ClusterClient& client, const cluster::Job& job) {
     const std::filesystem::path folder = target->empty() ? job.id : *target;
-    const auto [files, is_whole] = cluster::gather_results(client, job, folder);
+    cluster::Backups backups;
+    const auto [files, is_whole] = cluster::gather_results(client, job, folder, &backups);
     if (files == 0 && job.state != cluster::Job::State::ended)
       fail("job ", job.id, " is ", job.condition(), " and has no checkpoint yet");
     std::cout << files << (files == 1 ? " file is in " : " files are in ") << folder.string() << "\n";
@@ -22,8 +23,8 @@ Action define_fetch(CLI::App& verb) {
     }
     if (job.nodes.empty()) log("job ", job.id, " ended before any of its tasks had started");
     if (job.results.size() < job.nodes.size())
-      log(job.nodes.size() - job.results.size(),
-          " of the job's nodes were gone when it ended; of what they wrote, only checkpoints are here");
+      log("the job had lost ", job.nodes.size() - job.results.size(),
+          " of its nodes when it ended; of what they wrote, only checkpoints are here");
     int status = is_whole && (job.nodes.empty() || job.results.contains(job.nodes.back())) ? 0 : 1;
     for (const auto& [node, result] : job.results) {
       if (result.problem.empty()) continue;

@@ -73,7 +73,7 @@ int report_on_job(const Arguments& arguments) {
 
 Action define_report(CLI::App& verb) {
   auto arguments = std::make_shared<Arguments>();
-  verb.add_option("folder", arguments->folder, "The run's folder, or a cluster's job")->required();
+  verb.add_option("run", arguments->folder, "The run's folder, or a cluster's job")->required();
   add_cluster_option(verb, arguments->cluster);
   verb.add_option("--out", arguments->out,
                   "HTML file to write; by default report.html in the run's folder, or report-ID.html")

@@ -70,7 +70,10 @@ void check_script(const std::vector<std::string>& command, const std::filesystem
               "call covey.transformers.distribute(trainer) before train()"},
       Library{{"accelerate"}, "Accelerator(", "accelerate", "Accelerate", "use covey.accelerate.Accelerator"}};
   const auto is_adapted = [&](const Library& library) {
-    return sources.has("covey." + library.adapter) || sources.has("from covey import " + library.adapter);
+    // Importing the adapter is not enough.
+    const std::string module = "covey." + library.adapter;
+    return sources.has(module + ".") || sources.has("from " + module) || sources.has(module + " as ") ||
+           sources.has("from covey import " + library.adapter);
   };
   const bool has_own_trainer = sources.has("class Trainer:") || sources.has("class Trainer(");
   if (has_own_trainer || std::ranges::any_of(libraries, is_adapted)) return;

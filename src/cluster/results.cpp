@@ -3,7 +3,6 @@
 #include <set>
 
 #include "base/log.h"
-#include "cluster/folder_tree.h"
 #include "group/job_keys.h"
 #include "state/checkpoint_record.h"
 
@@ -32,9 +31,9 @@ std::vector<Result> results_of(const ClusterClient& client, const Job& job) {
 // Merges the nodes' results. Each checkpoint comes whole from one node: the one that reached the highest step.
 class Gathering {
  public:
-  explicit Gathering(fs::path folder) : folder_(std::move(folder)) {}
+  Gathering(fs::path folder, Backups* backups) : folder_(std::move(folder)), backups_(backups) {}
 
-  void add(store::Store& store, const Result& result) {
+  void add(store::Store& store, const Result& result, bool is_inherited) {
     const StagingFolder staging(folder_);
     store::unpack(store, result.bundle, staging.path(), fs::path(result.folder).relative_path());
     for (const auto& [path, item] : scan_folder(staging.path())) {
@@ -44,8 +43,13 @@ class Gathering {
       } else if (is_journal(item) && files_.contains(path)) {
         merge_journals(folder_ / path, staged);
       } else if (!files_.contains(path) || !is_in_checkpoint(folder_, path)) {
+        // A job that continues another has itself rewritten what it inherited.
+        const bool is_outdated = inherited_.erase(path) > 0;
+        if (backups_ != nullptr && item.kind == Item::Kind::file && !is_outdated)
+          backups_->keep_file(place_within(folder_, path), staged);
         install_item(item, staged.parent_path(), folder_);
         files_.insert(path);
+        if (is_inherited) inherited_.insert(path);
       }
     }
   }
@@ -62,6 +66,7 @@ class Gathering {
     if (steps_.contains(item.path) && steps_[item.path] > item.step) return;
     const fs::path inside = fs::path(item.path).parent_path();
     try {
+      if (backups_ != nullptr) backups_->keep_checkpoint(folder_, item);
       install_item(item, staged, folder_);
     } catch (const std::exception& error) {
       refused_.emplace_back(item.path, item.step);
@@ -73,16 +78,21 @@ class Gathering {
   }
 
   fs::path folder_;
+  Backups* backups_;
   std::set<fs::path> files_;
+  std::set<fs::path> inherited_;
   std::map<std::string, std::int64_t> steps_;  // By the manifest's path.
   std::vector<std::pair<std::string, std::int64_t>> refused_;
 };
 
 }  // namespace
 
-Gathered gather_results(const ClusterClient& client, const Job& job, const fs::path& folder) {
-  Gathering gathering(folder);
-  for (const Result& result : results_of(client, job)) gathering.add(client.store(), result);
+Gathered gather_results(const ClusterClient& client, const Job& job, const fs::path& folder, Backups* backups) {
+  Gathering gathering(folder, backups);
+  const std::vector<Result> results = results_of(client, job);
+  for (const Result& result : results)
+    gathering.add(client.store(), result, job.inherited.blobs > 0 && &result == results.data());
+  if (backups != nullptr) backups->finish();
   return {gathering.files(), gathering.is_whole()};
 }
 

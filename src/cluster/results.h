@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cluster/backups.h"
 #include "cluster/client.h"
 
 namespace covey::cluster {
@@ -9,7 +10,8 @@ struct Gathered {
   bool is_whole = true;  ///< No checkpoint was refused that would have been the furthest.
 };
 
-/// Copies into `folder` what a job, and any that it continues, has written.
-Gathered gather_results(const ClusterClient& client, const Job& job, const std::filesystem::path& folder);
+/// Copies into `folder` what a job, and any that it continues, has written. `backups` keeps what that replaces.
+Gathered gather_results(const ClusterClient& client, const Job& job, const std::filesystem::path& folder,
+                        Backups* backups = nullptr);
 
 }  // namespace covey::cluster

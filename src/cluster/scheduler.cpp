@@ -93,7 +93,8 @@ class Move {
     }
     const int needed = std::max(1, request_.min_workers > 0 ? request_.min_workers : request_.workers);
     if (placed >= needed) return "";
-    return cat("there is room for ", placed, " of its ", needed, " workers on ", floor_.nodes().size(), " nodes");
+    return cat("there is room for ", placed, " of its ", needed, " workers on ", floor_.nodes().size(), " nodes",
+               request_.each.gpus > 0 ? cat("; each needs ", counted(request_.each.gpus, "GPU")) : "");
   }
 
   std::string place_beside_cache(Job& trial, Floor& floor) const {

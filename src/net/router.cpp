@@ -231,7 +231,9 @@ void Router::check_agreement(int rank, const FrameHeader& header, const Operatio
         "; with split layers, every rank must run every forward and backward pass, if need be on no rows, "
         "and make the same use of what lies between a pair";
   } else if (operation.call.kind == Call::Kind::step || header.call.kind == Call::Kind::step) {
-    hint = "; a rank that runs out of batches first must call the optimizer's join()";
+    hint =
+        "; every rank must make the same calls, Mean.compute() among them, and one that runs out of batches first must "
+        "call the optimizer's join()";
   }
   throw MismatchError(
       cat("ranks disagree: ", names_[rank_], " called ", ours, " but ", names_[rank], " called ", theirs, hint));

@@ -224,6 +224,20 @@ def test_fetch_takes_the_furthest_checkpoint_whole(start, source, tmp_path):
     assert run("probe", "load", tmp_path / "results" / "out").stdout == "6\n"
 
 
+def test_fetch_keeps_what_it_replaces(start, source, tmp_path):
+    cluster, results = Cluster(start, tmp_path).add_agents(0, 1), tmp_path / "results"
+    run("probe", "save", source / "early", 2, 0)
+    run("probe", "save", results / "out", 6, 0)
+    (results / "log").write_text("mine\n")
+    script = "echo $RANK > log; echo alike > same; cp -r early out"
+    cluster.covey("submit", source, "-n", 2, "--attach", "--", "sh", "-c", script)
+    assert "log.~2~" in cluster.covey("fetch", "source", "results").stderr
+    assert "kept" not in cluster.covey("fetch", "source", "results").stderr
+    texts = {path.name: path.read_text() for path in results.iterdir() if path.is_file()}
+    assert texts == {"log": "0\n", "log.~1~": "mine\n", "log.~2~": "1\n", "same": "alike\n"}
+    assert [run("probe", "load", results / name).stdout for name in ("out", "out.~1~")] == ["2\n", "6\n"]
+
+
 def test_a_submitted_job_gets_the_shell_s_settings_and_its_gpus(start, source, tmp_path):
     cluster = Cluster(start, tmp_path, CUDA_VISIBLE_DEVICES="5,6,7", COVEY_MEMORY=4000).add_agents(0, cores=2)
     script = "echo $LOCAL_RANK $CUDA_VISIBLE_DEVICES $NCCL_DEBUG $COVEY_SIMD $COVEY_MEMORY"
