@@ -166,6 +166,7 @@ def test_a_stored_lightning_checkpoint_resumes_with_its_global_batch(workers):
         ({"train.py": "from loop import go", "loop.py": "import accelerate, train\nAccelerator()"}, "covey.accelerate"),
         ({"train.py": "import transformers\nimport lightning.pytorch as L\nL.Trainer()"}, "CoveyStrategy"),
         ({"train.py": "import trl\ntrl.SFTTrainer()\n# covey.transformers.distribute(trainer)"}, "covey.transformers"),
+        ({"train.py": "import trl, covey.transformers\ntrl.SFTTrainer()"}, "covey.transformers.distribute(trainer)"),
         ({"train.py": "import trl, covey\ncovey.transformers.distribute(trl.SFTTrainer())"}, None),
         ({"train.py": "from transformers import AutoModel\n" + "x" * 1_000_000}, None),
     ],
