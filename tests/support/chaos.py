@@ -8,7 +8,7 @@ import time
 
 from clusters import Cluster, commits
 from ignite_nodes import Ignite
-from jobs import is_running, run, wait_until
+from jobs import PATIENCE, is_running, run, wait_until
 from safetensors.torch import load_file
 
 import torch
@@ -94,10 +94,11 @@ class Chaos:
         self.mend(everything=True)
         assert reached() < epochs * STEPS_PER_EPOCH, "the job ended before the faults did"
         slow.unlink()
+        attached.wait(PATIENCE + epochs)  # The epochs that are left grow with the faults.
         output = attached.finish()
 
         self.cluster.covey("fetch", job, "fetched")
-        alone = run(*loop, self.folder / "undisturbed").stdout
+        alone = run(*loop, self.folder / "undisturbed", timeout=PATIENCE + epochs).stdout
         torch.testing.assert_close(
             *(load_file(self.folder / name / "model.safetensors") for name in ("fetched/out", "undisturbed")),
             atol=1e-9,
