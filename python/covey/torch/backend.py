@@ -318,7 +318,7 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    _set_group_name = setGroupName  # type: ignore[assignment]
+    _set_group_name = setGroupName
     group_name = property(getGroupName)
     allreduce_coalesced = allreduce
     _allgather_base = all_gather_single
