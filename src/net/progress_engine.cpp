@@ -17,6 +17,10 @@ constexpr double kProbeSeconds = 0.5;
 // message, which explains more, may arrive after its connection has closed.
 constexpr double kGraceSeconds = 0.5;
 
+void announce(Control& control, bool is_mismatch, const std::string& reason) {
+  control.send_to_all(Notice::abort, (is_mismatch ? "m" : "p") + reason);
+}
+
 std::vector<std::string> names_of(const PeerLinks& peers) {
   std::vector<std::string> names;
   names.reserve(peers.hosts.size());
@@ -345,7 +349,7 @@ void ProgressEngine::fail_all(Failure::Kind kind, const std::string& reason, boo
   failure_ = {kind, reason};
   if (kind == Failure::Kind::peer && settings_.on_peer_failure) settings_.on_peer_failure();
   router_.clear();
-  if (tell_peers) control_.send_to_all(Notice::abort, (kind == Failure::Kind::mismatch ? "m" : "p") + reason);
+  if (tell_peers) announce(control_, kind == Failure::Kind::mismatch, reason);
   waker_.wake();
   poll_ended_.notify_all();
   work_for_thread_.notify_one();
@@ -367,6 +371,8 @@ void ProgressEngine::close() {
   const Ending ending = !failure_                                ? Ending::orderly
                         : failure_->kind == Failure::Kind::local ? Ending::own_fault
                                                                  : Ending::peer_fault;
+  // A peer that has yet to hear of the failure from the rank that found it would take this one for dead.
+  if (failure_) announce(control_, failure_->kind == Failure::Kind::mismatch, failure_->reason);
   fail_all(Failure::Kind::local, "the group is closed", false);
   if (orderly) control_.send_to_all(Notice::goodbye);
   router_.finish_writing();
