@@ -6,14 +6,29 @@
 #include "cluster/results.h"
 
 namespace covey::cli {
+namespace {
+
+cluster::Gathered gather_with_backups(const cluster::ClusterClient& client, const cluster::Job& job,
+                                      const std::filesystem::path& folder) {
+  cluster::Backups backups;
+  try {
+    const cluster::Gathered gathered = cluster::gather_results(client, job, folder, &backups);
+    backups.finish();
+    return gathered;
+  } catch (const std::exception&) {
+    backups.finish();  // The files that were set aside before the failure must be named too.
+    throw;
+  }
+}
+
+}  // namespace
 
 Action define_fetch(CLI::App& verb) {
   auto target = std::make_shared<std::string>();
   verb.footer("The results are the files that the job wrote in its folder. A running job gives only its checkpoints.");
   Action action = with_job(verb, [target](const cluster::ClusterClient& client, const cluster::Job& job) {
     const std::filesystem::path folder = target->empty() ? job.id : *target;
-    cluster::Backups backups;
-    const auto [files, is_whole] = cluster::gather_results(client, job, folder, &backups);
+    const auto [files, is_whole] = gather_with_backups(client, job, folder);
     if (files == 0 && job.state != cluster::Job::State::ended)
       fail("job ", job.id, " is ", job.condition(), " and has no checkpoint yet");
     std::cout << files << (files == 1 ? " file is in " : " files are in ") << folder.string() << "\n";

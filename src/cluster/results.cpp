@@ -11,9 +11,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Returns the results in the order to unpack them, since later ones may overwrite earlier ones.
+// Returns the job's own results in the order to unpack them, since later ones may overwrite earlier ones.
 std::vector<Result> results_of(const ClusterClient& client, const Job& job) {
-  std::vector<Result> results = {{.bundle = job.inherited}};
+  std::vector<Result> results;
   for (const std::string& node : job.nodes) {
     if (job.results.contains(node)) results.push_back(job.results.at(node));
   }
@@ -89,10 +89,8 @@ class Gathering {
 
 Gathered gather_results(const ClusterClient& client, const Job& job, const fs::path& folder, Backups* backups) {
   Gathering gathering(folder, backups);
-  const std::vector<Result> results = results_of(client, job);
-  for (const Result& result : results)
-    gathering.add(client.store(), result, job.inherited.blobs > 0 && &result == results.data());
-  if (backups != nullptr) backups->finish();
+  if (job.inherited.blobs > 0) gathering.add(client.store(), {.bundle = job.inherited}, true);
+  for (const Result& result : results_of(client, job)) gathering.add(client.store(), result, false);
   return {gathering.files(), gathering.is_whole()};
 }
 

@@ -237,6 +237,10 @@ def test_fetch_keeps_what_it_replaces(start, source, tmp_path):
     assert texts == {"log": "0\n", "log.~1~": "mine\n", "log.~2~": "1\n", "same": "alike\n"}
     assert [run("probe", "load", results / name).stdout for name in ("out", "out.~1~")] == ["2\n", "6\n"]
 
+    (tmp_path / "blocked" / "same" / "in the way").mkdir(parents=True)
+    (tmp_path / "blocked" / "log").write_text("mine\n")
+    assert "log.~1~" in cluster.covey("fetch", "source", "blocked", status=1).stderr
+
 
 def test_a_submitted_job_gets_the_shell_s_settings_and_its_gpus(start, source, tmp_path):
     cluster = Cluster(start, tmp_path, CUDA_VISIBLE_DEVICES="5,6,7", COVEY_MEMORY=4000).add_agents(0, cores=2)
