@@ -4,7 +4,6 @@
 #include <iomanip>
 #include <iostream>
 
-#include "base/environment.h"
 #include "base/text.h"
 #include "cli/cluster_verbs.h"
 #include "record/json_line.h"
@@ -45,7 +44,8 @@ Action define_doctor(CLI::App& verb) {
   verb.add_option("--hosts", arguments->hosts, "Hosts to check, as for covey run; by default this host alone")
       ->type_name("A,B");
   add_cluster_option(verb, arguments->cluster);
-  verb.get_option("--cluster")->description("Also check this cluster's store; by default COVEY_CLUSTER, if it is set");
+  verb.get_option("--cluster")
+      ->description("Also check this cluster's store; by default COVEY_CLUSTER, or the one that this host joined");
   verb.add_flag("--json", arguments->json, "One JSON object for each finding");
   return [arguments] {
     bool has_fault = false;
@@ -53,7 +53,7 @@ Action define_doctor(CLI::App& verb) {
       has_fault = has_fault || finding.status == Finding::Status::fault;
       print(finding, arguments->json);
     };
-    if (!arguments->cluster.empty() || get_variable("COVEY_CLUSTER"))
+    if (!arguments->cluster.empty() || !cluster::default_cluster().empty())
       report(cluster::examine_cluster(arguments->cluster));
     cluster::examine(split(arguments->hosts.empty() ? "localhost" : arguments->hosts, ','), COVEY_VERSION, report);
     return has_fault ? 1 : 0;

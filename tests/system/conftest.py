@@ -7,10 +7,12 @@ from jobs import BUILD_SECONDS, ROOT, Processes, find_conda, run
 
 
 @pytest.fixture(autouse=True)
-def clean_environment(monkeypatch):
+def clean_environment(monkeypatch, tmp_path_factory):
     for name in list(os.environ):
         if name.startswith(("COVEY_", "MASTER_", "OMP_", "SLURM_")) or name in ("RANK", "WORLD_SIZE", "TF_CONFIG"):
             monkeypatch.delenv(name)
+    # No test may reach a cluster that the developer's own machine has joined.
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
 
 
 @pytest.fixture(scope="session")

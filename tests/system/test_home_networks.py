@@ -141,6 +141,7 @@ def test_the_first_agent_s_line_joins_another_machine(start, make_hosts, tmp_pat
     line = re.search("COVEY_JOIN=.*", founder.output)[0]
     start(*hosts.on(1, "sh", "-c", f"exec env {line}"), env=second).wait_for("host1 offers")
     wait_until(lambda: run(*hosts.on(1, "covey", "nodes"), env=second).stdout.count("10.78.0.") == 2)
+    assert "has 2 agents" in run(*hosts.on(1, "covey", "doctor"), env=second).stdout
     assert (tmp_path / "second" / "key").stat().st_mode & 0o077 == 0
 
     shutil.copytree(tmp_path / "second", other := tmp_path / "other", ignore=shutil.ignore_patterns("agents"))
