@@ -224,7 +224,9 @@ std::string Optimizer::load(const std::filesystem::path& folder) {
 
 std::optional<std::string> Optimizer::resume(const std::filesystem::path& folder) {
   if (!has_checkpoint(folder, state_->group)) return std::nullopt;
-  return load(folder);
+  std::string extra = load(folder);
+  if (state_->group.rank() == 0) covey::log("resuming after step ", steps(), ", from ", folder.string());
+  return extra;
 }
 
 void Optimizer::save_on_sigterm(const std::filesystem::path& folder, Saved saved) {

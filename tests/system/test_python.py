@@ -164,6 +164,7 @@ def test_sigterm_saves(script, start, tmp_path):
     job.finish(143)
     manifest = json.loads((tmp_path / "saved" / "manifest.json").read_text())
     assert manifest["data"]["offset"] == 2 * manifest["step"] > 0
+    assert job.output.count(f"stopped on request after step {manifest['step']}; saved to saved") == 1
     assert "failed" not in run("covey", "report", tmp_path / "run").stdout
 
 

@@ -88,6 +88,7 @@ def resume(folder: Folder, model: nn.Module, optimizer: Optimizer, loader: Loade
     found = _core.has_checkpoint(Path(folder), optimizer._binding.group._core)
     if found:
         load(folder, model, optimizer, loader)
+        _log_once(optimizer, f"resuming after step {optimizer.steps}, from {folder}")
     return found
 
 
@@ -101,6 +102,7 @@ def save_on_sigterm(
             if not optimizer._binding.options.is_synchronous:
                 optimizer.join()
             save(folder, model, optimizer, loader, only_trained=only_trained)
+            _log_once(optimizer, f"stopped on request after step {optimizer.steps}; saved to {folder}")
             with contextlib.suppress(_core.PeerError):  # Federated clients may have gone.
                 optimizer._binding.group.barrier()
             sys.exit(_core.TERMINATED_STATUS)
@@ -109,6 +111,11 @@ def save_on_sigterm(
     # A worker that had gone on to an evaluation's collective calls could not be brought back to stop with the others.
     loader._after_batch, loader._joins_each_epoch = stop_if_asked, True
     _core.watch_for_sigterm()
+
+
+def _log_once(optimizer: Optimizer, message: str) -> None:
+    if optimizer._binding.group.rank == 0:
+        _core.log(message)
 
 
 def _require_distributed(optimizer: object) -> None:
