@@ -36,6 +36,9 @@ int run(int argc, char** argv) {
   app.set_version_flag("--version", COVEY_VERSION);
   app.require_subcommand(1);
   app.formatter(std::make_shared<PlainTypes>());
+  if (!cli::has_trainer())
+    app.footer(
+        "train, plan, predict and load need the LibTorch build, which is not in the Python package; see docs/cpp.md.");
   std::vector<std::string> verbs;
   std::map<const CLI::App*, cli::Action> actions;
   const auto add = [&](const char* name, const char* description, auto define) {

@@ -56,6 +56,7 @@ def test_the_portable_wheel_has_cuda_and_suits_glibc_2_28(portable_wheel, enviro
     assert portable_wheel.name.endswith("-manylinux_2_28_x86_64.whl")
     run(environment / "pip", "install", portable_wheel)
     check_a_job(environment)
+    assert "need the LibTorch build" in run(environment / "covey", "--help").stdout
     [library] = environment.parent.glob("lib/*/site-packages/covey/libcovey_cuda.so")
     assert "nccl" not in run("ldd", library).stdout
     assert "CUDA driver version" in run("gpu_kernels", env={"COVEY_GPU_LIBRARY": library}, status=1).stderr
