@@ -53,12 +53,17 @@ void fuzz(const std::string& valid, const std::function<void(const std::string&)
   EXPECT_GT(refused, 0);
 }
 
-// A connection on which `bytes` have come, and then its end.
-net::Socket having_received(const std::string& bytes) {
+std::pair<net::Socket, net::Socket> connected_pair() {
   std::array<int, 2> ends{};
   EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()), 0);
-  net::Socket(net::Fd(ends[0])).send_all(bytes, Deadline(60));
-  return net::Socket(net::Fd(ends[1]));
+  return {net::Socket(net::Fd(ends[0])), net::Socket(net::Fd(ends[1]))};
+}
+
+// A connection on which `bytes` have come, and then its end.
+net::Socket having_received(const std::string& bytes) {
+  auto [sender, receiver] = connected_pair();
+  sender.send_all(bytes, Deadline(60));
+  return std::move(receiver);
 }
 
 TEST(Fuzz, Frames) {
@@ -121,11 +126,9 @@ TEST(Fuzz, RequestsToAGateway) {
   const std::string address = net::gateway_address_of(cat("fuzz-", getpid()));
   net::Gateway gateway(address, {"key"});
   const auto ask = [&](const std::string& request) {
-    std::array<int, 2> ends{};
-    EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()), 0);
-    const net::Socket caller{net::Fd(ends[0])};
+    auto [caller, called] = connected_pair();
     caller.send_message(request, Deadline(60));
-    gateway.admit(net::Socket(net::Fd(ends[1])));
+    gateway.admit(std::move(called));
     // No process listens behind this gateway, so that is the one good answer.
     if (const std::string answer = caller.receive_message(kMiB, Deadline(60)); answer != "Connection refused")
       fail(answer);
