@@ -4,6 +4,7 @@
 #include <future>
 
 #include "base/digest.h"
+#include "base/listing.h"
 #include "base/log.h"
 #include "cluster/agent_folder.h"
 #include "cluster/agent_gateway.h"
@@ -226,9 +227,7 @@ class Agent {
 
   [[nodiscard]] std::string describe_links(std::span<const std::string> links) const {
     constexpr std::size_t kMaxNamed = 10;
-    const std::size_t named = std::min(links.size(), kMaxNamed);
-    std::string text = cat(kLinksEvent, ": ", node_.name, " had ", join(links.first(named)),
-                           named < links.size() ? cat(" and ", links.size() - named, " more") : "");
+    std::string text = cat(kLinksEvent, ": ", node_.name, " had ", some_of(links, kMaxNamed));
     // A record holds UTF-8 text, and a file's name need not be that.
     std::ranges::replace_if(text, [](unsigned char byte) { return byte > '~'; }, '?');
     return text;

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/listing.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "state/checkpoint_folder.h"
@@ -53,8 +54,7 @@ void Backups::finish() {
     }
   }
   if (names.empty()) return;
-  log("other versions, from this folder or from another node, are kept as ",
-      join(std::span(names).first(std::min(names.size(), kMaxNamed))), names.size() > kMaxNamed ? ", ..." : "");
+  log("other versions, from this folder or from another node, are kept as ", some_of(names, kMaxNamed));
 }
 
 }  // namespace covey::cluster

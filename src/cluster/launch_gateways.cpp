@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "base/listing.h"
 #include "base/log.h"
 #include "cluster/hosts.h"
 #include "net/doors.h"
@@ -177,8 +178,7 @@ Routing LaunchGateways::explain_routes() const {
   }
   constexpr std::size_t kMaxNamed = 6;
   if (!relayed.empty()) {
-    log("some hosts accept no connection, and so talk through another, which is slower: ",
-        join(std::span(relayed).first(std::min(relayed.size(), kMaxNamed))), relayed.size() > kMaxNamed ? ", ..." : "");
+    log("some hosts accept no connection, and so talk through another, which is slower: ", some_of(relayed, kMaxNamed));
   }
   return routing;
 }

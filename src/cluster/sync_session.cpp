@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "base/listing.h"
 #include "base/log.h"
 #include "cluster/hosts.h"
 #include "cluster/process.h"
@@ -164,9 +165,7 @@ bool SyncSession::fetch(const Folders& folders, Chief chief, std::int64_t job_st
   }
   if (taken_ > 0) log("fetched ", counted(std::exchange(taken_, 0), "result"), " from ", host_);
   if (kept_.empty()) return is_whole;
-  const std::size_t named = std::min(kept_.size(), kMaxNamed);
-  log(there, " keeps files that conflict with the local ones: ", join(std::span(kept_).first(named)),
-      named < kept_.size() ? cat(" and ", kept_.size() - named, " more") : "");
+  log(there, " keeps files that conflict with the local ones: ", some_of(kept_, kMaxNamed));
   kept_.clear();
   return is_whole;
 }

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "base/elements.h"
+#include "base/listing.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "kernels/reduce.h"
@@ -157,8 +158,7 @@ void Buffers::refuse_common_fall(std::size_t index) const {
 void Buffers::tell_of_unchosen(const std::vector<std::string>& names) const {
   constexpr std::size_t kListed = 6;
   if (group_.rank() != 0) return;
-  log("the workers change these buffers differently: ", join(std::span(names).first(std::min(names.size(), kListed))),
-      names.size() > kListed ? cat(" and ", names.size() - kListed, " more") : "",
+  log("the workers change these buffers differently: ", some_of(names, kListed),
       ". After each step they become the workers' mean, or the first worker's value if they hold integers. For a count "
       "or a range, choose sum, min or max, as in buffers={\"",
       names[0], "\": \"sum\"}");

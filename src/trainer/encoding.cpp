@@ -8,6 +8,7 @@
 
 #include "base/bytes.h"
 #include "base/digest.h"
+#include "base/listing.h"
 #include "group/on_rank.h"
 #include "trainer/csv.h"
 
@@ -113,8 +114,8 @@ void encode_classes(const Group& holders, Dataset& data, const Layer& last, std:
   if (std::ssize(names) != outputs || outputs == 1) {
     constexpr std::size_t kListed = 12;
     fail(last.place, ": it has ", counted(outputs, "output"), ", but classification needs one for each of the ",
-         names.size(), " classes in the data: ", join(std::span(names).first(std::min(kListed, names.size()))),
-         names.size() > kListed ? ", ...; for numbers, set model.task = \"regression\"" : "");
+         names.size(), " classes in the data: ", some_of(names, kListed),
+         names.size() > kListed ? "; for numbers, set model.task = \"regression\"" : "");
   }
   data.encoding.classes = names;
   for (Split* split : {&data.train, &data.test}) {

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <numeric>
 
+#include "base/listing.h"
 #include "base/text.h"
 #include "kernels/reduce.h"
 #include "store/cache.h"
@@ -18,9 +19,7 @@ using Places = std::vector<std::size_t>;
 std::size_t locate(const Csv& table, const std::string& name, const std::string& file, std::string_view role) {
   constexpr std::size_t kListed = 30;
   if (const auto column = table.find(name)) return *column;
-  const std::span all(table.columns());
-  fail(file, " has no column '", name, "' (", role, "); it has ", join(all.first(std::min(kListed, all.size()))),
-       all.size() > kListed ? ", ..." : "");
+  fail(file, " has no column '", name, "' (", role, "); it has ", some_of(table.columns(), kListed));
 }
 
 Columns choose_columns(const Csv& table, const DataPlan& plan, bool holds_targets, const std::string& file) {
