@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from jobs import BUILD_SECONDS, PYTEST, ROOT, run
+from jobs import BUILD_SECONDS, PYTEST, ROOT, find_conda, run
 
 # One write a rank, since mpirun interleaves the pieces of a print.
 JOB = """
@@ -130,3 +130,15 @@ def test_pip_installs_from_a_folder_with_debian_s_compiler_and_libraries(environ
         timeout=BUILD_SECONDS,
     )
     check_a_job(environment)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.geteuid() != 0 or not find_conda(), reason="Debian's CMake needs root, and nvcc needs conda")
+def test_debian_s_cmake_builds_the_cuda_library(tmp_path):
+    cache = (ROOT / "build" / "cuda" / "CMakeCache.txt").read_text()
+    settings = re.findall(r"^(?:CMAKE_CUDA_COMPILER|NCCL_INCLUDE_DIR):.*", cache, re.MULTILINE)
+    debian = ["env", "-i", "PATH=/usr/bin:/bin", "cmake"]
+    run(*debian, "-S", ROOT / "src" / "cuda", "-B", tmp_path, *(f"-D{one}" for one in settings), timeout=BUILD_SECONDS)
+    run(*debian, "--build", tmp_path, timeout=BUILD_SECONDS)
+    library = tmp_path / "libcovey_cuda.so"
+    assert "CUDA driver version" in run("gpu_kernels", env={"COVEY_GPU_LIBRARY": library}, status=1).stderr
