@@ -36,9 +36,6 @@ int run(int argc, char** argv) {
   app.set_version_flag("--version", COVEY_VERSION);
   app.require_subcommand(1);
   app.formatter(std::make_shared<PlainTypes>());
-  if (!cli::has_trainer())
-    app.footer(
-        "train, plan, predict and load need the LibTorch build, which is not in the Python package; see docs/cpp.md.");
   std::vector<std::string> verbs;
   std::map<const CLI::App*, cli::Action> actions;
   const auto add = [&](const char* name, const char* description, auto define) {
@@ -79,6 +76,10 @@ int run(int argc, char** argv) {
   add("examinee", "Started by the doctor", [](CLI::App&) {
     return [] { return cluster::run_doctor_probe(COVEY_VERSION); };
   })->group("");
+  // This comes after the verbs, which would otherwise inherit it.
+  if (!cli::has_trainer())
+    app.footer(
+        "train, plan, predict and load need the LibTorch build, which is not in the Python package; see docs/cpp.md.");
   if (argc == 1 || argv[1] == std::string_view("help")) {
     std::cout << app.help();
     return argc == 1 ? kUsageStatus : 0;

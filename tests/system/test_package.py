@@ -57,6 +57,7 @@ def test_the_portable_wheel_has_cuda_and_suits_glibc_2_28(portable_wheel, enviro
     run(environment / "pip", "install", portable_wheel)
     check_a_job(environment)
     assert "need the LibTorch build" in run(environment / "covey", "--help").stdout
+    assert "LibTorch" not in run(environment / "covey", "ps", "--help").stdout
     [library] = environment.parent.glob("lib/*/site-packages/covey/libcovey_cuda.so")
     assert "nccl" not in run("ldd", library).stdout
     assert "CUDA driver version" in run("gpu_kernels", env={"COVEY_GPU_LIBRARY": library}, status=1).stderr
