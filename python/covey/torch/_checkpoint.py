@@ -88,7 +88,7 @@ def resume(folder: Folder, model: nn.Module, optimizer: Optimizer, loader: Loade
     found = _core.has_checkpoint(Path(folder), optimizer._binding.group._core)
     if found:
         load(folder, model, optimizer, loader)
-        _log_once(optimizer, f"resuming after step {optimizer.steps}, from {folder}")
+        _log_on_rank_0(optimizer, f"resuming after step {optimizer.steps}, from {folder}")
     return found
 
 
@@ -102,7 +102,7 @@ def save_on_sigterm(
             if not optimizer._binding.options.is_synchronous:
                 optimizer.join()
             save(folder, model, optimizer, loader, only_trained=only_trained)
-            _log_once(optimizer, f"stopped on request after step {optimizer.steps}; saved to {folder}")
+            _log_on_rank_0(optimizer, f"stopped on request after step {optimizer.steps}; saved to {folder}")
             with contextlib.suppress(_core.PeerError):  # Federated clients may have gone.
                 optimizer._binding.group.barrier()
             sys.exit(_core.TERMINATED_STATUS)
@@ -113,7 +113,7 @@ def save_on_sigterm(
     _core.watch_for_sigterm()
 
 
-def _log_once(optimizer: Optimizer, message: str) -> None:
+def _log_on_rank_0(optimizer: Optimizer, message: str) -> None:
     if optimizer._binding.group.rank == 0:
         _core.log(message)
 
